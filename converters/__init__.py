@@ -1,0 +1,1 @@
+"""Runs frameworks and runtimes in child processes. Knows nothing of reports."""

@@ -1,0 +1,57 @@
+"""The interface between a child process and the runtime that it hosts.
+
+A backend is a module with two functions, `describe` and `build`. It may import numpy, its own runtime and
+its siblings in this package, and nothing else of opblame, so that it can run in another Python environment.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feeds = Mapping[str, Array]
+Settings = Mapping[str, Any]
+
+
+@dataclass
+class Result:
+    """One run of a model. Each output is in `outputs` or in `skipped`.
+
+    A node is keyed by its name, or by `#` and its position in the graph where it has none.
+    """
+
+    outputs: dict[str, Array]
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Output name to the reason that *we* could not compute it. Never held against the runtime."""
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    """Node ('' for the whole graph) and a warning of the runtime's that a user should read."""
+    layers: dict[str, list[str]] = field(default_factory=dict)
+    """Node to the runtime's own layers that it became."""
+
+
+class RefusedError(Exception):
+    """The runtime would not build or run the model. `nodes` maps the nodes that it named to its reasons."""
+
+    def __init__(self, message: str, nodes: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.nodes = dict(nodes or {})
+
+
+class UnavailableError(Exception):
+    """This machine, or our own code, cannot do the job. Never held against the runtime."""
+
+
+Program = Callable[[Feeds], Result]
+
+
+class Backend(Protocol):
+    """Any other exception from `build` or a program counts as the runtime's refusal."""
+
+    def describe(self) -> dict[str, str]:
+        """Versions and hardware, by name. Raises UnavailableError where the runtime can't run here."""
+
+    def build(self, model: Path, feeds: Feeds, settings: Settings) -> Program:
+        """Convert an ONNX file. The program is called with these feeds, and others of the same shapes."""

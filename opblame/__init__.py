@@ -1,0 +1,23 @@
+"""Convert a model, run it beside a reference and name the operators that make it wrong.
+
+The names in `__all__` are the whole public surface. They load on first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opblame.api import verify
+    from opblame.verifier.errors import InputError
+    from opblame.verifier.report import Finding, Report
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "InputError", "Report", "verify"]
+
+_HOMES = {"Finding": "verifier.report", "InputError": "verifier.errors", "Report": "verifier.report", "verify": "api"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opblame' has no attribute {name!r}")
+    return getattr(import_module(f"opblame.{_HOMES[name]}"), name)

@@ -1,0 +1,69 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from opblame import __version__
+from opblame.arguments import add_verification_arguments, conclude, options_from
+from opblame.service_commands import add_service_commands
+from opblame.verifier.errors import InputError
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="opblame",
+        description="Convert a model, run it beside a reference and name the operators that make it wrong.",
+        epilog="Exit status: 0 pass, 1 fail, 2 bad usage or an unreadable file, 3 something could not be checked.",
+    )
+    parser.add_argument("--version", action="version", version=f"opblame {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    verify = commands.add_parser("verify", help="verify a model on this machine")
+    add_verification_arguments(verify)
+    verify.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
+    verify.set_defaults(run=_verify)
+
+    commands.add_parser("doctor", help="list the targets that this machine can run").set_defaults(run=_doctor)
+    add_service_commands(commands)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except (InputError, OSError) as error:
+        from opblame.terminal import plain
+
+        print(f"opblame: {plain(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _verify(args: Namespace) -> int:
+    from opblame.terminal import Progress
+    from opblame.verifier.pipeline import verify_files
+
+    with Progress() as progress:
+        report = verify_files(
+            args.model,
+            options_from(args),
+            inputs=args.inputs,
+            converted=args.converted,
+            repro=args.repro,
+            engine=args.save_engine,
+            progress=progress,
+            verbose=args.verbose,
+        )
+    return conclude(report, args)
+
+
+def _doctor(_: Namespace) -> int:
+    from opblame.verifier.targets import survey
+
+    for state in survey():
+        versions = ", ".join(f"{name} {version}" for name, version in state.versions.items())
+        print(f"{state.name:17} {'no ' if state.problem else 'yes'}  {state.problem or versions}")
+    return 0

@@ -1,0 +1,1 @@
+"""Inputs, comparison, blame and the report. Knows nothing of HTTP or SQL."""

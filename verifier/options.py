@@ -1,0 +1,49 @@
+"""What a user may ask of a verification, apart from the files. Cheap to import."""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from opblame.verifier.errors import InputError
+
+Target = Literal["onnxruntime", "openvino", "tensorrt", "tensorrt-network", "onnxruntime-cuda", "torch-cuda"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+TARGETS: tuple[Target, ...] = get_args(Target)
+GPU_TARGETS: tuple[Target, ...] = ("tensorrt", "onnxruntime-cuda", "torch-cuda")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    targets: list[Target] = []
+    """Empty means `onnxruntime`, and the TensorRT target that the verifying machine can complete."""
+    precision: Precision = "fp32"
+    shapes: dict[str, list[list[NonNegativeInt]]] = {}
+    """Input name to the shapes at which to generate it."""
+    edges: bool = False
+    seed: int = Field(0, ge=0)
+    atol: float | None = Field(None, ge=0)
+    rtol: float | None = Field(None, ge=0)
+    search_seconds: float = Field(120, ge=0)
+    """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+
+
+def make_options(**values: object) -> Options:
+    """Options from a user's values; None stands for the default."""
+    try:
+        return Options.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
+
+
+def parse_shapes(texts: list[str]) -> dict[str, list[list[int]]]:
+    """Read `NAME=DIMS` texts, such as `ids=2x32` or `ids=[2, 32]`. A name given twice gets two shapes."""
+    shapes: dict[str, list[list[int]]] = {}
+    for text in texts:
+        name, _, dims = text.rpartition("=")
+        sizes = dims.strip("[]() ").lower().replace("x", " ").replace(",", " ").split()
+        if not name.strip() or not all(size.isdecimal() and len(size) < 19 for size in sizes):
+            raise InputError(f"Can't read the shape {text!r}. Write it as NAME=DIMS, such as input_ids=2x32.")
+        shapes.setdefault(name.strip(), []).append([int(size) for size in sizes])
+    return shapes

@@ -1,0 +1,135 @@
+"""The report: one versioned document, of which every other output is a view. Cheap to import.
+
+Stored reports must open in every later release, so keys are only ever added, and with a default.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from opblame.verifier.options import Precision
+
+Verdict = Literal["pass", "fail", "incomplete"]
+Severity = Literal["error", "warning"]
+Stage = Literal["export", "precision", "convert", "optimize", "execute"]
+Kind = Literal["values", "nan", "shape", "dtype", "unsupported", "crash"]
+Status = Literal["agrees", "guilty", "disputed", "downstream", "not_checked"]
+
+Number = float | int | Literal["nan", "inf", "-inf"]
+"""JSON has no non-finite numbers, so they are spelled out."""
+
+ONNX = "onnx"
+"""The `target` of what happens before any runtime: the export, `--converted` and `--precision`."""
+
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
+
+
+class Element(BaseModel):
+    """The element of a tensor that is furthest beyond its allowed error."""
+
+    tensor: str
+    index: list[int]
+    expected: Number
+    actual: Number
+    allowed: float
+    wrong: int
+    """How many of the tensor's `size` elements are beyond their allowed error."""
+    size: int
+
+
+class Finding(BaseModel):
+    severity: Severity
+    target: str
+    stage: Stage
+    kind: Kind
+    nodes: list[str]
+    """In the names of the model as the user gave it. Empty where no node could be singled out."""
+    ops: list[str]
+    """The op of each of `nodes`."""
+    message: str
+    sample: str = ""
+    """The name of the inputs that showed it; see `Report.samples`."""
+    worst: Element | None = None
+    onnx_nodes: list[str] = []
+    """The nodes of the exported or converted file, where that is not the user's model."""
+    layers: list[str] = []
+    module: str = ""
+    source: str = ""
+    """File, line and code, for a PyTorch program that was saved with stack traces."""
+    remedy: str = ""
+    """A change that was tried and cured the fault."""
+    reproducer: str = ""
+    """The name of its folder, where reproducers were written."""
+
+
+class OpResult(BaseModel):
+    """One node on one target, at its worst over all samples."""
+
+    target: str
+    node: str
+    op: str
+    status: Status
+    error: Number | None = None
+    allowed: float | None = None
+    noise_db: float | None = None
+    """Signal to quantisation noise that this op adds, for a quantised `converted` file. Lower is worse."""
+    reason: str = ""
+    signature: str = ""
+    """Input types and shapes, and attributes."""
+    inputs: list[str] = []
+    """The nodes that feed it."""
+
+
+class OutputResult(BaseModel):
+    """One output of the untouched model on one target, at its worst over the samples that are not probes."""
+
+    target: str
+    name: str
+    agrees: bool
+    atol_needed: Number | None = None
+    """The least `--atol` that passes on its own; None where shape or dtype differ."""
+    rtol_needed: Number | None = None
+
+
+class TargetResult(BaseModel):
+    name: str
+    verdict: Verdict
+    builds: int = 0
+    not_checked: list[str] = []
+    """What was asked for and could not be checked. Anything here rules out `pass`."""
+    notes: list[str] = []
+
+
+class Sample(BaseModel):
+    """One set of inputs."""
+
+    name: str
+    origin: Literal["given", "generated", "probe"]
+    tensors: dict[str, str]
+    """Input name to type and shape, such as `int64[2,32]`."""
+    rejected: str = ""
+    """Why the reference could not run it, if so."""
+
+
+class ModelInfo(BaseModel):
+    name: str
+    format: str
+    nodes: int
+    converted: str = ""
+
+
+class Report(BaseModel):
+    format: Literal[1] = 1
+    verdict: Verdict
+    findings: list[Finding]
+    model: ModelInfo
+    precision: Precision = "fp32"
+    targets: list[TargetResult] = []
+    ops: list[OpResult] = []
+    outputs: list[OutputResult] = []
+    samples: list[Sample] = []
+    seed: int = 0
+    notes: list[str] = []
+    environment: dict[str, str] = {}
+    """Versions and hardware."""
+    seconds: float = 0
