@@ -1,0 +1,108 @@
+"""Runs NVIDIA's builder on a parsed network and explains its refusals."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..backend import Feeds, RefusedError, Settings, UnavailableError
+from .library import ERRORS
+from .messages import join, readable
+from .parsing import Parsed
+
+# The builder names a fused region after its first and last layer, which are no more suspect than the others.
+_REGION = re.compile(r"\{ForeignNode\[.*?\]\}")
+_NO_MEMORY = re.compile(r"out ?of ?memory|bad_alloc", re.IGNORECASE)
+
+
+def configure(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
+    """A builder configuration for exactly the shapes of these feeds."""
+    trt, builder = parsed.library.trt, parsed.library.builder
+    config = builder.create_builder_config()
+    config.set_flag(trt.BuilderFlag.STRICT_NANS)
+    (config.set_flag if settings.get("tf32") else config.clear_flag)(trt.BuilderFlag.TF32)
+    profile = builder.create_optimization_profile()
+    for name, value in parsed.bind(feeds).items():
+        tensor = parsed.inputs[name]
+        if -1 in tuple(tensor.shape):
+            profile.set_shape(tensor.name, value.shape, value.shape, value.shape)
+        if tensor.is_shape_tensor and value.dtype.kind in "ib":
+            values = [int(element) for element in value.flat]
+            profile.set_shape_input(tensor.name, values, values, values)
+    config.add_optimization_profile(profile)
+    return config
+
+
+def compile_plan(parsed: Parsed, config: Any, settings: Settings) -> Any:
+    """The serialised engine. The builder's warnings are added to `parsed`."""
+    library = parsed.library
+    # RTX times no kernels as it builds, and keeps the timing cache's API only as a stub.
+    cache = Path(settings["timing_cache"]) if settings.get("timing_cache") and not library.is_rtx else None
+    if cache:
+        timings = _read_timings(config, cache)
+    with library.recording() as messages:
+        plan = library.builder.build_serialized_network(parsed.network, config)
+    if plan is None:
+        raise refusal(parsed, "builder refuses", messages)
+    if cache:
+        write_atomically(cache, timings.serialize())
+    for message in (readable(message) for severity, message in messages if severity == "WARNING"):
+        if message:
+            parsed.warnings += [(key, message) for key in named_nodes(parsed, message) or [""]]
+    return plan
+
+
+def refusal(parsed: Parsed, what: str, messages: Iterable[tuple[str, str]]) -> Exception:
+    """The exception for a step that failed with these log messages. `what` reads like "builder refuses"."""
+    errors = [message for severity, message in messages if severity in ERRORS]
+    subject = f"{parsed.library.flavour}'s {what}"
+    if any(_NO_MEMORY.search(error) for error in errors):
+        return UnavailableError(f"{parsed.library.flavour} ran out of memory on this machine.")
+    reasons = [readable(error) for error in errors]
+    nodes: dict[str, str] = {}
+    for reason in reasons:
+        for key in named_nodes(parsed, reason):
+            nodes.setdefault(key, f"{subject} it: {reason}")
+    return RefusedError(f"{subject} the model: {join(reasons) or 'it gives no reason.'}", nodes)
+
+
+def named_nodes(parsed: Parsed, message: str) -> list[str]:
+    """The keys of the nodes whose layers a message names.
+
+    A name made of letters alone may as well be a word of the message ("input", "shape"), so it counts only where
+    TensorRT puts names: before a colon at the start, or after a layer's class.
+    """
+    message = _REGION.sub("", message)
+    keys = []
+    for index, layer in enumerate(parsed.network):
+        name, key = layer.name, parsed.owner(index)
+        # Constants carry their tensor's name, and belong to whichever node reads them first.
+        if not key or name not in message or parsed.library.kind(layer) == "CONSTANT":
+            continue
+        if name.isalpha():
+            pattern = rf"^{name}:|\bI[A-Z]\w+Layer {name}\b(?![/.]\w)|failed\. {name} has no\b"
+        else:
+            pattern = rf"(?<![\w/.:-])(?<![Tt]ensor ){re.escape(name)}(?!\w|[/.:-]\w)"
+        if re.search(pattern, message):
+            keys.append(key)
+    return list(dict.fromkeys(keys))
+
+
+def write_atomically(path: Path, content: Any) -> None:
+    """Several workers may share the file, and none may see half of it."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise UnavailableError(f"Could not write {path}: {error}") from error
+
+
+def _read_timings(config: Any, path: Path) -> Any:
+    timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    if timings is None or not config.set_timing_cache(timings, False):  # Damaged, or from another GPU or version.
+        timings = config.create_timing_cache(b"")
+        config.set_timing_cache(timings, False)
+    return timings

@@ -1,0 +1,55 @@
+"""Turns TensorRT's log messages and parser errors into sentences that a user can read."""
+
+import re
+from collections.abc import Iterable
+
+_ROUTINE = re.compile(
+    r"has Int64 binding"
+    r"|catchCudaError|CUDA driver version is insufficient|no CUDA-capable device|CUDA lazy loading"
+    r"|Unable to determine GPU memory usage"
+    r"|Input Tensor .* is unused or used only at compile-time"
+    r"|^Unused Input: "
+    r"|Weight at index \d+"  # One message per element; a summary follows.
+    r"|logger passed into .* differs from one already"
+)
+
+_CLUTTER = [
+    r"^Invalid Node - .*",
+    r"^\w+\.[ch]pp:\d+: ",
+    r"\[\w+\.(?:cpp|h)::?[^\]]*\] ?",
+    r"\b\w+::\w+: (?=Error Code)",
+    r"In node -?\d+ with name: .*? and operator: .*?\): [A-Z_]+: ",
+    r"MyelinCheckException: \S+ (?:CHECK\w*\(.*?\) failed\. )?",
+    r"Parameter check failed, condition: .*?\. (?=[A-Z])",
+    r"\s*\bIn \S+ at /\S+?:\d+",
+    r"\s*\(See https?://[^)]*\)",
+]
+
+
+def is_routine(message: str) -> bool:
+    return _ROUTINE.search(message) is not None
+
+
+def readable(message: str) -> str:
+    """The message without source locations, C++ conditions and CUDA noise. Empty where nothing else is in it."""
+    return join(_readable_line(line) for line in message.splitlines() if not is_routine(line))
+
+
+def join(sentences: Iterable[str]) -> str:
+    """One paragraph of the distinct sentences, in order."""
+    return " ".join(dict.fromkeys(filter(None, sentences)))
+
+
+def _readable_line(line: str) -> str:
+    for clutter in _CLUTTER:
+        line = re.sub(clutter, "", line)
+    if wrapped := re.fullmatch(r"Error Code \d+: ([\w ]+?) \((.*)\)\s*", line):
+        kind, detail = wrapped.groups()
+        line = f"Internal error: {detail}" if kind == "Internal Error" else detail
+    # The parser's assertions read `condition && "why"` or `Assertion failed: condition: why`.
+    elif explained := re.search(r'&& "(.*)"\)?\s*$', line) or re.search(r"Assertion failed: .*?: (.+)", line):
+        line = explained[1].replace('" "', "")
+    line = " ".join(line.split())
+    if line in ("", "false"):
+        return ""
+    return line if line.endswith((".", "!", "?")) else f"{line}."

@@ -1,0 +1,63 @@
+"""The `tensorrt-network` target: NVIDIA's parser and builder, then the parsed network evaluated on the CPU.
+
+Settings: `compile` (False skips the builder), `tf32`, `plugins` and `timing_cache`.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..backend import Feeds, Program, RefusedError, Result, Settings
+from . import library
+from .building import compile_plan, configure
+from .evaluator import LayerStopError, Missing, evaluate
+from .fusions import fuse
+from .graph import Graph
+from .kernels import explain
+from .parsing import Parsed, parse
+from .reading import read
+
+
+def describe() -> dict[str, str]:
+    return library.load().versions()
+
+
+def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
+    parsed = parse(library.load(), model, settings)
+    if settings.get("compile", True):
+        compile_plan(parsed, configure(parsed, feeds, settings), settings)
+    try:
+        graph = read(parsed)
+        fuse(graph)
+    except Exception as error:
+        skipped = _nothing_checked(parsed, error)
+        return lambda _: skipped
+    return partial(_run, parsed, graph)
+
+
+def _run(parsed: Parsed, graph: Graph, feeds: Feeds) -> Result:
+    bound = parsed.bind(feeds)
+    result = parsed.result({})
+    try:
+        values, warnings = evaluate(graph, bound)
+        for name, value in values.items():
+            if isinstance(value, Missing):
+                result.skipped[name] = value.reason
+            else:  # A view may point into the parser's memory, which the result outlives.
+                result.outputs[name] = np.require(value, requirements=["C_CONTIGUOUS", "OWNDATA"])
+    except LayerStopError as stop:
+        message = f"{parsed.library.flavour} would stop at the layer {stop.layer.label}: {stop}."
+        raise RefusedError(message, {stop.layer.owner: message} if stop.layer.owner else None) from None
+    except Exception as error:
+        return _nothing_checked(parsed, error)
+    result.warnings += warnings
+    return result
+
+
+def _nothing_checked(parsed: Parsed, error: Exception) -> Result:
+    """For a failure of ours that belongs to no single layer."""
+    result = parsed.result({})
+    for index in range(parsed.network.num_outputs):
+        result.skipped[parsed.network.get_output(index).name] = f"The network was not evaluated: {explain(error)}."
+    return result

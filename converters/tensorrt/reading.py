@@ -1,0 +1,155 @@
+"""Reads a parsed network, through TensorRT's public API, into a Graph."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from . import (  # noqa: F401  (importing a family registers its layers)
+    layers_attention,
+    layers_detection,
+    layers_indexing,
+    layers_pointwise,
+    layers_products,
+    layers_quantizing,
+    layers_reducing,
+    layers_sampling,
+    layers_shaping,
+    layers_windows,
+)
+from .dtypes import to_numpy
+from .graph import Graph, Layer, Loop, Tensor
+from .kernels import KERNELS, Dims, UnknownError, explain
+from .parsing import Parsed, label
+from .weights import WeightReader
+
+LOOP_ATTRIBUTES = {
+    "TRIP_LIMIT": ("kind",),
+    "RECURRENCE": (),
+    "ITERATOR": ("axis", "reverse"),
+    "LOOP_OUTPUT": ("kind", "axis"),
+}
+CONDITIONAL_KINDS = ("CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT")
+_PROVIDED = ("dtype", "seed", "warn")
+
+
+def read(parsed: Parsed) -> Graph:
+    with parsed.library.muted():  # TensorRT complains of each attribute that is read while an input overrides it.
+        return _Reader(parsed).read()
+
+
+class _Reader:
+    def __init__(self, parsed: Parsed) -> None:
+        self._parsed = parsed
+        self._trt = parsed.library.trt
+        self._weights = WeightReader(parsed)
+        self._classes = {name.lower().replace("iifconditional", "iconditional"): name for name in dir(self._trt)}
+        # The bindings give one Python object per TensorRT object while it is referenced, so these can be keys.
+        self._tensors: dict[Any, Tensor] = {}
+        self._loops: dict[Any, Loop] = defaultdict(Loop)
+        self._conditionals: dict[Any, list[Layer]] = defaultdict(list)
+
+    def read(self) -> Graph:
+        network = self._parsed.network
+        layers = [self._layer(index, source) for index, source in enumerate(network)]
+        for boundary in self._conditionals.values():
+            condition = next(layer.inputs[0] for layer in boundary if layer.kind == "CONDITION")
+            for layer in boundary:
+                if layer.kind == "CONDITIONAL_OUTPUT":
+                    layer.inputs.insert(0, condition)
+        loops = list(self._loops.values())
+        _find_bodies(layers, loops)
+        outputs = [network.get_output(index) for index in range(network.num_outputs)]
+        return Graph(
+            inputs={name: self._tensor(tensor) for name, tensor in self._parsed.inputs.items()},
+            outputs={tensor.name: self._tensor(tensor) for tensor in outputs},
+            layers=layers,
+            loops=loops,
+        )
+
+    def _tensor(self, source: Any) -> Tensor:
+        if source not in self._tensors:
+            try:
+                shape = _dims(source.shape)
+            except RuntimeError:  # Shape inference failed, which the parser lets pass for an unused tensor.
+                shape = None
+            self._tensors[source] = Tensor(to_numpy(source.dtype.name), shape)
+        return self._tensors[source]
+
+    def _layer(self, index: int, source: Any) -> Layer:
+        kind = self._parsed.library.kind(source)
+        inputs = map(source.get_input, range(source.num_inputs))
+        layer = Layer(
+            index,
+            kind,
+            label(kind, source.name),
+            self._parsed.trace.maker(index),
+            inputs=[None if tensor is None else self._tensor(tensor) for tensor in inputs],
+            outputs=[self._tensor(source.get_output(output)) for output in range(source.num_outputs)],
+        )
+        for tensor in layer.outputs:
+            tensor.producer = layer
+        try:
+            self._read_attributes(layer, source)
+        except Exception as error:
+            layer.problem = explain(error)
+        return layer
+
+    def _read_attributes(self, layer: Layer, source: Any) -> None:
+        kind = layer.kind
+        if kind.startswith("PLUGIN"):
+            raise UnknownError("it is a plugin, whose code runs only on a GPU")
+        if kind not in KERNELS and kind not in LOOP_ATTRIBUTES and kind not in CONDITIONAL_KINDS:
+            raise UnknownError("this type of layer is not implemented")
+        # The bindings return every layer as an ILayer. This is NVIDIA's documented way to downcast one.
+        source.__class__ = getattr(self._trt, self._classes[f"i{kind.replace('_', '').lower()}layer"])
+        if kind in CONDITIONAL_KINDS:
+            self._conditionals[source.conditional].append(layer)
+            layer.kernel = KERNELS["IDENTITY"]
+            return
+        if kind in LOOP_ATTRIBUTES:
+            loop = self._loops[source.loop]
+            loop.boundary.append(layer)
+            if kind == "LOOP_OUTPUT":
+                layer.outputs[0].producer = loop
+            names = list(LOOP_ATTRIBUTES[kind])
+        else:
+            layer.kernel = KERNELS[kind]
+            source = source.attention if kind == "ATTENTION_INPUT" else source
+            names = [
+                name
+                for name, required in layer.kernel.keywords.items()
+                if name not in _PROVIDED and (required or hasattr(type(source), name))
+            ]
+        layer.attributes = {name: self._plain(getattr(source, name), name, layer, source) for name in names}
+
+    def _plain(self, value: Any, name: str, layer: Layer, source: Any) -> Any:
+        if isinstance(value, np.ndarray | self._trt.Weights):
+            return self._weights.read(value, name, source.name, layer.maker)
+        if isinstance(value, self._trt.Dims | self._trt.Permutation):
+            return _dims(value)
+        return value.name if hasattr(value, "__members__") else value
+
+
+def _dims(dims: Any) -> Dims | None:
+    """Some versions give an unset attribute as a Dims of length -1, which len() refuses."""
+    return None if dims.__len__() < 0 else tuple(dims)
+
+
+def _find_bodies(layers: list[Layer], loops: list[Loop]) -> None:
+    """A loop's body is whatever depends on its recurrences and iterators other than through its outputs."""
+    readers: dict[Tensor | None, list[Layer | Loop]] = defaultdict(list)
+    steps: list[Layer | Loop] = [
+        *(layer for layer in layers if layer.kind not in ("LOOP_OUTPUT", "TRIP_LIMIT")),
+        *loops,
+    ]
+    for step in steps:
+        for tensor in step.inputs:
+            readers[tensor].append(step)
+    for loop in loops:
+        pending: list[Layer | Loop] = [*loop.layers("RECURRENCE"), *loop.layers("ITERATOR")]
+        while pending:
+            step = pending.pop()
+            if step is not loop and step not in loop.body:
+                loop.body.add(step)
+                pending += [reader for tensor in step.outputs for reader in readers[tensor]]
