@@ -76,7 +76,9 @@ def _resolve(wanted: Dims, old: Dims, zero_is_placeholder: bool) -> Dims:
 
 
 @moves("SQUEEZE")
-def squeeze(x: Array, axes: Array) -> Array:
+def squeeze(x: Array, axes: Array | None = None) -> Array:
+    if axes is None:
+        return x.squeeze()
     if any(x.shape[axis] != 1 for axis in dims_of(axes)):
         raise StopError(f"the axes {dims_of(axes)} of shape {x.shape} cannot be squeezed")
     return x.squeeze(dims_of(axes))

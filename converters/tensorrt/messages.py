@@ -25,6 +25,12 @@ _CLUTTER = [
     r"\s*\(See https?://[^)]*\)",
 ]
 
+_PLAINER = {
+    r"Failed to convert ONNX date type to TensorRT data type": "its element type is not supported",
+    # The logger cuts this advice off in mid-sentence.
+    r"Alternatively, padded attention .*": "It may build once it is marked decomposable (IAttention.decomposable).",
+}
+
 
 def is_routine(message: str) -> bool:
     return _ROUTINE.search(message) is not None
@@ -35,9 +41,9 @@ def readable(message: str) -> str:
     return join(_readable_line(line) for line in message.splitlines() if not is_routine(line))
 
 
-def join(sentences: Iterable[str]) -> str:
+def join(texts: Iterable[str]) -> str:
     """One paragraph of the distinct sentences, in order."""
-    return " ".join(dict.fromkeys(filter(None, sentences)))
+    return " ".join(dict.fromkeys(part for text in texts for part in re.split(r"(?<=[.!?]) ", text) if part))
 
 
 def _readable_line(line: str) -> str:
@@ -49,6 +55,8 @@ def _readable_line(line: str) -> str:
     # The parser's assertions read `condition && "why"` or `Assertion failed: condition: why`.
     elif explained := re.search(r'&& "(.*)"\)?\s*$', line) or re.search(r"Assertion failed: .*?: (.+)", line):
         line = explained[1].replace('" "', "")
+    for obscure, plain in _PLAINER.items():
+        line = re.sub(obscure, plain, line)
     line = " ".join(line.split())
     if line in ("", "false"):
         return ""

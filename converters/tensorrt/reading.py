@@ -19,7 +19,7 @@ from . import (  # noqa: F401  (importing a family registers its layers)
 )
 from .dtypes import to_numpy
 from .graph import Graph, Layer, Loop, Tensor
-from .kernels import KERNELS, Dims, UnknownError, explain
+from .kernels import KERNELS, UnknownError, explain
 from .parsing import Parsed, label
 from .weights import WeightReader
 
@@ -69,11 +69,7 @@ class _Reader:
 
     def _tensor(self, source: Any) -> Tensor:
         if source not in self._tensors:
-            try:
-                shape = _dims(source.shape)
-            except RuntimeError:  # Shape inference failed, which the parser lets pass for an unused tensor.
-                shape = None
-            self._tensors[source] = Tensor(to_numpy(source.dtype.name), shape)
+            self._tensors[source] = Tensor(to_numpy(source.dtype.name), self._attribute(source, "shape"))
         return self._tensors[source]
 
     def _layer(self, index: int, source: Any) -> Layer:
@@ -121,19 +117,23 @@ class _Reader:
                 for name, required in layer.kernel.keywords.items()
                 if name not in _PROVIDED and (required or hasattr(type(source), name))
             ]
-        layer.attributes = {name: self._plain(getattr(source, name), name, layer, source) for name in names}
+        for name in names:
+            value = self._attribute(source, name)
+            if isinstance(value, np.ndarray | self._trt.Weights):
+                value = self._weights.read(value, name, source.name, layer.maker)
+            layer.attributes[name] = value
 
-    def _plain(self, value: Any, name: str, layer: Layer, source: Any) -> Any:
-        if isinstance(value, np.ndarray | self._trt.Weights):
-            return self._weights.read(value, name, source.name, layer.maker)
+    def _attribute(self, source: Any, name: str) -> Any:
+        """Dims that are not set read as None. By version, the bindings give None, raise, or give a length of -1."""
+        try:
+            value = getattr(source, name)
+        except RuntimeError as error:
+            if str(error).startswith("Could not get"):
+                return None
+            raise
         if isinstance(value, self._trt.Dims | self._trt.Permutation):
-            return _dims(value)
+            return None if value.__len__() < 0 else tuple(value)
         return value.name if hasattr(value, "__members__") else value
-
-
-def _dims(dims: Any) -> Dims | None:
-    """Some versions give an unset attribute as a Dims of length -1, which len() refuses."""
-    return None if dims.__len__() < 0 else tuple(dims)
 
 
 def _find_bodies(layers: list[Layer], loops: list[Loop]) -> None:

@@ -1,0 +1,1 @@
+"""Tests of the TensorRT backends, with the real parser and builder."""
