@@ -1,0 +1,106 @@
+"""ONNX Runtime on the CPU. Settings: `level` of optimisation, and the optimiser passes `disabled`."""
+
+import ctypes
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from opblame.converters import packing
+from opblame.converters.backend import Array, Feeds, Program, RefusedError, Result, Settings
+from opblame.converters.tensors import dtype_named
+
+# By ONNX's number for the element type.
+RAW_TYPES = {
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    21: "uint4",
+    22: "int4",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+    25: "uint2",
+    26: "int2",
+}
+RAW_NUMBERS = {name: number for number, name in RAW_TYPES.items()}
+STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:")
+CPP_LOCATION = re.compile(r"/\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?")
+
+
+def describe() -> dict[str, str]:
+    return {"onnxruntime": onnxruntime.__version__}
+
+
+def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
+    return program_of(open_session(model, settings, ["CPUExecutionProvider"]))
+
+
+def open_session(model: Path, settings: Settings, providers: list[Any]) -> Any:
+    options = onnxruntime.SessionOptions()
+    level = settings.get("level", "ENABLE_ALL")
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
+    # These change memory and idle time, not results.
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if level == "DISABLE_ALL":
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if settings.get("placement"):
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        return onnxruntime.InferenceSession(
+            str(model), options, providers, disabled_optimizers=settings.get("disabled"), enable_fallback=0
+        )
+    except Exception as error:
+        raise _refusal(error) from error
+
+
+def nodes_outside(session: Any, provider: str) -> list[str]:
+    """The nodes that another provider took, in a session opened with the `placement` setting."""
+    parts = session.get_provider_graph_assignment_info()
+    return [node.name for part in parts if part.ep_name != provider for node in part.get_nodes()]
+
+
+def program_of(session: Any) -> Program:
+    wanted = [value.name for value in [*session.get_inputs(), *session.get_overridable_initializers()]]
+    names = [value.name for value in session.get_outputs() if value.type.startswith("tensor(")]
+    skipped = {value.name: f"it is a {value.type}, not a tensor" for value in session.get_outputs()}
+    skipped = {name: reason for name, reason in skipped.items() if name not in names}
+
+    def run(feeds: Feeds) -> Result:
+        given = {name: feeds[name] for name in wanted if name in feeds}
+        try:
+            if any(array.dtype.kind == "U" for array in given.values()):  # An OrtValue can't be made from strings.
+                arrays = session.run(names, {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in given.items()})
+            else:
+                values = session.run_with_ort_values(names, {k: _to_value(a) for k, a in given.items()})
+                arrays = [_to_array(value) for value in values]
+        except Exception as error:
+            raise _refusal(error) from error
+        return Result(dict(zip(names, arrays, strict=False)), skipped)
+
+    return run
+
+
+def _to_value(array: Array) -> Any:
+    if packing.is_native(array.dtype):
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(array.shape), RAW_NUMBERS[array.dtype.name])
+    raw = packing.pack(array)
+    ctypes.memmove(value.data_ptr(), raw.ctypes.data, min(raw.nbytes, value.tensor_size_in_bytes()))
+    return value
+
+
+def _to_array(value: Any) -> Array:
+    if not (name := RAW_TYPES.get(value.element_type())):
+        return np.asarray(value.numpy())
+    raw = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8)
+    return packing.unpack(raw, dtype_named(name), value.shape())
+
+
+def _refusal(error: Exception) -> RefusedError:
+    return RefusedError(" ".join(CPP_LOCATION.sub("", STATUS_PREFIX.sub("", str(error))).split()))

@@ -1,0 +1,120 @@
+"""The parent's end of a child process, which is started again whenever it has died."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from opblame.converters.backend import UnavailableError
+
+Confine = Callable[[list[str], Path], list[str]]
+"""Wraps a child's command so that it can write only in the given folder."""
+
+CHILD = Path(__file__).with_name("child.py")
+START_SECONDS = 300
+
+
+class CrashError(Exception):
+    """The child died or hung during a call."""
+
+    def __init__(self, message: str, hung: bool = False) -> None:
+        super().__init__(message)
+        self.hung = hung
+
+
+class Child:
+    def __init__(self, module: str, folder: Path, verbose: bool = False, confine: Confine | None = None) -> None:
+        folder.mkdir(exist_ok=True)
+        self.folder = folder
+        self.verbose = verbose
+        self.command = [sys.executable, "-P", str(CHILD), module, str(folder)]
+        if confine:
+            self.command = confine(self.command, folder)
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._versions: dict[str, str] = {}
+        self._closed = False
+
+    def describe(self) -> dict[str, str]:
+        """Start the child if need be. Raises UnavailableError where its runtime can't run here."""
+        with self._lock:
+            if self._process is None:
+                self._start()
+            return self._versions
+
+    def call(self, command: str, seconds: float, **arguments: object) -> Any:
+        with self._lock:
+            self.describe()
+            return self._exchange(command, seconds, arguments)
+
+    def close(self) -> None:
+        self._closed = True
+        if process := self._process:
+            _kill(process)
+        with self._lock:
+            self._stop()
+
+    def _start(self) -> None:
+        if self._closed:
+            raise UnavailableError("the run has ended")
+        self._process = subprocess.Popen(
+            self.command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if self.verbose else subprocess.DEVNULL,
+            cwd=self.folder,
+            # Idle BLAS threads spin, which starves the other children on a small machine.
+            env={"OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(self.folder)},
+            process_group=0,
+        )
+        try:
+            self._versions = self._exchange("describe", START_SECONDS, {})
+        except (CrashError, UnavailableError) as error:
+            self._stop()
+            raise UnavailableError(str(error)) from None
+
+    def _exchange(self, command: str, seconds: float, arguments: dict[str, object]) -> Any:
+        process = self._process
+        assert process
+        assert process.stdin
+        assert process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps({"command": command, "arguments": arguments}).encode() + b"\n")
+            process.stdin.flush()
+        waiting = select.poll()
+        waiting.register(process.stdout, select.POLLIN)
+        if not waiting.poll(min(seconds, 86400) * 1000):
+            self._stop()
+            raise CrashError(f"gave no answer in {seconds:.0f} s", hung=True)
+        line = process.stdout.readline()
+        if not line.endswith(b"\n"):
+            status = process.wait()
+            self._stop()
+            if status == -signal.SIGKILL:
+                raise UnavailableError("its process was killed from outside, most likely for lack of memory")
+            cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+            raise CrashError(f"ended its process with {cause}")
+        reply = json.loads(line)
+        if "unavailable" in reply:
+            raise UnavailableError(reply["unavailable"])
+        return reply["result"]
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            _kill(process)
+            with suppress(BrokenPipeError), process:
+                pass
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

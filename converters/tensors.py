@@ -1,0 +1,124 @@
+"""Tensors at rest in files, which is how they travel between processes."""
+
+import math
+import mmap
+import uuid
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opblame.converters.backend import Array
+
+ALIGNMENT = 64
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float4", "float6", "float8", "int2", "uint2", "int4", "uint4")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+class DataFile:
+    """A file of tensors. One that is `owned` is deleted when the last tensor in it is dropped."""
+
+    def __init__(self, path: Path, owned: bool = False) -> None:
+        self.path = path
+        if owned:
+            weakref.finalize(self, path.unlink, missing_ok=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    file: DataFile
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def array(self) -> Array:
+        """A read-only view of the file. It holds memory only for as long as it is kept."""
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        with self.file.path.open("rb") as file:
+            # A map holds a file descriptor, and a graph may have thousands of small inputs.
+            if self.nbytes < 2**18:
+                file.seek(self.offset)
+                return np.frombuffer(file.read(self.nbytes), self.dtype).reshape(self.shape)
+            lead = self.offset % mmap.ALLOCATIONGRANULARITY
+            view = mmap.mmap(file.fileno(), lead + self.nbytes, access=mmap.ACCESS_READ, offset=self.offset - lead)
+        return np.frombuffer(view, self.dtype, self.size, lead).reshape(self.shape)
+
+    def describe(self) -> str:
+        return f"{type_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+Values = dict[str, Tensor]
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "UO" else dtype.name
+
+
+class Writer:
+    """Appends tensors to one new file in `folder`."""
+
+    def __init__(self, folder: Path, owned: bool = False) -> None:
+        self.file = DataFile(folder / f"{uuid.uuid4().hex}.bin", owned)
+        self._stream = self.file.path.open("wb")
+
+    def add(self, array: Array) -> Tensor:
+        array = np.asarray(array)
+        if array.dtype.kind in "OS":
+            array = array.astype(str)
+        offset = self._stream.tell()
+        self._stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self._stream.write(bytes(-array.nbytes % ALIGNMENT))
+        return Tensor(self.file, offset, array.dtype, array.shape)
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.close()
+
+
+def store(folder: Path, arrays: Mapping[str, Array], owned: bool = False) -> Values:
+    with Writer(folder, owned) as writer:
+        return {name: writer.add(array) for name, array in arrays.items()}
+
+
+def to_json(values: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {
+        name: [str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else t.dtype.name, t.shape]
+        for name, t in values.items()
+    }
+
+
+def from_json(message: Mapping[str, Any], owned_in: Path | None = None) -> Values:
+    """With `owned_in`, take over the files. They must lie in that folder, since a child may not be honest."""
+    files = {}
+    for name in {entry[0] for entry in message.values()}:
+        if owned_in and Path(name).resolve().parent != owned_in:
+            raise ValueError(f"a child process named a file outside its folder: {name}")
+        files[name] = DataFile(Path(name), owned=owned_in is not None)
+    return {
+        name: Tensor(files[path], offset, dtype_named(dtype), tuple(shape))
+        for name, (path, offset, dtype, shape) in message.items()
+    }
+
+
+def arrays_from_json(message: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: tensor.array() for name, tensor in from_json(message).items()}
