@@ -1,0 +1,73 @@
+"""Tells what kind of file a model is, by its content and without running any of it."""
+
+import zipfile
+from pathlib import Path
+from typing import Literal
+
+from opblame.verifier.errors import InputError
+
+Format = Literal["onnx", "pt2"]
+
+ZIP = b"PK\x03\x04"
+SAVE_IT = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
+NOT_CONTENT = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
+    b"<": "is an HTML or XML page, most likely from a download that failed. Download the raw file again.",
+    b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+}
+
+
+def runs_code(path: Path) -> bool:
+    """Whether opening this file as a model could run code that it holds."""
+    return _head(path).startswith(ZIP)
+
+
+def check_is_content(path: Path) -> bytes:
+    """Refuse the things that take a binary file's place by accident. Returns the file's first bytes."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the file inside it.")
+    if not (head := _head(path)):
+        raise InputError(f"{path.name} is empty. Save or download it again.")
+    for start, problem in NOT_CONTENT.items():
+        # A safetensors file begins with a length, which may be any byte.
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start) and not _is_safetensors(head):
+            raise InputError(f"{path.name} {problem}")
+    return head
+
+
+def model_format(path: Path) -> Format:
+    head = check_is_content(path)
+    if head.startswith(b"\x80") or _is_safetensors(head):
+        raise InputError(f"{path.name} holds weights or a pickle, with no graph. {SAVE_IT}")
+    if not head.startswith(ZIP):
+        return "onnx"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {Path(name).name for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        raise InputError(f"{path.name} is truncated or damaged. Save or download it again.") from None
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return "pt2"
+    if "constants.pkl" in names:
+        raise InputError(f"{path.name} is a TorchScript file, which opblame does not read. {SAVE_IT}")
+    if "data.pkl" in names:
+        raise InputError(f"{path.name} is a state_dict or checkpoint from torch.save, with no graph. {SAVE_IT}")
+    raise InputError(f"{path.name} is a zip archive, not a model. Give the .onnx or .pt2 file itself.")
+
+
+def external_files(model: Path) -> list[Path]:
+    """The files beside an ONNX model that hold its weights."""
+    from opblame.verifier.onnx_files import external_paths
+
+    return external_paths(model) if model_format(model) == "onnx" else []
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return head[5:10] == b'\0\0\0{"'
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(64)

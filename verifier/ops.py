@@ -1,0 +1,68 @@
+"""What the ONNX specification says about kinds of op, as far as checking them needs it."""
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+RESHAPING = _ops("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat")
+
+MOVING = RESHAPING | _ops(
+    """Gather GatherElements GatherND Compress Pad Trilu Where DepthToSpace SpaceToDepth ReverseSequence OneHot
+    CenterCropPad Dropout MaxUnpool TensorScatter Unique Shape Size ConstantOfShape EyeLike SequenceAt
+    SequenceConstruct SequenceInsert SequenceErase SequenceEmpty SequenceLength SplitToSequence ConcatFromSequence"""
+)
+
+EXACT = MOVING | _ops(
+    """Abs Neg Sign Relu Clip Max Min Floor Ceil Round Cast CastLike Equal Greater GreaterOrEqual Less LessOrEqual
+    And Or Xor Not IsNaN IsInf NonZero ArgMax ArgMin TopK Hardmax ReduceMax ReduceMin MaxPool GlobalMaxPool
+    ThresholdedRelu Mod"""
+)
+"""Ops with one right answer, to the bit."""
+
+ROUNDED_ONCE = _ops("Add Sub Mul Div Sqrt Pow Reciprocal LeakyRelu PRelu QuantizeLinear DequantizeLinear")
+"""Element-wise ops whose error is a few units in the last place of each element."""
+
+SATURATING = _ops(
+    "Sigmoid Tanh Erf Softplus Gelu Elu Selu Celu Mish Swish HardSigmoid HardSwish Sin Cos Log LogSoftmax Acos Acosh "
+    "Asinh Atanh Sinh LSTM GRU RNN"
+)
+"""Ops that kernels approximate to an absolute error, however small the result."""
+
+NORMALISING = _ops("LayerNormalization RMSNormalization")
+
+MATRIX = _ops("MatMul Gemm Conv ConvTranspose Einsum Attention LSTM GRU RNN")
+"""Ops that TF32 applies to."""
+
+QUANTISING = _ops(
+    """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger QLinearMatMul QLinearConv
+    QLinearAdd QLinearMul QGemm MatMulNBits DynamicQuantizeMatMul MatMulIntegerToFloat QLinearGlobalAveragePool"""
+)
+
+RANDOM = _ops("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
+
+READS_SHAPE_ONLY = _ops("Shape Size")
+
+CASTS = _ops("Cast CastLike")
+
+SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(_ops("ConstantOfShape HannWindow HammingWindow BlackmanWindow"), (0,)),
+    **dict.fromkeys(
+        _ops(
+            """Reshape Expand Tile Squeeze Unsqueeze Split SplitToSequence TopK CumSum CumProd Trilu Upsample OneHot
+            CenterCropPad AffineGrid ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2
+            ReduceLogSum ReduceLogSumExp ReduceSumSquare SequenceAt"""
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(_ops("DFT Col2Im Dropout"), (1, 2)),
+    "Range": (0, 1, 2),
+    "Slice": (1, 2, 3, 4),
+    "Resize": (1, 2, 3),
+    "Pad": (1, 3),
+    "STFT": (1, 3),
+    "MaxUnpool": (2,),
+    "NonMaxSuppression": (2,),
+    "MelWeightMatrix": (0, 1),
+}
+"""The positions of the inputs that set an output's shape, or an axis. Compilers want them constant."""
