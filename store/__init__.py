@@ -1,1 +1,1 @@
-"""Tables, files and the queues."""
+"""What the API and the workers share: settings, tables, files and the queues."""

@@ -1,0 +1,150 @@
+"""The service's HTTP client. Every request is safe to repeat, so it waits out a server that restarts."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+from uuid import uuid4
+
+import httpx
+
+from opblame.verifier.errors import InputError
+from opblame.verifier.report import Report
+
+CHUNK_BYTES = 1024**2
+PATIENCE_SECONDS = 300
+"""How long a server that has answered before may be away."""
+BUSY = (429, 502, 503, 504)
+FASTEST_POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.1, 2.0
+
+Fields = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Attachment:
+    field: str
+    name: str
+    path: Path
+
+
+class Client:
+    def __init__(self, server: str, token: str, project: str | None, progress: Callable[[str], None]) -> None:
+        self.server = server.rstrip("/")
+        self.progress = progress
+        self._project = {"project": project} if project else {}
+        self._has_answered = False
+        if not (token.isascii() and token.isprintable()):
+            raise InputError("OPBLAME_TOKEN holds characters that no token has. Copy it again.")
+        try:
+            self._http = httpx.Client(
+                base_url=f"{self.server}/api/v1",
+                headers={"Authorization": f"Bearer {token}"},
+                timeout=httpx.Timeout(120, connect=10),
+            )
+        except httpx.InvalidURL as error:
+            raise InputError(f"--server {server!r} is not a URL: {error}") from None
+
+    def close(self) -> None:
+        self._http.close()
+
+    def start(self, attachments: list[Attachment], fields: Fields) -> dict[str, Any]:
+        stored = [(file.field, f"sha256:{self._store(file.path)}/{file.name}") for file in attachments]
+        parts = [(name, (None, value)) for name, value in [*self._project.items(), *fields, *stored]]
+        headers = {"Idempotency-Key": str(uuid4())}
+        return self._run(lambda: self._http.post("/runs", files=parts, headers=headers))
+
+    def wait(self, run: dict[str, Any]) -> dict[str, Any]:
+        path, started = f"/runs/{run['id']}", time.monotonic()
+        while run["status"] in ("queued", "running"):
+            self.progress(run["progress"])
+            time.sleep(min(FASTEST_POLL_SECONDS + (time.monotonic() - started) / 50, SLOWEST_POLL_SECONDS))
+            run = self._run(lambda: self._http.get(path))
+        return run
+
+    def cancel(self, run_id: str) -> None:
+        with suppress(httpx.HTTPError):
+            self._http.post(f"/runs/{run_id}/cancel", timeout=5)
+
+    def report(self, run_id: str) -> Report:
+        response = self._send(lambda: self._http.get(f"/runs/{run_id}/report"))
+        try:
+            return Report.model_validate_json(response.content)
+        except ValueError:
+            raise InputError(f"The report from {self.server} can't be read. Upgrade opblame to match it.") from None
+
+    def download(self, run_id: str, output: dict[str, Any], target: BinaryIO) -> None:
+        """`output` is one of the run's `files`."""
+
+        def fetch() -> httpx.Response:
+            target.seek(0)
+            target.truncate()
+            digest = hashlib.sha256()
+            with self._http.stream("GET", f"/runs/{run_id}/{output['role']}") as response:
+                if not response.is_success:
+                    response.read()
+                    return response
+                for chunk in response.iter_bytes():
+                    digest.update(chunk)
+                    target.write(chunk)
+            if digest.hexdigest() != output["sha256"]:
+                raise InputError(f"{output['name']} arrived damaged from {self.server}. Submit the model again.")
+            return response
+
+        self.progress(f"Downloading {output['name']}")
+        self._send(fetch)
+
+    def _store(self, path: Path) -> str:
+        """Upload the file unless the project has it, and return its hash."""
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        url, size = f"/files/{sha256}", path.stat().st_size
+
+        def chunks() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    share = f": {10 * file.tell() // size * 10}%" if size > 10 * CHUNK_BYTES else ""
+                    self.progress(f"Uploading {path.name}{share}")
+                    yield chunk
+
+        if self._send(lambda: self._http.get(url, params=self._project), allowed=404).status_code != 204:
+            headers = {"Content-Length": str(size)}
+            self._send(lambda: self._http.put(url, params=self._project, content=chunks(), headers=headers))
+        return sha256
+
+    def _run(self, request: Callable[[], httpx.Response]) -> dict[str, Any]:
+        response = self._send(request)
+        with suppress(ValueError):
+            if isinstance(run := response.json(), dict) and {"id", "status", "progress"} <= run.keys():
+                return run
+        raise InputError(f"{self.server} does not answer as opblame does. Check --server.")
+
+    def _send(self, request: Callable[[], httpx.Response], allowed: int = 200) -> httpx.Response:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                response = request()
+            except httpx.TransportError as error:
+                problem = f"Can't reach {self.server}: {str(error).rstrip('.') or type(error).__name__}."
+                if not self._has_answered:
+                    raise InputError(f"{problem} Check --server, or start one with `opblame serve`.") from None
+            else:
+                self._has_answered = True
+                if response.is_success or response.status_code == allowed:
+                    return response
+                problem = self._refusal(response)
+                if response.status_code not in BUSY:
+                    raise InputError(problem)
+            if time.monotonic() > deadline:
+                raise InputError(problem)
+            self.progress(f"{problem} Trying again")
+            time.sleep(SLOWEST_POLL_SECONDS)
+
+    def _refusal(self, response: httpx.Response) -> str:
+        if response.is_redirect:
+            return f"{self.server} redirects to {response.headers.get('location')}. Give --server the final address."
+        with suppress(ValueError, KeyError, TypeError):
+            return f"{self.server} answered {response.status_code}: {response.json()['detail']}"
+        return f"{self.server} answered {response.status_code} {response.reason_phrase}."

@@ -1,0 +1,138 @@
+"""The form that starts a run."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Annotated, Any, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+
+from opblame.service.api.auth import project_for
+from opblame.service.api.bodies import Multipart, Part
+from opblame.service.api.schemas import ProjectName
+from opblame.store.access import Caller
+from opblame.store.files import Files, Upload
+from opblame.store.runs import File, Submission
+from opblame.store.tables import Role
+from opblame.verifier.errors import InputError
+from opblame.verifier.options import Precision, Target, make_options, parse_shapes
+from opblame.workers.names import MAX_FILES, check_distinct, relative_name
+
+MAX_FIELD_BYTES = 4096
+MAX_PARTS = MAX_FILES + 1000
+ROLES: dict[str, Role] = {role: role for role in ("model", "model_data", "converted", "converted_data", "inputs")}
+STORED = re.compile(r"sha256:([0-9a-f]{64})/(.+)", re.DOTALL)
+
+FilePart = Annotated[File, WithJsonSchema({"type": "string", "format": "binary"})]
+
+
+class RunForm(BaseModel):
+    """In place of any file, send the text `sha256:HASH/NAME` to use one that the project holds."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, protected_namespaces=())
+
+    model: FilePart
+    """An .onnx or .pt2 file, or a zip or tar that holds one with its external data and inputs."""
+    model_data: list[FilePart] = []
+    """The model's external data. Each file's name is its path from the model."""
+    converted: FilePart | None = None
+    """An ONNX file made from the model, to check against it."""
+    converted_data: list[FilePart] = []
+    inputs: list[FilePart] = []
+    """Files whose names share a folder, such as `test_data_set_0/input_0.pb`, are read as that folder."""
+    project: ProjectName | None = None
+    target: list[Target] = []
+    precision: Precision | None = None
+    shape: list[str] = []
+    """`NAME=DIMS`, such as `input_ids=2x32`."""
+    edges: bool | None = None
+    seed: int | None = Field(None, ge=0)
+    atol: float | None = Field(None, ge=0)
+    rtol: float | None = Field(None, ge=0)
+    search_seconds: float | None = Field(None, ge=0)
+    save_engine: bool = False
+
+
+def request_body() -> dict[str, Any]:
+    """The form for the OpenAPI document, which FastAPI can't see since the route reads it itself."""
+    schema = RunForm.model_json_schema()
+    for part in schema["properties"].values():  # A form has no null: a field is there or not.
+        part.update(part.pop("anyOf", [{}])[0])
+        part.pop("default", None)
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+
+
+@dataclass
+class FormReader:
+    """Streams a form's files into the store. Whatever happens, `uploads` lists what the caller must discard."""
+
+    files: Files
+    uploads: list[Upload] = field(default_factory=list)
+
+    async def read(self, body: Multipart, caller: Caller, idempotency_key: str | None) -> Submission:
+        values: dict[str, list[File | str]] = defaultdict(list)
+        parts = 0
+        async for part in body:
+            if (parts := parts + 1) > MAX_PARTS:
+                raise InputError(f"The form has more than {MAX_PARTS} parts.")
+            # A field that is dropped in silence, such as `targets`, would let a run pass without what it asked for.
+            if part.name not in RunForm.model_fields:
+                raise InputError(f"There is no field {part.name!r}. There are {', '.join(RunForm.model_fields)}.")
+            if values[part.name] and not _repeats(part.name):
+                raise InputError(f"The field {part.name} may be sent only once.")
+            if value := await self._value(part, body):
+                values[part.name].append(value)
+        return _submission(_validated(values), caller, idempotency_key)
+
+    async def _value(self, part: Part, body: Multipart) -> File | str:
+        role = ROLES.get(part.name)
+        if role and part.filename:
+            name = _file_name(role, part.filename)
+            self.uploads.append(upload := await self.files.put(body.content()))
+            return File(role, name, upload.sha256)
+        data = b""
+        async for chunk in body.content():
+            if len(data := data + chunk) > MAX_FIELD_BYTES:
+                raise InputError(f"The field {part.name} has no file name, and is over {MAX_FIELD_BYTES} bytes.")
+        text = data.decode(errors="replace")
+        if not role or not text:
+            return text
+        if not (stored := STORED.fullmatch(text)):
+            raise InputError(f"The field {role} must be a file. With curl, write -F {role}=@FILE.")
+        return File(role, _file_name(role, stored[2]), stored[1])
+
+
+def _repeats(name: str) -> bool:
+    return get_origin(RunForm.model_fields[name].annotation) is list
+
+
+def _file_name(role: Role, sent: str) -> str:
+    """Some clients send a whole path. Only for a model does that say nothing."""
+    return str(relative_name(PurePosixPath(sent).name if role in ("model", "converted") else sent))
+
+
+def _validated(values: dict[str, list[File | str]]) -> RunForm:
+    if not values["model"]:
+        raise InputError("The field model is missing. With curl, write -F model=@FILE.")
+    try:
+        return RunForm.model_validate({key: got if _repeats(key) else got[0] for key, got in values.items() if got})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
+
+
+def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> Submission:
+    if form.converted_data and not form.converted:
+        raise InputError("The field converted_data needs the field converted.")
+    source = [form.model, *form.model_data]
+    converted = [form.converted, *form.converted_data] if form.converted else []
+    for folder in (source, converted, [file for file in form.inputs if "/" in file.name]):
+        check_distinct(file.name for file in folder)
+    options = make_options(
+        targets=list(dict.fromkeys(form.target)),
+        shapes=parse_shapes(form.shape),
+        **form.model_dump(include={"precision", "edges", "seed", "atol", "rtol", "search_seconds"}),
+    )
+    project = project_for(caller, form.project)
+    return Submission(project, [*source, *converted, *form.inputs], options, form.save_engine, idempotency_key)

@@ -1,0 +1,105 @@
+"""Starting runs, and reading them."""
+
+from typing import Annotated, Any
+
+from fastapi import Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from opblame.service import views
+from opblame.service.api import schemas
+from opblame.service.api.auth import TheCaller, guarded_router
+from opblame.service.api.bodies import Multipart, limited
+from opblame.service.api.form import FormReader, request_body
+from opblame.service.context import TheStore
+from opblame.service.problems import documented
+from opblame.store import queries, runs
+from opblame.verifier.report import OpResult, Report
+
+router = guarded_router("runs")
+DOWNLOAD: dict[int | str, dict[str, Any]] = {200: {"content": {views.BINARY: {}}}, **documented(404, 409)}
+
+
+@router.post("/runs", status_code=202, openapi_extra=request_body(), responses=documented(400, 409, 413, 415, 429, 507))
+async def start_run(
+    request: Request,
+    response: Response,
+    store: TheStore,
+    caller: TheCaller,
+    idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
+) -> schemas.Run:
+    """Upload a model and queue its verification. A repeat with the same `Idempotency-Key` gives the same run."""
+    body = Multipart(request.headers.get("content-type", ""), limited(request, store.settings.max_upload_bytes))
+    reader = FormReader(store.files)
+
+    def check_room() -> None:
+        with store.database.read() as session:
+            if not (idempotency_key and queries.key_is_known(session, caller, idempotency_key)):
+                runs.check_room(store, session)
+
+    def submit(submission: runs.Submission) -> schemas.Run:
+        with store.database.write() as session:
+            return views.show_run(store, session, runs.submit(store, session, submission, reader.uploads))
+
+    await run_in_threadpool(check_room)
+    try:
+        run = await run_in_threadpool(submit, await reader.read(body, caller, idempotency_key or None))
+    finally:
+        await run_in_threadpool(store.files.discard, [upload.key for upload in reader.uploads])
+    response.headers["Location"] = request.url_for("get_run", id=run.id).path
+    return run
+
+
+@router.get("/runs")
+def list_runs(store: TheStore, caller: TheCaller, where: Annotated[schemas.RunFilter, Query()]) -> list[schemas.Run]:
+    """Newest first."""
+    with store.database.read() as session:
+        return views.show_runs(store, session, queries.runs(session, caller, **where.model_dump()))
+
+
+@router.get("/runs/{id}", responses=documented(404))
+def get_run(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
+    with store.database.read() as session:
+        return views.show_run(store, session, queries.run(session, caller, id))
+
+
+@router.get("/runs/{id}/report", response_model=Report, responses=documented(404, 409))
+def get_report(id: str, store: TheStore, caller: TheCaller) -> Response:
+    with store.database.read() as session:
+        return Response(queries.report(session, caller, id), media_type="application/json")
+
+
+@router.get("/runs/{id}/ops", responses=documented(404, 409))
+def list_op_results(
+    id: str, store: TheStore, caller: TheCaller, where: Annotated[schemas.OpResultFilter, Query()]
+) -> list[OpResult]:
+    """The report's row for each op: the guilty first, and those that agree last."""
+    with store.database.read() as session:
+        rows = queries.op_results(session, caller, id, **where.model_dump())
+        return [OpResult.model_validate(row.document) for row in rows]
+
+
+@router.get("/runs/{id}/reproducers", response_class=Response, responses=DOWNLOAD)
+def get_reproducers(id: str, store: TheStore, caller: TheCaller) -> Response:
+    """A zip with the folder that each finding names under `reproducer`."""
+    return views.download(store, caller, id, "reproducers")
+
+
+@router.get("/runs/{id}/engine", response_class=Response, responses=DOWNLOAD)
+def get_engine(id: str, store: TheStore, caller: TheCaller) -> Response:
+    """The TensorRT engine, if the run had `save_engine` and the `tensorrt` target passed."""
+    return views.download(store, caller, id, "engine")
+
+
+@router.post("/runs/{id}/cancel", responses=documented(404, 409))
+def cancel_run(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
+    with store.database.write() as session:
+        run = queries.run(session, caller, id)
+        runs.cancel(session, run)
+        return views.show_run(store, session, run)
+
+
+@router.post("/runs/{id}/rerun", status_code=202, responses=documented(404, 409, 429))
+def rerun(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
+    """Start a new run of the same files and options. It never reuses a report."""
+    with store.database.write() as session:
+        return views.show_run(store, session, runs.rerun(store, session, queries.run(session, caller, id)))

@@ -1,0 +1,13 @@
+"""The workers that are alive."""
+
+from opblame.service.api.auth import guarded_router
+from opblame.service.api.schemas import Worker
+from opblame.service.context import TheStore
+
+router = guarded_router("workers")
+
+
+@router.get("/workers")
+def list_workers(store: TheStore) -> list[Worker]:
+    with store.database.read() as session:
+        return [Worker.model_validate(worker) for worker in store.queues.live_workers(session)]

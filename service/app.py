@@ -1,0 +1,37 @@
+"""Puts the routes together."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from opblame.service import dashboard, health, problems, sign_in
+from opblame.service.api import files, findings, runs, tokens, workers
+from opblame.service.middleware import Observed
+from opblame.store.access import digest
+from opblame.store.core import Store
+
+
+def make_app(store: Store, admin_token: str) -> FastAPI:
+    app = FastAPI(
+        title="opblame",
+        version=version("opblame"),
+        summary="Upload a model, and get the operators that make it wrong after conversion.",
+        docs_url=None,  # FastAPI's own pages load from a CDN.
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.store = store
+    app.state.admin_digest = digest(admin_token)
+    app.state.metrics = registry = CollectorRegistry()
+    registry.register(health.StoreCollector(store))
+    ProcessCollector(registry=registry)
+
+    for routes in (runs, findings, files, workers, tokens, health, sign_in, dashboard):
+        app.include_router(routes.router)
+    app.mount("/static", StaticFiles(packages=[("opblame.service", "static")]))
+    app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
+    app.add_middleware(Observed, registry=registry)
+    problems.install(app)
+    return app

@@ -1,0 +1,52 @@
+"""Renders the templates. Everything put into one is escaped."""
+
+import hmac
+from datetime import datetime
+from urllib.parse import urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from opblame.store.tables import now
+from opblame.verifier.report import Number
+
+COOKIE = "opblame_session"
+UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+
+
+def csrf_token(secret: str) -> str:
+    """Another site can make a browser send the cookie, but can't read it to work this out."""
+    return hmac.new(secret.encode(), b"csrf", "sha256").hexdigest()
+
+
+def ago(moment: datetime) -> str:
+    seconds = (now() - moment).total_seconds()
+    return next((f"{seconds // size:.0f} {unit} ago" for unit, size in UNITS if seconds >= size), "just now")
+
+
+def number(value: Number | None, digits: int = 3) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+templates = Environment(
+    loader=PackageLoader("opblame.service"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+templates.filters.update(ago=ago, number=number)
+
+
+def render(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
+    def with_query(**changes: object) -> str:
+        return "?" + urlencode({key: value for key, value in {**request.query_params, **changes}.items() if value})
+
+    context = {
+        "request": request,
+        "caller": getattr(request.state, "caller", None),
+        "csrf": csrf_token(request.cookies.get(COOKIE, "")),
+        "with_query": with_query,
+    }
+    return HTMLResponse(templates.get_template(template).render(context | values), status_code)

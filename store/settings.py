@@ -1,0 +1,46 @@
+"""The `OPBLAME_*` settings of the service. docs/operating.md describes each."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, ByteSize, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from opblame.verifier.errors import InputError
+
+GIB = 1024**3
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="OPBLAME_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
+
+    data: Annotated[Path, AfterValidator(Path.resolve)] = Path("opblame-data")
+    database_url: SecretStr | None = None
+    files_url: str | None = None
+    log_format: Literal["text", "json"] = "text"
+
+    token: SecretStr | None = None
+    metrics_token: SecretStr | None = None
+    max_upload_bytes: Size = ByteSize(32 * GIB)
+    max_queued_runs: PositiveInt = 10_000
+
+    sandbox: Literal["auto", "bubblewrap", "landlock", "none"] = "auto"
+    sandbox_paths: str = ""
+    allow_unsandboxed_code: bool = False
+    run_seconds: PositiveFloat = 2 * 3600
+    run_memory_bytes: Size | None = None
+    run_disk_bytes: Size = ByteSize(256 * GIB)
+    drain_seconds: float = Field(600, ge=0)
+    worker_timeout_seconds: PositiveFloat = 30
+    keep_files_days: float = Field(30, gt=0, le=36_500)
+    tensorrt_timing_cache: Path | None = None
+
+
+def read_settings(data: Path | None = None) -> Settings:
+    """The environment's settings, with `--data` over them."""
+    try:
+        return Settings(data=data) if data else Settings()
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"OPBLAME_{str(first['loc'][0]).upper()}: {first['msg']}.") from None

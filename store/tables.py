@@ -1,0 +1,238 @@
+"""The tables. A change here needs a migration in `migrations/versions`."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar, Literal
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from opblame.verifier.options import Precision
+from opblame.verifier.report import Kind, Severity, Stage, Status, Verdict
+
+RunStatus = Literal["queued", "running", "done", "error", "cancelled"]
+Scope = Literal["read", "write"]
+Role = Literal["model", "model_data", "converted", "converted_data", "inputs", "reproducers", "engine"]
+
+ACTIVE: tuple[RunStatus, ...] = ("queued", "running")
+OUTPUT_ROLES: tuple[Role, ...] = ("reproducers", "engine")
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class AnyText(TypeDecorator[str]):
+    """Text that may hold NUL, as a node's name can. PostgreSQL rejects that character, so it is spelled out."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\\x00")
+
+
+class Moment(TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        str: AnyText,
+        float: Double,
+        datetime: Moment,
+        **dict.fromkeys([RunStatus, Scope, Role, Precision, Verdict, Severity, Stage, Kind, Status], AnyText),
+    }
+
+
+class Project(Base):
+    __tablename__ = "projects"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class Token(Base):
+    __tablename__ = "tokens"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project: Mapped[str] = mapped_column(ForeignKey(Project.name))
+    name: Mapped[str]
+    scope: Mapped[Scope]
+    digest: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    revoked_at: Mapped[datetime | None]
+
+
+class SignIn(Base):
+    """A browser's session. It has the rights of the token that opened it, for as long as that is valid."""
+
+    __tablename__ = "sign_ins"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    token_digest: Mapped[str]
+    expires_at: Mapped[datetime]
+
+
+class Blob(Base):
+    """An object in the file store. With no `sha256` it is on its way in or out, and nothing may use it."""
+
+    __tablename__ = "blobs"
+    __table_args__ = (Index(None, "project", "sha256"),)
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    project: Mapped[str | None] = mapped_column(ForeignKey(Project.name))
+    sha256: Mapped[str | None]
+    size: Mapped[int] = mapped_column(BigInteger, default=0)
+    used_at: Mapped[datetime] = mapped_column(default=now, index=True)
+
+
+class Worker(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    host: Mapped[str]
+    abilities: Mapped[list[str]] = mapped_column(JSON)
+    """The targets that it can complete, and `pt2` if it has PyTorch."""
+    problems: Mapped[dict[str, str]] = mapped_column(JSON)
+    """Why it lacks each other ability."""
+    versions: Mapped[dict[str, str]] = mapped_column(JSON)
+    gpu: Mapped[str | None]
+    sandbox: Mapped[str]
+    fingerprint: Mapped[str]
+    """A hash of everything on the worker that a report depends on."""
+    draining: Mapped[bool] = mapped_column(default=False)
+    started_at: Mapped[datetime] = mapped_column(default=now)
+    alive_until: Mapped[datetime]
+    """By the database's clock."""
+
+
+class Run(Base):
+    __tablename__ = "runs"
+    __table_args__ = (
+        UniqueConstraint("project", "idempotency_key"),
+        Index(None, "project", "created_at"),
+        Index(None, "project", "request_digest"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project: Mapped[str] = mapped_column(ForeignKey(Project.name))
+    model: Mapped[str]
+    model_sha256: Mapped[str]
+    precision: Mapped[Precision]
+    options: Mapped[dict[str, Any]] = mapped_column(JSON)
+    save_engine: Mapped[bool]
+    needs: Mapped[list[str]] = mapped_column(JSON)
+    """The abilities that its worker must have."""
+    request_digest: Mapped[str]
+    idempotency_key: Mapped[str | None]
+    rerun_of: Mapped[str | None]
+
+    status: Mapped[RunStatus] = mapped_column(index=True)
+    progress: Mapped[str] = mapped_column(default="")
+    queue: Mapped[str | None]
+    job: Mapped[str | None]
+    """The one DBOS workflow that may act on the run. It changes each time the run is queued."""
+    worker: Mapped[str | None]
+    failed_attempts: Mapped[int] = mapped_column(default=0)
+
+    verdict: Mapped[Verdict | None]
+    errors: Mapped[int] = mapped_column(default=0)
+    warnings: Mapped[int] = mapped_column(default=0)
+    error: Mapped[str | None]
+    fingerprint: Mapped[str | None]
+    """That of the worker that wrote the report, if other runs may reuse it."""
+    reused_from: Mapped[str | None]
+
+    created_at: Mapped[datetime] = mapped_column(default=now, index=True)
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+    files: Mapped[list["RunFile"]] = relationship(order_by="RunFile.position")
+
+
+class RunFile(Base):
+    """A file that a run was given or wrote. The row outlives the content."""
+
+    __tablename__ = "run_files"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey(Run.id), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    role: Mapped[Role]
+    name: Mapped[str]
+    sha256: Mapped[str]
+    size: Mapped[int] = mapped_column(BigInteger)
+
+
+class StoredReport(Base):
+    __tablename__ = "reports"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey(Run.id), primary_key=True)
+    document: Mapped[str]
+
+
+class FindingRow(Base):
+    __tablename__ = "findings"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey(StoredReport.run_id), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    severity: Mapped[Severity]
+    target: Mapped[str]
+    stage: Mapped[Stage]
+    kind: Mapped[Kind]
+    document: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
+class FindingOp(Base):
+    """Each distinct op that a finding names."""
+
+    __tablename__ = "finding_ops"
+    __table_args__ = (ForeignKeyConstraint(["run_id", "position"], [FindingRow.run_id, FindingRow.position]),)
+
+    run_id: Mapped[str] = mapped_column(primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    op: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+class OpRow(Base):
+    __tablename__ = "op_results"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey(StoredReport.run_id), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    target: Mapped[str]
+    node: Mapped[str]
+    op: Mapped[str]
+    status: Mapped[Status]
+    error: Mapped[float | None]
+    """Infinite where the report says `nan`, which SQLite can't hold."""
+    allowed: Mapped[float | None]
+    document: Mapped[dict[str, Any]] = mapped_column(JSON)

@@ -1,0 +1,15 @@
+"""The worker that `opblame serve` starts beside itself: `python -m opblame.workers.embedded DATA`."""
+
+import sys
+from pathlib import Path
+
+from opblame.store.settings import read_settings
+from opblame.verifier.errors import InputError
+from opblame.workers.worker import run_worker
+
+if __name__ == "__main__":
+    try:
+        run_worker(read_settings(Path(sys.argv[1])), lifeline=True)
+    except InputError as error:
+        print(f"opblame: {error}", file=sys.stderr)
+        sys.exit(2)

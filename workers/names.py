@@ -1,0 +1,36 @@
+"""The names that uploaded and unpacked files may have."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from opblame.verifier.errors import InputError
+
+MAX_FILES = 10_000
+"""In a run, or in an archive. Some exporters write one file per weight."""
+MAX_NAME_BYTES = 255
+MAX_DEPTH = 12
+
+
+def relative_name(name: str) -> PurePosixPath:
+    """The name as a path that stays inside whatever folder it is joined to."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise InputError(f"The file name {name!r} leads out of its folder. Use a relative name without '..'.")
+    if not path.parts or any(character < " " or "\ud800" <= character <= "\udfff" for character in name):
+        raise InputError(f"The file name {name!r} is empty, is not UTF-8 or holds a control character. Rename it.")
+    if len(path.parts) > MAX_DEPTH or any(len(part.encode()) > MAX_NAME_BYTES for part in path.parts):
+        raise InputError(
+            f"The file name {name[:80]!r} is too long. The limits are {MAX_DEPTH} levels and {MAX_NAME_BYTES} bytes each."
+        )
+    return path
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    """Refuse names that can't all exist in one folder."""
+    files: set[PurePosixPath] = set()
+    folders: set[PurePosixPath] = set()
+    for path in map(PurePosixPath, names):
+        if path in files or path in folders or not files.isdisjoint(path.parents):
+            raise InputError(f"The file name {str(path)!r} clashes with that of another file. Rename one.")
+        files.add(path)
+        folders.update(path.parents)
