@@ -5,7 +5,7 @@ MAPPED := $(wildcard service workers integrations store migrations verifier conv
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-gpu lint types constraints
+.PHONY: install demo test test-slow test-wheel test-gpu lint types constraints
 
 install: .venv/installed
 
@@ -15,10 +15,18 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/python examples/demo.py
+	$(BIN)/python -m examples.demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+# The second line repeats the service's tests on PostgreSQL and an S3 server, which they start on loopback.
+test-slow: install
+	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' --fleet tests/service
+
+test-wheel: install
+	.ci/wheel
 
 test-gpu: install
 	OPBLAME_REQUIRE_GPU=1 $(BIN)/pytest -m gpu

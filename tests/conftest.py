@@ -1,0 +1,32 @@
+"""Options and helpers for all tests."""
+
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fleet", action="store_true", help="run the service on PostgreSQL and S3, not SQLite and a folder"
+    )
+    parser.addoption("--only-gpu-skips", action="store_true", help="fail a test that skips for lack of anything else")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip((yield), collector)
+
+
+def _refuse_skip(report, node):
+    if report.skipped and not hasattr(report, "wasxfail") and node.config.getoption("--only-gpu-skips"):
+        reason = report.longrepr[2]
+        if not node.get_closest_marker("gpu") and "needs a GPU" not in reason:
+            report.outcome, report.longrepr = "failed", f"Only GPU tests may skip. {reason}"
+    return report
