@@ -71,5 +71,5 @@ class Queues:
         if len(workers) < 2:
             return next(iter(workers), None)
         counts = select(Run.queue, func.count()).where(Run.status.in_(ACTIVE)).group_by(Run.queue)
-        load = {queue: count for queue, count in session.execute(counts)}
+        load = dict(session.execute(counts).all())
         return min(workers, key=lambda queue: (load.get(queue, 0) // workers[queue], queue.count("+")))

@@ -31,9 +31,9 @@ class Settings(BaseSettings):
     run_seconds: PositiveFloat = 2 * 3600
     run_memory_bytes: Size | None = None
     run_disk_bytes: Size = ByteSize(256 * GIB)
-    drain_seconds: float = Field(600, ge=0)
+    drain_seconds: float = Field(default=600, ge=0)
     worker_timeout_seconds: PositiveFloat = 30
-    keep_files_days: float = Field(30, gt=0, le=36_500)
+    keep_files_days: float = Field(default=30, gt=0, le=36_500)
     tensorrt_timing_cache: Path | None = None
 
 

@@ -12,7 +12,7 @@ from opblame.workers.sandbox import Sandbox
 
 
 class Cell:
-    """The job reads `given` and writes `temporary` and `results`. A child that runs a model's code sees no `results`."""
+    """The job reads `given` and writes `temporary` and `results`. A model's own code sees no `results`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

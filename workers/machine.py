@@ -27,7 +27,7 @@ START_UP_LIMITS = {"run_seconds": 600, "run_memory_bytes": None, "run_disk_bytes
 def choose_sandbox(store: Store, folder: Path, gpu: str | None) -> Sandbox:
     settings = store.settings
     kinds: list[Kind] = ["bubblewrap", "landlock"] if settings.sandbox == "auto" else [settings.sandbox]
-    problems = {}
+    problems: dict[str, str] = {}
     for kind in kinds:
         sandbox = make_sandbox(kind, settings.sandbox_paths, gpu)
         if not (problem := why_unusable(sandbox, settings, folder)):

@@ -20,7 +20,7 @@ def relative_name(name: str) -> PurePosixPath:
         raise InputError(f"The file name {name!r} is empty, is not UTF-8 or holds a control character. Rename it.")
     if len(path.parts) > MAX_DEPTH or any(len(part.encode()) > MAX_NAME_BYTES for part in path.parts):
         raise InputError(
-            f"The file name {name[:80]!r} is too long. The limits are {MAX_DEPTH} levels and {MAX_NAME_BYTES} bytes each."
+            f"The file name {name[:80]!r} is too long. Keep to {MAX_DEPTH} levels of {MAX_NAME_BYTES} bytes each."
         )
     return path
 

@@ -2,11 +2,11 @@
 
 import fcntl
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 from opblame.workers.supervise import remove
 
@@ -33,7 +33,7 @@ def move_in(data: Path, worker_id: str) -> Iterator[Quarters]:
             folder.mkdir()
             _lock(held, folder)
         held.callback(remove, folder)
-        gpu = next((gpu for gpu in _gpus() if _lock(held, _touched(work / f"gpu-{quote(gpu, safe='')}"))), None)
+        gpu = next((gpu for gpu in _gpus() if _take_gpu(held, gpu)), None)
         yield Quarters(folder, gpu, [other.name for other in vacated])
 
 
@@ -44,9 +44,13 @@ def _gpus() -> list[str]:
     return [gpu for gpu in map(str.strip, visible.split(",")) if gpu and not gpu.startswith("-")]
 
 
-def _touched(path: Path) -> Path:
-    path.touch()
-    return path
+def _take_gpu(stack: ExitStack, gpu: str) -> bool:
+    """An abstract socket's name is a lock for the whole machine, whatever each worker's user and data folder."""
+    try:
+        stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0opblame-gpu-{gpu}")
+    except OSError:
+        return False
+    return True
 
 
 def _lock(stack: ExitStack, path: Path, wait: bool = False) -> bool:

@@ -163,11 +163,11 @@ class Verification:
         if time.monotonic() - self._checked_in < CHECK_IN_SECONDS:
             return
         step = read_result(cell.progress, MAX_PROGRESS_BYTES).decode(errors="replace")
-        with suppress(*UNAVAILABLE):  # The verification needs no database, so it goes on.
-            with self.store.database.write() as session:
-                if not (run := runs.held(session, self.run_id, self.job)):
-                    raise AbandonedError
-                run.progress = step or run.progress
+        # The verification needs no database, so it goes on without.
+        with suppress(*UNAVAILABLE), self.store.database.write() as session:
+            if not (run := runs.held(session, self.run_id, self.job)):
+                raise AbandonedError
+            run.progress = step or run.progress
         self._checked_in = time.monotonic()
 
     def _fail(self, message: str) -> None:

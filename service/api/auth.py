@@ -35,7 +35,7 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             credentials = await bearer(request)
-            caller = credentials and await run_in_threadpool(identify, request, credentials.credentials)
+            caller = await run_in_threadpool(identify, request, credentials.credentials) if credentials else None
             if not caller:
                 raise unauthorized()
             if self.admin_only and caller != access.ADMIN:

@@ -1,0 +1,72 @@
+import os
+from contextlib import closing, contextmanager
+
+import pytest
+
+from opblame.store.core import Store
+from opblame.store.settings import read_settings
+from tests.service.backing import S3, Postgres
+from tests.service.deployment import Deployment
+from tests.service.desk import Desk
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with S3() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_backing(request):
+    """Gives the environment for an empty database and file store."""
+    if not request.config.getoption("--fleet"):
+        return dict
+    postgres, s3 = request.getfixturevalue("postgres"), request.getfixturevalue("s3")
+    return lambda: postgres.new_database() | s3.new_prefix()
+
+
+@pytest.fixture(scope="session")
+def open_desk(tmp_path_factory):
+    @contextmanager
+    def opened(backing, data=None):
+        with pytest.MonkeyPatch.context() as patch:
+            for name in [name for name in os.environ if name.startswith(("OPBLAME_", "AWS_"))]:
+                patch.delenv(name)
+            for name, value in backing.items():
+                patch.setenv(name, value)
+            desk = Desk(Store(read_settings(data or tmp_path_factory.mktemp("data"))))
+        with closing(desk.store):
+            yield desk
+
+    return opened
+
+
+@pytest.fixture(scope="session")
+def shared_desk(open_desk, new_backing):
+    with open_desk(new_backing()) as desk:
+        yield desk
+
+
+@pytest.fixture
+def desk(shared_desk):
+    yield shared_desk
+    shared_desk.clear()
+
+
+@pytest.fixture
+def configure(desk, monkeypatch):
+    return lambda **changes: monkeypatch.setattr(
+        desk.store, "settings", desk.store.settings.model_validate(desk.store.settings.model_dump() | changes)
+    )
+
+
+@pytest.fixture
+def deployment(tmp_path, new_backing):
+    with Deployment(tmp_path, new_backing()) as deployment:
+        yield deployment

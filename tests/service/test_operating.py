@@ -1,0 +1,86 @@
+"""Settings, migrations, readiness and metrics."""
+
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy import text
+
+from opblame.store.tables import Base
+from opblame.verifier.errors import InputError
+from tests.service.backing import Postgres, free_ports
+from tests.service.deployment import bearer
+from tests.service.desk import report_of
+
+ROOT = "http://testserver"
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_migrations_match_the_tables(request, open_desk, database):
+    backing = request.getfixturevalue("postgres").new_database() if database == "postgres" else {}
+    with open_desk(backing) as desk, desk.store.database.engine.connect() as connection:
+        # On SQLite, DBOS keeps its tables beside ours.
+        def is_ours(name, kind, _):
+            return database == "postgres" or kind != "table" or name in Base.metadata.tables
+
+        context = MigrationContext.configure(connection, opts={"include_name": is_ours, "compare_server_default": True})
+        assert compare_metadata(context, Base.metadata) == []
+
+
+def test_a_database_from_a_newer_release_is_refused(open_desk, new_backing, tmp_path):
+    backing = new_backing()
+    with open_desk(backing, tmp_path) as desk, desk.store.database.write() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(InputError, match="newer opblame"), open_desk(backing, tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("DATABASE_URL", "mysql://x"), ("FILES_URL", "ftp://x"), ("RUN_SECONDS", "soon"), ("MAX_UPLOAD_BYTES", "-1")],
+)
+def test_a_bad_setting_is_named(open_desk, name, value):
+    with pytest.raises(InputError, match=f"OPBLAME_{name}"), open_desk({f"OPBLAME_{name}": value}):
+        pass
+
+
+def test_a_database_that_is_down_is_named_without_its_password(open_desk):
+    url = f"postgresql://opblame:hunter2@127.0.0.1:{free_ports(1)[0]}/opblame"
+    with pytest.raises(InputError, match="Can't open the database") as caught, open_desk({"OPBLAME_DATABASE_URL": url}):
+        pass
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_readiness_follows_the_database(open_desk):
+    with Postgres() as postgres, open_desk(postgres.new_database()) as desk:
+        postgres.crash()
+        down = [desk.api.get(f"{ROOT}/{path}").status_code for path in ("healthz", "readyz", "api/v1/runs")]
+        postgres.start()
+        assert down == [200, 503, 503]
+        assert desk.api.get(f"{ROOT}/readyz").status_code == 200
+
+
+def test_metrics_count_runs_and_workers(desk, configure):
+    configure(metrics_token="for-prometheus")
+    desk.announce()
+    desk.finish(desk.start(), report_of())
+    desk.start(b"other", target="tensorrt")
+    assert desk.member("vision").get(f"{ROOT}/metrics").status_code == 401
+    assert desk.api.get("/runs", headers=bearer("for-prometheus")).status_code == 401
+    page = desk.api.get(f"{ROOT}/metrics", headers=bearer("for-prometheus")).text
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    assert values["opblame_runs", "done"] == values["opblame_runs", "queued"] == 1
+    assert values["opblame_runs_without_worker",] == values["opblame_workers",] == 1
+    assert values["opblame_stored_bytes",] == len(b"weights" + b"other")
+    assert values["opblame_http_request_seconds_count", "POST", "/api/v1/runs", "202"] >= 2
+
+
+def test_neither_the_api_nor_the_worker_imports_what_opens_models():
+    code = "import sys, opblame.service.serve, opblame.workers.worker; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {"onnx", "onnxruntime", "torch", "numpy"}.isdisjoint(loaded)

@@ -1,0 +1,62 @@
+"""What comes back from the sandbox is not trusted."""
+
+import os
+
+import pytest
+
+from opblame.verifier.errors import InputError
+from opblame.verifier.options import Options
+from opblame.workers import timing_cache
+from opblame.workers.cell import Cell
+from opblame.workers.results import read_report
+from tests.service.desk import report_of
+
+
+@pytest.fixture
+def cell(tmp_path):
+    return Cell(tmp_path / "cell").make()
+
+
+def test_a_sound_report_is_accepted(cell):
+    cell.report.write_text(report_of().model_dump_json())
+    assert read_report(cell, 0, Options()) == report_of()
+
+
+@pytest.mark.parametrize(
+    ("document", "targets", "words"),
+    [
+        ("", [], "not valid"),
+        ('{"verdict": "pass"}', [], "not valid"),
+        (report_of(("mask", "Trilu"), verdict="pass").model_dump_json(), [], "does not follow"),
+        (report_of().model_dump_json(), ["onnxruntime", "tensorrt"], "without a pass on tensorrt"),
+    ],
+)
+def test_a_malformed_or_contradictory_report_is_rejected(cell, document, targets, words):
+    cell.report.write_text(document)
+    with pytest.raises(InputError, match=words):
+        read_report(cell, 0, Options(targets=targets))
+
+
+def test_links_and_pipes_are_not_read(cell, tmp_path):
+    (tmp_path / "secret").write_text("the worker's password")
+    cell.error.symlink_to(tmp_path / "secret")
+    os.mkfifo(cell.report)
+    with pytest.raises(InputError, match="not valid"):
+        read_report(cell, 0, Options())
+
+
+def test_a_report_does_not_count_if_its_job_then_died(cell):
+    cell.report.write_text(report_of().model_dump_json())
+    with pytest.raises(InputError, match="exit status 139"):
+        read_report(cell, 139, Options())
+
+
+def test_a_timing_cache_is_kept_for_its_project_alone(tmp_path):
+    def lent(project, cell_name):
+        cell = Cell(tmp_path / cell_name).make()
+        with timing_cache.lend(tmp_path / "timing", project, cell):
+            found = cell.timing_cache.exists() and cell.timing_cache.read_text()
+            cell.timing_cache.write_text(project)
+        return found
+
+    assert [lent("vision", "a"), lent("speech", "b"), lent("vision", "c")] == [False, False, "vision"]
