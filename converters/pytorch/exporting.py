@@ -1,0 +1,98 @@
+"""Exports a program to ONNX as users do, and says where each part of the result came from."""
+
+import traceback
+import uuid
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from opblame.converters.pytorch import internals, optimizing
+from opblame.converters.pytorch.dataflow import Dataflow
+from opblame.converters.pytorch.decomposition import Decomposition
+from opblame.converters.pytorch.optimizing import Lineage, named_values
+from opblame.converters.pytorch.reasons import reason
+from opblame.converters.pytorch.translation import Translation
+
+
+class Exporter:
+    """Translates once. Optimising is the exporter's last step, so both forms of the model come from that."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.inputs = [node.name for node in flow.inputs]
+        self.outputs = list(flow.outputs)
+        self.failure = ""
+        decomposition = Decomposition(flow)
+        translation = Translation(decomposition)
+        self.unsupported = translation.unsupported
+        try:
+            self._translate(flow, decomposition, translation)
+        except Exception as error:
+            traceback.print_exc()
+            self.failure = f"The exporter failed with {reason(error)}"
+            self.unsupported.pop("", None)
+            if decomposition.failed:
+                self.unsupported[decomposition.failed] = f"The exporter could not decompose it: {reason(error)}"
+
+    def _translate(self, flow: Dataflow, decomposition: Decomposition, translation: Translation) -> None:
+        with internals.watch_decomposition(decomposition.run_node), internals.watch_translation(translation.translate):
+            exported = torch.onnx.export(flow.program, dynamo=True, optimize=False, verbose=False)
+        assert exported
+        self._exported = exported
+        holes, kept = translation.close_holes(exported.model)
+        self.inputs += holes
+        self.outputs += kept
+        graph = exported.model.graph
+        if (len(graph.inputs), len(graph.outputs)) != (len(self.inputs), len(self.outputs)):
+            raise ValueError("the ONNX model does not have the inputs and outputs of the program")
+        tensors: dict[str, str] = {}
+        for node, value in translation.values.items():
+            if value.name and (tensor := decomposition.tensor(node)):
+                tensors.setdefault(value.name, tensor)
+        origins = {node: [origin] if (origin := translation.origins.get(node)) else [] for node in graph}
+        self._own = Lineage(exported.model, tensors, origins)
+        self._plain = self._own.copy()
+        self._optimized: Lineage | None = None
+
+    def export(self, optimize: bool, folder: Path) -> dict[str, Any]:
+        if self.failure:
+            return {"failure": self.failure, "unsupported": self.unsupported}
+        try:
+            lineage = self._optimize() if optimize else self._plain.copy()
+        except Exception as error:
+            traceback.print_exc()
+            return {"failure": f"The exporter's optimiser failed with {reason(error)}", "unsupported": self.unsupported}
+        graph = lineage.model.graph
+        values = named_values(graph)
+        tensors = {values[name]: tensor for name, tensor in lineage.tensors.items() if name in values}
+        tensors |= dict(zip(graph.outputs, self.outputs, strict=True))
+        tensors |= dict(zip(graph.inputs, self.inputs, strict=True))
+        _name_inputs(graph, self.inputs)
+        path = folder / uuid.uuid4().hex / "model.onnx"
+        path.parent.mkdir()
+        ir.save(lineage.model, path, external_data="model.onnx.data")
+        return {
+            "path": str(path),
+            "inputs": {value.name: tensors[value] for value in graph.inputs},
+            "outputs": [(tensor, value.name) for tensor, value in zip(self.outputs, graph.outputs, strict=True)],
+            "tensors": {value.name: tensor for value, tensor in tensors.items()},
+            "origins": {node.name: names for node, names in lineage.origins.items() if names},
+            "unsupported": self.unsupported,
+        }
+
+    def _optimize(self) -> Lineage:
+        if not self._optimized:
+            self._exported.optimize()
+            self._optimized = optimizing.follow(self._plain, self._exported.model, self._own.origins)
+        return self._optimized
+
+
+def _name_inputs(graph: ir.Graph, names: list[str]) -> None:
+    """The exporter renames an input that is also an output, or that an op hands on unchanged."""
+    values = named_values(graph)
+    for value, name in zip(graph.inputs, names, strict=True):
+        if value.name != name:
+            if (other := values.get(name)) is not None and other.name == name:
+                other.name = f"{name}.output"
+            value.name = name

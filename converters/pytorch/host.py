@@ -1,0 +1,141 @@
+"""Inside a child: the commands that `verifier/program.py` sends.
+
+Each names its program, so that a child that was started again after a crash loads it again.
+"""
+
+import gc
+
+# PyTorch makes millions of lasting objects as it imports and traces, and Python's default would scan them many times.
+gc.set_threshold(200_000, 20, 100)
+
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opblame.converters import tensors
+from opblame.converters.backend import Feeds, UnavailableError
+from opblame.converters.pytorch import describing, internals, isolating
+from opblame.converters.pytorch.arrays import to_array
+from opblame.converters.pytorch.dataflow import Dataflow
+from opblame.converters.pytorch.eager import Eager
+from opblame.converters.pytorch.excerpt import Excerpt
+from opblame.converters.pytorch.reasons import reason
+from opblame.converters.tensors import Values, Writer
+
+if TYPE_CHECKING:
+    from opblame.converters.pytorch.exporting import Exporter
+
+
+class Loaded:
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.flow = Dataflow(internals.load(Path(model)))
+
+    @cached_property
+    def guards(self) -> Callable[[Sequence[Any]], None]:
+        return internals.guards(self.flow.program)
+
+    @cached_property
+    def exporter(self) -> "Exporter":
+        from opblame.converters.pytorch.exporting import Exporter
+
+        return Exporter(self.flow)
+
+    def example(self) -> Feeds | None:
+        leaves = internals.flat_example(self.flow.program)
+        if leaves is None:
+            return None
+        given = dict(zip(internals.user_placeholders(self.flow.program), leaves, strict=True))
+        return {node.name: to_array(given[node]) for node in self.flow.inputs}
+
+
+class Host:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._loaded: Loaded | None = None
+
+    def describe(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__), "onnxscript": version("onnxscript")}
+
+    def load(self, model: str) -> dict[str, Any]:
+        try:
+            loaded = self._load(model)
+        except MemoryError:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            return {"failure": reason(error)}
+        example = loaded.example()
+        stored = tensors.to_json(tensors.store(self.folder, example)) if example else example
+        return describing.describe(loaded.flow) | {"example": stored}
+
+    def trace(self, model: str, feeds: Any, outputs_only: bool, device: str = "cpu") -> dict[str, Any]:
+        loaded = self._load(model)
+        flow, guards = loaded.flow, loaded.guards
+        wanted = set() if outputs_only else set(flow.listed)
+        values: Values = {}
+        place = ""
+        with Writer(self.folder) as writer, torch.no_grad():
+            try:
+                eager = Eager(flow, tensors.arrays_from_json(feeds), device)
+                guards([eager[node] for node in internals.user_placeholders(flow.program)])
+                for step in eager.steps():
+                    place = f"{step.node.name} ({describing.op_title(step.node)}): "
+                    eager.run(step)
+                    if step in wanted:
+                        values |= {name: writer.add(to_array(eager[node])) for node, name in step.outputs.items()}
+                place = ""
+                for name, value in eager.outputs().items():
+                    if name not in values and name not in feeds:
+                        values[name] = writer.add(to_array(value))
+            except (MemoryError, OSError):
+                raise
+            except Exception as error:
+                traceback.print_exc()
+                writer.file.path.unlink()
+                return {"failure": place + reason(error), "usable": isolating.is_usable(torch.device(device))}
+        return {"values": tensors.to_json(values)}
+
+    def export(self, model: str, optimize: bool) -> dict[str, Any]:
+        return self._load(model).exporter.export(optimize, self.folder)
+
+    def open_device(self, device: str, tf32: bool) -> dict[str, str]:
+        if device == "cpu":
+            return {}
+        if not torch.cuda.is_available():
+            raise UnavailableError(f"PyTorch {torch.__version__} finds no CUDA GPU")
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        return {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
+
+    def isolate(self, model: str, traced: Any, device: str, skip: list[str]) -> dict[str, Any]:
+        flow = self._load(model).flow
+        values = tensors.from_json(traced)
+        with Writer(self.folder) as writer, torch.no_grad():
+            eager = Eager(flow, {node.name: values[node.name].array() for node in flow.inputs}, device)
+            isolated = isolating.run_isolated(eager, values, skip, writer)
+        return {
+            "values": tensors.to_json(isolated.values),
+            "failed": isolated.failed,
+            "on_cpu": isolated.on_cpu,
+            "usable": isolating.is_usable(eager.device),
+        }
+
+    def excerpt(self, model: str, nodes: list[str], traced: Any) -> str | None:
+        """The folder that holds it, or None where these nodes make no program."""
+        excerpt = Excerpt(self._load(model).flow, set(nodes), tensors.from_json(traced))
+        if not excerpt.outputs:
+            return None
+        folder = tempfile.mkdtemp(dir=self.folder)
+        excerpt.write(Path(folder))
+        return folder
+
+    def _load(self, model: str) -> Loaded:
+        if not self._loaded or self._loaded.model != model:
+            self._loaded = Loaded(model)
+        return self._loaded

@@ -1,0 +1,188 @@
+"""Every use of PyTorch's private interfaces.
+
+A hook whose target is gone does nothing: loading is then as strict as PyTorch's own, and an export maps only its inputs
+and outputs and stops at the first op that it can't translate.
+"""
+
+import json
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+SERDE = "torch._export.serde.serialize"
+ARCHIVE = "torch.export.pt2_archive._package"
+EXPORTER = "torch.onnx._internal.exporter._core"
+
+RETURN_THEIR_INPUT = {
+    *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
+    *("type_as", "atleast_1d", "atleast_2d", "atleast_3d", "_unsafe_view"),
+}
+"""Ops that may return their input, or a view of it, though their schema does not say so."""
+
+
+@contextmanager
+def wrapped(owner_name: str, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, calls go to `wrapper`, with the original function as their first argument."""
+    with ExitStack() as stack:
+        try:
+            owner = pkgutil.resolve_name(owner_name)
+            original = getattr(owner, name)
+        except (ImportError, AttributeError):
+            pass
+        else:
+            setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+            stack.callback(setattr, owner, name, original)
+        yield
+
+
+def load(path: Path) -> ExportedProgram:
+    """Load onto the CPU, wherever the program was saved, and without the classes that hold its outputs."""
+    causes: list[Exception] = []
+
+    def load_archive(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            causes.append(error)  # torch.export.load only logs it, and then tries an older format.
+            raise
+
+    with (
+        wrapped(ARCHIVE, "load_pt2", load_archive),
+        wrapped(ARCHIVE, "deserialize_device", lambda *_: torch.device("cpu")),
+        wrapped(SERDE, "deserialize_device", lambda *_: torch.device("cpu")),
+        wrapped("torch", "load", lambda load, *args, **kwargs: load(*args, **kwargs | {"map_location": "cpu"})),
+        wrapped(SERDE, "treespec_loads", _load_structure),
+        path.open("rb") as file,
+    ):
+        try:
+            return torch.export.load(file)
+        except Exception as error:
+            raise (causes or [error])[0] from None
+
+
+def _load_structure(original: Callable[[str], Any], text: str) -> Any:
+    """A container whose class is not registered here, such as transformers' ModelOutput, becomes a tuple."""
+
+    def plain(part: dict[str, Any]) -> dict[str, Any]:
+        known = part["type"] is None or part["type"].startswith("builtins.")
+        return part if known else part | {"type": "builtins.tuple", "context": "null"}
+
+    try:
+        return original(text)
+    except (NotImplementedError, ImportError, KeyError):
+        return original(json.dumps(json.loads(text, object_hook=plain)))
+
+
+def user_placeholders(program: ExportedProgram) -> list[fx.Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def flat_example(program: ExportedProgram) -> list[Any] | None:
+    """The saved example inputs, one for each of `user_placeholders`."""
+    if not program.example_inputs:
+        return None
+    args, kwargs = program.example_inputs
+    order = program.call_spec.in_spec.child(1).context
+    leaves: list[Any] = pytree.tree_leaves((args, [kwargs[key] for key in order]))
+    return leaves if len(leaves) == len(user_placeholders(program)) else None
+
+
+def guards(program: ExportedProgram) -> Callable[[Sequence[Any]], None]:
+    """The checks that `program.module()` makes of its flattened inputs."""
+    from torch._export.utils import _check_input_constraints_for_graph
+
+    placeholders = user_placeholders(program)
+    # Building the module copies the whole graph, so it is left out where the range constraints say everything.
+    further = getattr(program.module(), "_guards_fn", None) if getattr(program, "_guards_code", None) else None
+
+    def check(values: Sequence[Any]) -> None:
+        # The check skips the first key of a path, which tells positional arguments from keywords.
+        paths = [(pytree.SequenceKey(1), pytree.GetAttrKey(node.name)) for node in placeholders]
+        _check_input_constraints_for_graph(
+            placeholders, list(zip(paths, values, strict=True)), program.range_constraints
+        )
+        if further:
+            further(*values)
+
+    return check
+
+
+def op_name(node: fx.Node) -> str:
+    """Without namespace and overload; empty for what is not an ATen or custom op."""
+    schema = getattr(node.target, "_schema", None)
+    return str(schema.name).partition("::")[2] if schema else ""
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An op's arguments by name, with their defaults."""
+    declared = node.target._schema.arguments if op_name(node) else []  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in declared), node.args, strict=False))
+    return {argument.name: argument.default_value for argument in declared} | given | dict(node.kwargs)
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    schema = getattr(node.target, "_schema", None)
+    written: list[fx.Node] = []
+    if schema and schema.is_mutable:
+        given = arguments(node)
+        fx.map_arg([given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write], written.append)
+    return written
+
+
+def viewed_by(node: fx.Node) -> fx.Node | None:
+    """The input whose memory the node's results may share."""
+    schema = getattr(node.target, "_schema", None)
+    if not schema or not node.all_input_nodes:
+        return None
+    if not any(result.alias_info for result in schema.returns) and op_name(node) not in RETURN_THEIR_INPUT:
+        return None
+    source = (written_by(node) or node.all_input_nodes)[0]
+    before, after = source.meta.get("val"), node.meta.get("val")
+    is_cast = op_name(node) in ("to", "type_as") and getattr(before, "dtype", None) != getattr(after, "dtype", None)
+    return None if is_cast else source
+
+
+def graph_being_traced() -> fx.Graph | None:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return mode.tracer.graph if mode else None
+
+
+def node_holding(value: object) -> fx.Node | None:
+    """During decomposition, the node of the new graph that holds a tensor's present value."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    if not mode or not isinstance(value, FunctionalTensor):
+        return None
+    slot = get_proxy_slot(value.from_functional(), mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+watch_decomposition = partial(wrapped, "torch.fx:Interpreter", "run_node")
+"""The exporter decomposes a program by interpreting a copy of it while tracing."""
+
+watch_translation = partial(wrapped, EXPORTER, "_handle_call_function_node_with_lowering")
+
+
+def stand_in(name: str, fake: object, opset: object) -> Any:
+    """An ONNX value that nothing produces, with the type and shape of a node's result."""
+    from torch.onnx._internal.exporter import _core, _tensors
+
+    if isinstance(fake, list | tuple):
+        return [stand_in(f"{name}__{index}", part, opset) for index, part in enumerate(fake)]
+    value = _tensors.SymbolicTensor(opset, name=name)  # type: ignore[arg-type]
+    _core._set_shape_type(value, fake, complex_to_float=True)  # type: ignore[arg-type]
+    return value

@@ -1,0 +1,105 @@
+"""Follows the exporter as it translates decomposed nodes to ONNX, and carries it past those that it can't.
+
+A node that fails is void, and so is each that reads a void one, as far as the next that holds one of the program's
+tensors. That one is a hole: an input of the ONNX graph, to be fed with eager's value.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPass
+from torch import fx
+
+from opblame.converters.pytorch import internals
+from opblame.converters.pytorch.dataflow import with_inner_nodes
+from opblame.converters.pytorch.decomposition import Decomposition
+from opblame.converters.pytorch.describing import op_title
+from opblame.converters.pytorch.reasons import reason
+
+
+class Translation:
+    def __init__(self, decomposition: Decomposition) -> None:
+        self.decomposition = decomposition
+        self.values: dict[fx.Node, ir.Value] = {}
+        """For the nodes of the main graph that have one result."""
+        self.origins: dict[ir.Node, str] = {}
+        self.unsupported: dict[str, str] = {}
+        self.holes: list[fx.Node] = []
+        self.void: dict[fx.Node, None] = {}
+        self._inner_failures: dict[fx.Node, str] = {}
+
+    def translate(
+        self, original: Callable[..., None], model: ir.Model, node: fx.Node, values: dict[str, Any], **context: Any
+    ) -> None:
+        is_inner = context["graph_like"] is not model.graph
+        failures = [self._inner_failures[n] for n in with_inner_nodes(node) if n in self._inner_failures]
+        blocked = any(arg in self.void for arg in node.all_input_nodes)
+        if not failures:
+            constants = context["constant_farm"]
+            known = len(constants)
+            try:
+                original(model, node, values, **context)
+            except Exception as error:
+                failures = [_why(node, error)]
+                while len(constants) > known:  # Their nodes never reached the graph.
+                    constants.popitem()
+        # A getitem has just picked one of its producer's stand-ins, as its readers will again.
+        if failures or (blocked and node.target is not operator.getitem):
+            values[node.name] = internals.stand_in(node.name, node.meta.get("val"), context["opset"])
+        if is_inner:
+            if failures:
+                self._inner_failures[node] = failures[0]
+            return
+        origin = self.decomposition.origin(node)
+        if failures:
+            self.unsupported.setdefault(origin, " ".join(dict.fromkeys(failures)))
+        if failures or blocked:
+            if self.decomposition.tensor(node):
+                self.holes.append(node)
+            else:
+                self.void[node] = None
+        if isinstance(values[node.name], ir.Value):
+            self.values[node] = values[node.name]
+        for made in reversed(model.graph):
+            if made in self.origins:
+                break
+            self.origins[made] = origin
+
+    def close_holes(self, model: ir.Model) -> tuple[list[str], list[str]]:
+        """Add inputs for the holes, and outputs for what they were computed from. Returns the tensors of each."""
+        if not self.unsupported:
+            return [], []
+        graph = model.graph
+        void = {self.values[node] for node in self.void if node in self.values}
+        if "" in self.unsupported or void.intersection(graph.outputs):
+            raise NotImplementedError(" ".join(self.unsupported.values()))
+        graph.inputs.extend(self.values[node] for node in self.holes)
+        kept = {self.values[node]: node for node in self._before_holes() if self.values[node] not in graph.outputs}
+        graph.outputs.extend(kept)
+        # A translation that failed half way has left nodes that read the graph's values and belong to no graph.
+        for value in [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]:
+            for reader, position in value.uses():
+                if reader.graph is None:
+                    reader.replace_input_with(position, None)
+        RemoveUnusedNodesPass()(model)
+        RemoveUnusedFunctionsPass()(model)
+        tensor = self.decomposition.tensor
+        return [tensor(node) for node in self.holes], [tensor(node) for node in kept.values()]
+
+    def _before_holes(self) -> list[fx.Node]:
+        found, seen = [], set(self.holes)
+        pending = list(self.holes)
+        while pending:
+            for node in pending.pop().all_input_nodes:
+                if node not in seen:
+                    seen.add(node)
+                    (found if node in self.values and self.decomposition.tensor(node) else pending).append(node)
+        return found
+
+
+def _why(node: fx.Node, error: Exception) -> str:
+    if type(error).__name__ != "DispatchError":
+        return f"The exporter's translation of {op_title(node)} failed with {reason(error).rstrip('.')}."
+    return f"The exporter has no translation for {op_title(node)}{' on complex tensors' * ('complex' in str(error))}."
