@@ -9,7 +9,7 @@ from opblame.converters.tensorrt import engine
 
 
 def require_gpu(backend: Backend = engine) -> None:
-    """Skips the test where the backend cannot run, with the backend's reason. OPBLAME_REQUIRE_GPU=1 fails it instead."""
+    """Skips the test, with the backend's reason, where it cannot run. OPBLAME_REQUIRE_GPU=1 fails it instead."""
     try:
         backend.describe()
     except UnavailableError as error:

@@ -39,6 +39,12 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype in _NARROW_FLOATS
 
 
+def limits(dtype: DType) -> Any:
+    """`finfo` or `iinfo`, for the narrow types too."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
 def widen(value: Array) -> Array:
     """Floats of fewer than 32 bits as float32, and anything else as it is."""
     return value.astype(np.float32) if value.dtype in _NARROW_FLOATS else value
@@ -64,7 +70,7 @@ def to_bytes(value: Array) -> Array:
     if value.dtype not in _FOUR_BIT:
         return flat
     halves = np.pad(flat & 0x0F, (0, flat.size % 2))
-    return halves[0::2] | (halves[1::2] << 4)
+    return np.asarray(halves[0::2] | (halves[1::2] << 4))
 
 
 def from_bytes(raw: Array, dtype: DType, shape: Sequence[int]) -> Array:

@@ -15,6 +15,7 @@ from typing import Any
 from ..backend import Array, Feeds, Program, RefusedError, Result, Settings, UnavailableError
 from . import dtypes, library
 from .building import compile_plan, configure, refusal, write_atomically
+from .failures import owning_failures
 from .gpu import gpu_name
 from .library import ERRORS
 from .messages import join, readable
@@ -33,6 +34,7 @@ def describe() -> dict[str, str]:
     return {**versions, "polygraphy": polygraphy().__version__, "gpu": gpu}
 
 
+@owning_failures()
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     describe()
     parsed = parse(library.load(), model, settings)
@@ -130,6 +132,7 @@ class _Engine:
             raise UnavailableError(f"Polygraphy could not set up the GPU: {error}") from error
         weakref.finalize(self, _close, self._runner, engine, runtime)
 
+    @owning_failures()
     def __call__(self, feeds: Feeds) -> Result:
         inputs = raw_feeds(self._parsed, feeds)
         with self._parsed.library.recording() as messages:
@@ -143,8 +146,6 @@ class _Engine:
                 raise refusal(
                     self._parsed, "engine stops on", messages if reported else [("ERROR", str(error))]
                 ) from error
-            except Exception as error:
-                raise UnavailableError(f"opblame could not run the engine: {error!r}") from error
         return self._parsed.result(outputs)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..backend import Array, Feeds
 from .dtypes import convert, fits, widen
-from .graph import Graph, Layer, Loop, Tensor
+from .graph import Graph, Layer, Loop, Tensor, downstream
 from .kernels import StopError, UnknownError, explain
 from .loops import iterate, stack
 
@@ -24,14 +24,8 @@ class Missing:
     """Stands in for a tensor that we could not compute, and for everything computed from it."""
 
     reason: str
-
-
-class LayerStopError(Exception):
-    """TensorRT would stop at this layer."""
-
-    def __init__(self, layer: Layer, reason: str) -> None:
-        super().__init__(reason)
-        self.layer = layer
+    stop: bool = False
+    """Whether the reason is that we expect TensorRT to stop at a layer."""
 
 
 class _MissingError(Exception):
@@ -45,21 +39,30 @@ def evaluate(graph: Graph, feeds: Feeds) -> tuple[dict[str, Array | Missing], li
     root.values.update({tensor: feeds[name] for name, tensor in graph.inputs.items()})
     with np.errstate(all="ignore"):
         outputs = {name: root.value(tensor) for name, tensor in graph.outputs.items()}
-        doubt = root.check_assertions()
-    return (dict.fromkeys(outputs, doubt) if doubt else outputs), list(root.warnings)
+        for layer, doubt in root.failed_assertions():
+            outputs |= dict.fromkeys(_guarded(graph, layer), doubt)
+    return outputs, list(root.warnings)
+
+
+def _guarded(graph: Graph, assertion: Layer) -> list[str]:
+    """The outputs that follow from the node that holds an assertion: all of them, where it belongs to none."""
+    if not assertion.owner:
+        return list(graph.outputs)
+    steps = downstream(graph, [layer for layer in graph.layers if layer.owner == assertion.owner])
+    reached = {tensor for step in steps for tensor in step.outputs}
+    return [name for name, tensor in graph.outputs.items() if tensor in reached]
 
 
 @contextmanager
 def _blaming(layer: Layer) -> Iterator[None]:
-    """Sorts a layer's failures into TensorRT's and ours."""
+    """Turns a layer's failure into a missing value."""
     try:
         yield
-    except (LayerStopError, _MissingError):
+    except _MissingError:
         raise
-    except StopError as error:
-        raise LayerStopError(layer, str(error)) from error
     except Exception as error:
-        raise _MissingError(Missing(f"The layer {layer.label} was not evaluated: {explain(error)}.")) from error
+        reason = f"The layer {layer.label} was not evaluated: {explain(error)}."
+        raise _MissingError(Missing(reason, stop=isinstance(error, StopError))) from error
 
 
 class _Scope:
@@ -98,19 +101,14 @@ class _Scope:
             raise _MissingError(value)
         return value
 
-    def check_assertions(self) -> Missing | None:
-        """Raises where one fails. Gives a reason for doubt where it is not known whether a failing one applies."""
+    def failed_assertions(self) -> Iterator[tuple[Layer, Missing]]:
+        """Those of this scope that fail or cannot be evaluated."""
         for layer in self._root.assertions:
             if self._holds_assertion(layer):
                 try:
                     self._run(layer)
                 except _MissingError as error:
-                    return error.missing
-                except LayerStopError as error:
-                    if layer.maker and layer.maker.in_branch:
-                        return Missing(f"The layer {layer.label} fails in a branch that may not be taken: {error}.")
-                    raise
-        return None
+                    yield layer, error.missing
 
     def _holds_assertion(self, layer: Layer) -> bool:
         return self._loop is not None and self._root.innermost_loop(layer) is self._loop
@@ -175,7 +173,7 @@ class _Scope:
                     )
                 if (trips is not None and trip >= trips) or ("WHILE" in limits and not scope.array(limits["WHILE"])):
                     break
-                if doubt := scope.check_assertions():
+                for _, doubt in scope.failed_assertions():
                     raise _MissingError(doubt)
                 for layer, collected in slices.items():
                     collected.append(scope.array(layer.input(0)))

@@ -6,11 +6,10 @@ layers as written would give something else.
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..backend import Array
-from .dtypes import DType
+from .dtypes import DType, limits
 from .graph import Graph, Layer
 from .kernels import Kernel, Warn, axes_of
 
@@ -31,7 +30,7 @@ def log_softmax(probabilities: Array, x: Array, *, axes: int, dtype: DType, warn
     over = axes_of(axes)
     shifted = x.astype(np.float64) - x.max(over, keepdims=True, initial=-np.inf)
     fused = shifted - np.log(np.exp(shifted).sum(over, keepdims=True))
-    rounding = 8 * float(ml_dtypes.finfo(dtype).eps)
+    rounding = 8 * float(limits(dtype).eps)
     if not np.allclose(np.log(probabilities), fused, rtol=rounding, atol=rounding, equal_nan=True):
         warn(
             "as written: the network takes the log of a softmax, which underflows on these inputs. "

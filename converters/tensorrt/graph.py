@@ -1,5 +1,7 @@
 """A parsed network as plain Python objects."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,3 +67,21 @@ class Graph:
     outputs: dict[str, Tensor]
     layers: list[Layer]
     loops: list[Loop]
+
+
+def downstream(graph: Graph, starts: Iterable[Layer]) -> set[Layer]:
+    """These layers, and all that read their results, directly or not."""
+    readers: dict[Tensor | None, list[Layer]] = defaultdict(list)
+    for layer in graph.layers:
+        for tensor in layer.inputs:
+            readers[tensor].append(layer)
+    for loop in graph.loops:
+        for tensor in loop.inputs:
+            readers[tensor] += loop.layers("LOOP_OUTPUT")
+    reached: set[Layer] = set()
+    pending = list(starts)
+    while pending:
+        if (layer := pending.pop()) not in reached:
+            reached.add(layer)
+            pending += [reader for tensor in layer.outputs for reader in readers[tensor]]
+    return reached

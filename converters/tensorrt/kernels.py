@@ -19,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class StopError(Exception):
-    """TensorRT itself would stop here at run time."""
+    """We expect TensorRT itself to stop here. That counts against it only once its builder agrees."""
 
 
 class UnknownError(Exception):
@@ -84,5 +84,7 @@ def require_broadcast(*tensors: Array) -> None:
 
 
 def explain(error: Exception) -> str:
-    """Why a layer was not evaluated. Anything but an UnknownError is a defect of ours, and says so."""
-    return str(error) if isinstance(error, UnknownError) else f"opblame failed on it ({type(error).__name__}: {error})"
+    """Why a layer was not evaluated. Any other exception than these two is a defect of ours, and says so."""
+    if isinstance(error, UnknownError | StopError):
+        return str(error)
+    return f"opblame failed on it ({type(error).__name__}: {error})"

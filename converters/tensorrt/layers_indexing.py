@@ -74,7 +74,7 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, sequence_axis
 
 
 def _element_coordinates(indices: Array, axis: int) -> list[Array]:
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis] = indices
     return coordinates
 

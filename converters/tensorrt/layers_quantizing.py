@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..backend import Array
-from .dtypes import DType, convert, is_float, to_numpy, widen
+from .dtypes import DType, convert, is_float, limits, to_numpy, widen
 from .kernels import Dims, along, computes
 
 
@@ -52,7 +51,7 @@ def dynamic_quantize(
                 largest, np.arange(0, x.shape[index], size if size > 0 else x.shape[index]), index
             )
     outer = np.float32(1) if scale_of_scales is None else scale_of_scales.reshape(())
-    scales = largest / float(ml_dtypes.finfo(dtype).max) / outer
+    scales = largest / float(limits(dtype).max) / outer
     if scale_type == "E8M0":  # Rounded up to a power of two, so that no element saturates.
         scales = np.exp2(np.ceil(np.log2(scales, dtype=np.float64)))
     scale_dtype = to_numpy(scale_type)
@@ -62,8 +61,7 @@ def dynamic_quantize(
 
 
 def _saturate(x: Array, dtype: DType) -> Array:
-    limits = ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)
-    return np.asarray(np.clip(x, float(limits.min), float(limits.max)))
+    return np.asarray(np.clip(x, float(limits(dtype).min), float(limits(dtype).max)))
 
 
 def _spread(factors: Array, x: Array, axis: int, block_shape: Dims | None) -> Array:

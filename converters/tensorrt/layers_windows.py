@@ -94,7 +94,7 @@ def convolution(
         return np.empty(shape, x.dtype)
     filters = _either(kernel_input, kernel).reshape(num_groups, num_output_maps // num_groups, -1)
     images = _by_group(window.cover(x, before, counts), rank, num_groups)
-    patches = np.lib.stride_tricks.sliding_window_view(images, _dims(window.span), tuple(range(-rank, 0)))  # type: ignore[call-overload]
+    patches: Any = np.lib.stride_tricks.sliding_window_view(images, _dims(window.span), tuple(range(-rank, 0)))
     patches = patches[(..., *(slice(None, None, step) for step in (*stride_nd, *dilation_nd)))]
     patches = np.moveaxis(patches, range(-rank, 0), range(3, 3 + rank))  # [batch, group, channel, *taps, *counts]
 

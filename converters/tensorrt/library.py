@@ -70,11 +70,22 @@ class Library:
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        self._listeners.append(listener)
+        """TensorRT swallows what a logger raises, so a listener's failure is kept and raised at the end."""
+        failures: list[Exception] = []
+
+        def careful(severity: str, message: str) -> None:
+            try:
+                listener(severity, message)
+            except Exception as error:
+                failures.append(error)
+
+        self._listeners.append(careful)
         try:
             yield
         finally:
             self._listeners.pop()
+        if failures:
+            raise failures[0]
 
     @contextmanager
     def recording(self) -> Iterator[list[tuple[str, str]]]:

@@ -9,6 +9,7 @@ _ROUTINE = re.compile(
     r"|Unable to determine GPU memory usage"
     r"|Input Tensor .* is unused or used only at compile-time"
     r"|^Unused Input: "
+    r"|this new instance will not be queryable"  # Two nodes of one name, as in a function that is called twice.
     r"|Weight at index \d+"  # One message per element; a summary follows.
     r"|logger passed into .* differs from one already"
 )

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..backend import Feeds, Program, RefusedError, Result, Settings
+from ..backend import Feeds, Program, Result, Settings
 from . import library
 from .building import compile_plan, configure
-from .evaluator import LayerStopError, Missing, evaluate
+from .evaluator import Missing, evaluate
+from .failures import owning_failures
 from .fusions import fuse
 from .graph import Graph
 from .kernels import explain
@@ -23,6 +24,7 @@ def describe() -> dict[str, str]:
     return library.load().versions()
 
 
+@owning_failures()
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     parsed = parse(library.load(), model, settings)
     if settings.get("compile", True):
@@ -33,25 +35,26 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     except Exception as error:
         skipped = _nothing_checked(parsed, error)
         return lambda _: skipped
-    return partial(_run, parsed, graph)
+    return partial(_run, parsed, graph, settings)
 
 
-def _run(parsed: Parsed, graph: Graph, feeds: Feeds) -> Result:
+@owning_failures()
+def _run(parsed: Parsed, graph: Graph, settings: Settings, feeds: Feeds) -> Result:
     bound = parsed.bind(feeds)
-    result = parsed.result({})
     try:
         values, warnings = evaluate(graph, bound)
-        for name, value in values.items():
-            if isinstance(value, Missing):
-                result.skipped[name] = value.reason
-            else:  # A view may point into the parser's memory, which the result outlives.
-                result.outputs[name] = np.require(value, requirements=["C_CONTIGUOUS", "OWNDATA"])
-    except LayerStopError as stop:
-        message = f"{parsed.library.flavour} would stop at the layer {stop.layer.label}: {stop}."
-        raise RefusedError(message, {stop.layer.owner: message} if stop.layer.owner else None) from None
     except Exception as error:
         return _nothing_checked(parsed, error)
+    if any(isinstance(value, Missing) and value.stop for value in values.values()):
+        # What looks impossible to us may follow from a mistake of ours, so only the builder may refuse it.
+        compile_plan(parsed, configure(parsed, feeds, settings), settings)
+    result = parsed.result({})
     result.warnings += warnings
+    for name, value in values.items():
+        if isinstance(value, Missing):
+            result.skipped[name] = value.reason
+        else:  # A view may point into the parser's memory, which the result outlives.
+            result.outputs[name] = np.require(value, requirements=["C_CONTIGUOUS", "OWNDATA"])
     return result
 
 

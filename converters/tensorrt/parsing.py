@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backend import Array, Feeds, RefusedError, Result, Settings, UnavailableError
-from . import dtypes
+from . import dtypes, float64
 from .library import Library
 from .messages import join, readable
 from .trace import Trace, node_key
@@ -70,11 +70,12 @@ def parse(library: Library, model: Path, settings: Settings) -> Parsed:
         raise RefusedError(f"{library.flavour}'s parser leaves these outputs out of the network: {', '.join(lost)}.")
     inputs = dict(zip(trace.inputs, tensors, strict=True))
     renamed = [
-        ("", f"The parser renamed the input {name} to {tensor.name}. Bind it by its new name.")
+        (_renamer(trace, name), f"The parser renamed the input {name} to {tensor.name}. Bind it by its new name.")
         for name, tensor in inputs.items()
         if tensor.name != name
     ]
-    parsed = Parsed(library, model, network, parser, trace, inputs, trace.warnings + renamed, layers={})
+    warnings = [*trace.warnings(), *renamed, *float64.warnings(model)]
+    parsed = Parsed(library, model, network, parser, trace, inputs, warnings, layers={})
     for index, layer in enumerate(network):
         if key := parsed.owner(index):
             parsed.layers.setdefault(key, []).append(label(library.kind(layer), layer.name))
@@ -83,6 +84,12 @@ def parse(library: Library, model: Path, settings: Settings) -> Parsed:
 
 def label(kind: str, name: str) -> str:
     return kind if name.startswith("(Unnamed Layer") else f"{kind} {name}"
+
+
+def _renamer(trace: Trace, name: str) -> str:
+    """The key of the node to hold a renamed input against. A loop gives what it reads the names of its body."""
+    readers = trace.readers(name)
+    return next((node.key for node in [*(node for node in readers if node.op in ("Loop", "Scan")), *readers]), "")
 
 
 def _refusal(flavour: str, parser: Any, trace: Trace) -> RefusedError:

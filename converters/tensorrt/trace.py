@@ -5,11 +5,12 @@ A layer's metadata names its node too, but it is empty on the helper layers that
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from .library import ERRORS
-from .messages import is_routine, readable
+from .messages import readable
 
 _INPUT = re.compile(r"Adding network input: (.*) with dtype: \w+, dimensions: ", re.DOTALL)
 _OUTPUT = re.compile(r"Marking .*? as output: (.*)", re.DOTALL)
@@ -27,7 +28,6 @@ class Node:
     """The key of this node or, inside a subgraph or function, of the main graph's node that holds it."""
     name: str
     op: str
-    in_branch: bool
     inputs: list[str] = field(default_factory=list)
 
 
@@ -38,13 +38,15 @@ class Trace:
         self.inputs: list[str] = []
         """The ONNX names of the network's inputs, in order."""
         self.outputs: list[str] = []
-        self.warnings: list[tuple[str, str]] = []
         self.errors: list[str] = []
         self.open: list[Node] = []
         """The nodes being imported, outermost first. After a failed import, those that it failed in."""
         self._network = network
         self._count = 0
         self._initializer = ""
+        self._nodes: list[Node] = []
+        self._warnings: list[tuple[str, str, str]] = []
+        """The node and the initializer being imported, either of which may be '', and the text."""
         self._first_layers = [0]
         self._makers: list[Node | None] = [None]
 
@@ -52,14 +54,25 @@ class Trace:
         """The node that was being imported when the layer with this index was added."""
         return self._makers[bisect_right(self._first_layers, layer) - 1]
 
+    def readers(self, tensor: str) -> list[Node]:
+        return [node for node in self._nodes if tensor in node.inputs]
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        """Each warning with its node. One about an initializer of the main graph goes to the nodes that read it."""
+        for key, initializer, text in self._warnings:
+            if not initializer:
+                yield key, text
+                continue
+            for reader in [key] if key else [node.key for node in self.readers(initializer)] or [""]:
+                yield reader, f"Initializer {initializer}: {text}"
+
     def __call__(self, severity: str, message: str) -> None:
         if severity == "VERBOSE":
             self._follow(message)
         elif severity in ERRORS and "Error Code" in message:  # The other errors repeat the parser's own list.
             self.errors.append(message)
-        elif severity == "WARNING" and not is_routine(message):
-            subject = f"Initializer {self._initializer}: " if self._initializer else ""
-            self.warnings.append((self.open[0].key if self.open else "", subject + readable(message)))
+        elif severity == "WARNING" and (text := readable(message)):
+            self._warnings.append((self.open[0].key if self.open else "", self._initializer, text))
 
     def _follow(self, message: str) -> None:
         self._initializer = message.removeprefix(_INITIALIZER) if message.startswith(_INITIALIZER) else ""
@@ -72,7 +85,8 @@ class Trace:
             name, op = node.groups()
             key = self.open[0].key if self.open else node_key(name, self._count)
             self._count += not self.open
-            self.open.append(Node(key, name, op, in_branch=any(outer.op == "If" for outer in self.open)))
+            self.open.append(Node(key, name, op))
+            self._nodes.append(self.open[-1])
             self._mark()
         elif graph_input := _INPUT.match(message):
             self.inputs.append(graph_input[1])

@@ -1,7 +1,7 @@
 """Reads a layer's weights, including the types that TensorRT's bindings cannot give as arrays.
 
 bf16, fp8, fp4, e8m0 and int4 weights come as opaque objects. Those that the model holds are read from the ONNX
-file. The few numbers that the parser makes up itself are measured through TensorRT's shape inference.
+file. Those that the parser makes up itself are measured.
 """
 
 import re
@@ -10,18 +10,15 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..backend import Array
 from .dtypes import to_numpy
 from .kernels import UnknownError
-from .library import Library
 from .parsing import Parsed
+from .probing import measure
 from .trace import Node
 
-_LARGEST_SHAPE_TENSOR = 64
-_LARGEST_RANK = 8
 _CONVOLUTION_INPUTS = {"kernel": 1, "bias": 2}
 
 
@@ -39,7 +36,7 @@ class WeightReader:
         stored = self._stored(_source(attribute, layer_name, maker))
         if stored is not None and stored.size == weights.size and stored.dtype == to_numpy(weights.dtype.name):
             return stored.reshape(-1)
-        if weights.dtype.name == "BF16" and weights.size <= _LARGEST_SHAPE_TENSOR:
+        if weights.dtype.name == "BF16":
             return measure(self._parsed.library, weights)
         raise UnknownError(f"its {weights.dtype.name} weights can be read neither from TensorRT nor from the model")
 
@@ -85,38 +82,3 @@ def _source(attribute: str, layer_name: str, maker: Node | None) -> str | None:
     if maker and maker.op in ("Conv", "ConvTranspose") and _CONVOLUTION_INPUTS[attribute] < len(maker.inputs):
         return maker.inputs[_CONVOLUTION_INPUTS[attribute]]
     return None
-
-
-def measure(library: Library, weights: Any) -> Array:
-    """The values of small bf16 weights, by a binary search among all bf16 numbers.
-
-    Shape inference folds constants on the CPU, so the outcome of a comparison can be read off as a tensor's shape.
-    """
-    trt, network = library.trt, library.new_network()
-    constant = network.add_constant((weights.size,), weights).get_output(0)
-    everything = network.add_cast(constant, trt.float32).get_output(0)
-    every_number = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
-    ladder = np.unique(every_number[~np.isnan(every_number)])
-    pivots_in_use = []  # TensorRT does not copy weights.
-
-    def compare(start: int, operation: Any, pivots: Array) -> Array:
-        pivots_in_use.append(pivots)
-        values = network.add_slice(everything, (start,), pivots.shape, (1,)).get_output(0)
-        outcome = network.add_elementwise(values, network.add_constant(pivots.shape, pivots).get_output(0), operation)
-        shaped = network.add_fill((), trt.FillOperation.RANDOM_UNIFORM, trt.float32)
-        shaped.set_input(0, network.add_cast(outcome.get_output(0), trt.int64).get_output(0))
-        shape = np.array(tuple(shaped.get_output(0).shape))
-        if shape.shape != pivots.shape or (shape < 0).any():
-            raise UnknownError("this version of TensorRT does not fold its BF16 weights")
-        return shape.astype(bool)
-
-    found = []
-    for start in range(0, weights.size, _LARGEST_RANK):
-        low = np.zeros(min(_LARGEST_RANK, weights.size - start), np.intp)
-        high = low + len(ladder) - 1
-        while (low < high).any():
-            middle = (low + high) // 2
-            above = compare(start, trt.ElementWiseOperation.GREATER, ladder[middle])
-            low, high = np.where(above, middle + 1, low), np.where(above, high, middle)
-        found.append(np.where(compare(start, trt.ElementWiseOperation.EQUAL, ladder[low]), ladder[low], np.nan))
-    return np.concatenate(found).astype(ml_dtypes.bfloat16)

@@ -98,37 +98,23 @@ def _with_constants(case: Case) -> Case:
     return Case(case.name, model, {first: case.feeds[first]}, case.expected, case.rtol, case.atol)
 
 
-def judge(case: Case, folder: Path, *, always_build: bool = False) -> tuple[str, str]:
-    """The outcome of a case with its detail: not parsed, not built, not evaluated, mismatched or matched.
-
-    The builder takes most of the time, so by default it is asked only about the cases that do not match.
-    """
+def judge(case: Case, folder: Path) -> tuple[str, str]:
+    """The outcome of a case with its detail: not parsed, not built, not evaluated, mismatched or matched."""
     try:
-        result = case.run(network, folder, compile=False)
+        result = case.run(network, folder)
     except RefusedError as error:
-        if "parser" in str(error):
-            return "not parsed", str(error)
-        outcome = "mismatched", str(error)
-    else:
-        if result.skipped:
-            outcome = "not evaluated", next(iter(result.skipped.values()))
-        else:
-            difference = case.difference(result.outputs, case.expected)
-            outcome = ("mismatched", difference) if difference else ("matched", "")
-    if always_build or outcome[0] != "matched":
-        try:
-            case.run(network, folder)
-        except RefusedError as error:
-            if "builder" in str(error):
-                return "not built", str(error)
-    return outcome
+        return "not built" if "builder refuses" in str(error) else "not parsed", str(error)
+    if result.skipped:
+        return "not evaluated", next(iter(result.skipped.values()))
+    difference = case.difference(result.outputs, case.expected)
+    return ("mismatched", difference) if difference else ("matched", "")
 
 
 def main() -> None:
     print(network.describe(), "onnx", onnx.__version__)
     with tempfile.TemporaryDirectory() as folder:
         for form in FORMS:
-            outcomes = Counter(judge(case, Path(folder), always_build=True)[0] for case in cases(form))
+            outcomes = Counter(judge(case, Path(folder))[0] for case in cases(form))
             print(f"{form}: {outcomes.total()} cases, {dict(outcomes)}")
 
 

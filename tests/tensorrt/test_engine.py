@@ -51,6 +51,33 @@ def test_a_plan_is_built_and_can_be_saved(tmp_path):
     assert [path.stat().st_size for path in (tmp_path / "engines").iterdir()] == [plan.nbytes]
 
 
+@pytest.mark.filterwarnings("ignore:.*Timing cache:DeprecationWarning", "ignore:.*Deprecated:DeprecationWarning")
+@pytest.mark.parametrize("before", [None, b"", b"damaged"])
+def test_a_timing_cache_is_written_whatever_was_there(before, tmp_path, monkeypatch):
+    """RTX keeps classic TensorRT's calls for the cache, though it puts no timings in it."""
+    monkeypatch.setattr(library.load(), "is_rtx", False)
+    cache = tmp_path / "timings"
+    if before is not None:
+        cache.write_bytes(before)
+    parsed = parse(library.load(), save(tmp_path, model(RESHAPE)), {})
+    engine.plan_for_this_gpu(parsed, RESHAPE_FEEDS, {"timing_cache": str(cache)})
+    assert cache.stat().st_size > len(b"damaged")
+
+
+@pytest.mark.parametrize(
+    ("text", "feeds"),
+    [
+        (RESHAPE, {"x": normal(0, 6), "shape": [0, 3]}),
+        ("(bfloat16[n] x) => (bfloat16[] y) { y = Neg(x) }", {"x": normal(4, dtype=ml_dtypes.bfloat16)}),
+        ("(float x, bool[2] c) => (float x, bool[2] d) { d = Not(c) }", {"x": np.float32(2), "c": [True, False]}),
+    ],
+    ids=["empty", "bf16", "renamed scalar"],
+)
+def test_a_plan_is_built(text, feeds, tmp_path):
+    parsed = parse(library.load(), save(tmp_path, model(text)), {})
+    assert engine.plan_for_this_gpu(parsed, read_only(feeds), {}).nbytes > 0
+
+
 def test_feeds_go_by_binding_name_and_type(tmp_path):
     proto = model("(double[2] x, bool c) => (double[2] x, bool d) { d = Not(c) }")
     parsed = parse(library.load(), save(tmp_path, proto), {})
@@ -97,7 +124,9 @@ def test_an_engine_runs_bf16_twice_and_is_saved(tmp_path):
     require_gpu()
     x = normal(4, dtype=ml_dtypes.bfloat16)
     settings = {"save_engine": str(tmp_path / "model.plan"), "timing_cache": str(tmp_path / "timings")}
-    program = engine.build(save(tmp_path, model("(bfloat16[4] x) => (bfloat16[4] y) { y = Neg(x) }")), {"x": x}, settings)
+    program = engine.build(
+        save(tmp_path, model("(bfloat16[4] x) => (bfloat16[4] y) { y = Neg(x) }")), {"x": x}, settings
+    )
     first, second = program({"x": x}), program({"x": -x})
     np.testing.assert_array_equal(first.outputs["y"], -x, strict=True)
     np.testing.assert_array_equal(second.outputs["y"], x, strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opblame.converters.tensorrt import library
-from opblame.converters.tensorrt.evaluator import LayerStopError, evaluate
+from opblame.converters.tensorrt.evaluator import evaluate
 from opblame.converters.tensorrt.kernels import KERNELS
 from opblame.converters.tensorrt.parsing import parse
 from opblame.converters.tensorrt.reading import CONDITIONAL_KINDS, LOOP_ATTRIBUTES, read
@@ -23,7 +23,7 @@ def evaluated(tmp_path):
         for index in range(layer.num_outputs):
             parsed.network.mark_output(layer.get_output(index))
         _, *outputs = evaluate(read(parsed), {"x": x})[0].values()
-        return [output.astype("f4").tolist() for output in outputs]
+        return [output.astype("f4").tolist() if isinstance(output, np.ndarray) else output for output in outputs]
 
     return evaluated
 
@@ -95,5 +95,18 @@ def test_an_assertion_that_no_output_reads_still_stops_the_run(evaluated):
         return network.add_identity(x)
 
     assert evaluated([1], add) == [[1]]
-    with pytest.raises(LayerStopError, match="x must be positive"):
-        evaluated([-1], add)
+    (missing,) = evaluated([-1], add)
+    assert missing.stop and "x must be positive" in missing.reason
+
+
+def test_a_nodes_assertion_withholds_only_what_follows_that_node(tmp_path):
+    proto = model("(bool[1] c) => (bool[] y, bool[] z) { [guarded] n = Not(c) y = Not(n) z = Not(c) }")
+    parsed = parse(library.load(), save(tmp_path, proto), {})
+    parsed.network.add_assertion(parsed.inputs["c"], "c must hold")
+    graph = read(parsed)
+    graph.layers[-1].maker = graph.layers[0].maker
+
+    outputs, _ = evaluate(graph, {"c": np.array([False])})
+
+    assert "c must hold" in outputs["y"].reason
+    assert outputs["z"].tolist() == [True]

@@ -14,21 +14,26 @@ RECURRENT = {"lengths": np.int32([3, 1])}
 
 # A node that reads x and writes y, the shape of x, and the node's constants.
 OPS = [
-    ("Conv<group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]>(x, w, b)", (2, 4, 7, 8), {"w": normal(6, 2, 3, 2), "b": normal(6)}),
+    ("Conv<group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]>(x, w, b)",
+     (2, 4, 7, 8), {"w": normal(6, 2, 3, 2), "b": normal(6)}),
     ('Conv<group=3, strides=[2], auto_pad="SAME_LOWER">(x, w)', (2, 3, 8), {"w": normal(3, 1, 3)}),
     ('Conv<strides=[1, 2, 3], auto_pad="SAME_UPPER">(x, w)', (1, 2, 4, 5, 6), {"w": normal(2, 2, 2, 3, 2)}),
     ("Conv(x, w)", (0, 2, 4, 4), {"w": normal(3, 2, 3, 3)}),
-    ("ConvTranspose<group=2, strides=[2, 3], dilations=[2, 1], pads=[1, 0, 0, 2], output_padding=[1, 2]>(x, w, b)", (2, 4, 3, 4), {"w": normal(4, 3, 2, 3), "b": normal(6)}),
+    ("ConvTranspose<group=2, strides=[2, 3], dilations=[2, 1], pads=[1, 0, 0, 2], output_padding=[1, 2]>(x, w, b)",
+     (2, 4, 3, 4), {"w": normal(4, 3, 2, 3), "b": normal(6)}),
     ('ConvTranspose<strides=[2], auto_pad="SAME_LOWER">(x, w)', (1, 2, 5), {"w": normal(2, 1, 3)}),
     ("MaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0], ceil_mode=1>(x)", (1, 2, 8, 7), {}),
-    ("AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(x)", (1, 2, 8, 8), {}),
+    ("AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(x)",
+     (1, 2, 8, 8), {}),
     ('AveragePool<kernel_shape=[2, 3, 2], strides=[2, 2, 1], auto_pad="SAME_LOWER">(x)', (1, 2, 5, 6, 3), {}),
     ("BatchNormalization(x, s, b, s, v)", (2, 3, 4, 2), {"s": normal(3), "b": -normal(3), "v": abs(normal(3))}),
     ("GroupNormalization<num_groups=2>(x, s, s)", (2, 6, 3), {"s": normal(6)}),
     ("LRN<size=3, alpha=0.7>(x)", (2, 5, 2, 2), {}),
     ('Resize<mode="cubic", exclude_outside=1>(x, , , z)', (1, 2, 4, 5), {"z": [1, 2, 7, 3]}),
-    ('Resize<mode="linear", coordinate_transformation_mode="pytorch_half_pixel">(x, , , z)', (1, 2, 4, 5), {"z": [1, 2, 1, 8]}),
-    ('Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , s)', (1, 2, 3, 2), {"s": np.float32([1, 1, 2, 3])}),
+    ('Resize<mode="linear", coordinate_transformation_mode="pytorch_half_pixel">(x, , , z)',
+     (1, 2, 4, 5), {"z": [1, 2, 1, 8]}),
+    ('Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , s)',
+     (1, 2, 3, 2), {"s": np.float32([1, 1, 2, 3])}),
     ('Resize<nearest_mode="round_prefer_floor">(x, , , z)', (1, 1, 6, 4), {"z": [1, 1, 3, 6]}),
     ('GridSample<mode="cubic", padding_mode="reflection">(x, g)', (2, 2, 4, 5), {"g": GRID}),
     ('GridSample<mode="cubic", padding_mode="border", align_corners=1>(x, g)', (2, 2, 4, 5), {"g": GRID}),
@@ -42,13 +47,17 @@ OPS = [
     ("MatMul(x, w)", (2, 0), {"w": normal(0, 3)}),
     ("GatherND<batch_dims=1>(x, i)", (2, 3, 4), {"i": [[[-1], [0]], [[2], [1]]]}),
     ("ReduceMax(x, a)", (2, 0), {"a": [1]}),
-    ('GRU<hidden_size=3, direction="bidirectional">(x, w, r, , lengths)', (4, 2, 5), {"w": normal(2, 9, 5), "r": normal(2, 9, 3), **RECURRENT}),
-    ('LSTM<hidden_size=3, direction="reverse">(x, w, r, , lengths)', (4, 2, 5), {"w": normal(1, 12, 5), "r": normal(1, 12, 3), **RECURRENT}),
+    ('GRU<hidden_size=3, direction="bidirectional">(x, w, r, , lengths)',
+     (4, 2, 5), {"w": normal(2, 9, 5), "r": normal(2, 9, 3), **RECURRENT}),
+    ('LSTM<hidden_size=3, direction="reverse">(x, w, r, , lengths)',
+     (4, 2, 5), {"w": normal(1, 12, 5), "r": normal(1, 12, 3), **RECURRENT}),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize(("node", "shape", "constants"), OPS, ids=[node.split("<")[0].split("(")[0] for node, *_ in OPS])
+@pytest.mark.parametrize(
+    ("node", "shape", "constants"), OPS, ids=[node.split("<")[0].split("(")[0] for node, *_ in OPS]
+)
 def test_op(node, shape, constants, dynamic, tmp_path):
     dims = ", ".join(f"d{axis}" if dynamic and axis != 1 else str(length) for axis, length in enumerate(shape))
     proto = model(f"(float[{dims}] x) => (float[] y) {{ y = {node} }}", **constants)
@@ -132,7 +141,9 @@ def test_a_convolution_in_bands(tmp_path, monkeypatch):
 
 
 def test_integers_stay_exact(tmp_path):
-    proto = model("(int64[4] a, int64[4] b) => (int64[4] q, int64[4] r, int64[1] s) { q = Div(a, b) r = Mod(a, b) s = ReduceSum(a) }")
+    proto = model(
+        "(int64[4] a, int64[4] b) => (int64[] q, int64[] r, int64[] s) { q = Div(a, b) r = Mod(a, b) s = ReduceSum(a) }"
+    )
     outputs = run(tmp_path, proto, {"a": [2**62 + 1, -7, 7, -(2**55) - 1], "b": [1, 2, -2, 2]}).outputs
     assert outputs["q"].tolist() == [2**62 + 1, -3, -3, -(2**54)]
     assert outputs["r"].tolist() == [0, 1, -1, 1]

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from opblame.converters.tensorrt import library, network
-from opblame.converters.tensorrt.weights import measure
+from opblame.converters.tensorrt.probing import measure
 from tests.tensorrt.models import model, normal, read_only, run
 
 BF16 = ml_dtypes.bfloat16
@@ -65,8 +65,9 @@ def test_bf16_constants_of_one_name_in_two_branches(taken, tmp_path):
     assert run(tmp_path, proto, {"c": taken, "x": np.array([3], BF16)}).outputs["y"].item() == (3 if taken else 6)
 
 
-def test_measuring_finds_any_bf16_number():
-    values = np.array([0, 1, -1.5, 1e-38, 3e38, -3e38, np.inf, -np.inf, 0.1, np.nan, 77], BF16)
+@pytest.mark.parametrize("copies", [1, 100])
+def test_measuring_finds_any_bf16_number(copies):
+    values = np.array([0, 1, -1.5, 1e-38, 3e38, -3e38, np.inf, -np.inf, 0.1, np.nan, 77] * copies, BF16)
     loaded = library.load()
     weights = loaded.trt.Weights(loaded.trt.bfloat16, values.ctypes.data, values.size)
     np.testing.assert_array_equal(measure(loaded, weights).astype("f4"), values.astype("f4"))

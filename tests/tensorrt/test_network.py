@@ -14,7 +14,9 @@ import pytest
 from opblame.converters import backend
 from opblame.converters.backend import RefusedError, UnavailableError
 from opblame.converters.tensorrt import building, library, network, parsing
-from opblame.converters.tensorrt.kernels import KERNELS
+from opblame.converters.tensorrt.float64 import NARROWED
+from opblame.converters.tensorrt.kernels import KERNELS, StopError
+from opblame.converters.tensorrt.trace import Trace
 from tests.tensorrt.models import model, normal, run, save
 
 X = {"x": normal(2, 2)}
@@ -109,12 +111,47 @@ def test_a_renamed_input_is_fed_and_reported(tmp_path):
     result = run(tmp_path, model("(float[2, 2] x) => (float[2, 2] x, float[] y) { y = Neg(x) }"), X)
     np.testing.assert_array_equal(result.outputs["x"], X["x"])
     ((node, warning),) = result.warnings
-    assert node == "" and "renamed the input x" in warning
+    assert node == "#0" and "renamed the input x" in warning
+
+
+def test_an_input_that_a_loop_renames_is_reported_on_the_loop(tmp_path):
+    proto = model(
+        """(int64 n, bool cond, float[2] x) => (bool other, float[2] y) {
+            other = Not(cond)
+            [loop] y = Loop(n, cond, x) <body = step(int64 i, bool cond_in, float[2] a) => (bool go_on, float[2] b) {
+                go_on = Identity(cond_in)
+                b = Neg(a)
+            }>
+        }"""
+    )
+    result = run(tmp_path, proto, {"n": 3, "cond": True, "x": normal(2)})
+    np.testing.assert_array_equal(result.outputs["y"], -normal(2))
+    assert result.warnings == [("loop", "The parser renamed the input cond to cond_in. Bind it by its new name.")]
 
 
 def test_float64_comes_back_as_float32(tmp_path):
     result = run(tmp_path, model("(double[1] x) => (double[1] y) { y = Neg(x) }"), {"x": [1 + 1e-12]})
     np.testing.assert_array_equal(result.outputs["y"], np.float32([-1]), strict=True)
+    assert result.warnings == [("#0", NARROWED)]
+
+
+def test_float64_between_float32_inputs_and_outputs_is_reported_on_its_nodes(tmp_path):
+    proto = model(
+        """(float[2, 2] x, bool c) => (float[2, 2] y, float[2, 2] z, int64[2] s) {
+            [up] w = Cast<to=11>(x)
+            [sum] t = Add(w, w)
+            s = Shape(t)
+            [down] n = Cast<to=1>(t)
+            [call] f = local.Outer(n)
+            y = Neg(f)
+            [branch] z = If(c) <then_branch = t() => (float[2, 2] a) { a = Cast<to=1>(t) },
+                                else_branch = e() => (float[2, 2] b) { b = Neg(x) }>
+        }
+        <domain: "local", opset_import: ["": 21, "local": 1]> Outer(p) => (q) { q = local.Inner(p) }
+        <domain: "local", opset_import: ["": 21]> Inner(p) => (q) { r = Cast<to=11>(p) q = Cast<to=1>(r) }"""
+    )
+    warnings = run(tmp_path, proto, {**X, "c": True}).warnings
+    assert warnings == [(node, NARROWED) for node in ("up", "sum", "down", "call", "branch")]
 
 
 def test_warnings_land_on_their_node_and_noise_is_dropped(tmp_path):
@@ -126,10 +163,10 @@ def test_warnings_land_on_their_node_and_noise_is_dropped(tmp_path):
         }""",
         huge=[1e300],
     )
-    warnings = dict(run(tmp_path, proto, {"i": [1], "unused": normal(2)}, compile=True).warnings)
-    assert warnings.keys() == {"", "#1"}
-    assert warnings[""].startswith("Initializer huge:") and "clamped" in warnings[""]
-    assert "seed" in warnings["#1"]
+    clamped, seed, narrowed = run(tmp_path, proto, {"i": [1], "unused": normal(2)}, compile=True).warnings
+    assert clamped[0] == "#2" and clamped[1].startswith("Initializer huge:") and "clamped" in clamped[1]
+    assert seed[0] == "#1" and "seed" in seed[1]
+    assert narrowed == ("#2", NARROWED)
 
 
 def test_layers_include_the_helpers_of_each_node(tmp_path):
@@ -139,17 +176,17 @@ def test_layers_include_the_helpers_of_each_node(tmp_path):
 
 
 def test_log_softmax_warns_only_where_it_underflows_as_written(tmp_path):
-    proto = model("(float[2] x) => (float[2] y) { [log] y = LogSoftmax(x) }")
-    assert run(tmp_path, proto, {"x": np.float32([0, 30])}).warnings == []
-    result = run(tmp_path, proto, {"x": np.float32([0, 200])})
-    assert result.outputs["y"].tolist() == [-200, 0]
+    proto = model("(float[1, 2] x) => (float[1, 2] y) { [log] y = LogSoftmax(x) }")
+    assert run(tmp_path, proto, {"x": np.float32([[0, 30]])}).warnings == []
+    result = run(tmp_path, proto, {"x": np.float32([[0, 200]])})
+    assert result.outputs["y"].tolist() == [[-200, 0]]
     assert [(node, text[:11]) for node, text in result.warnings] == [("log", "as written:")]
 
 
 def test_the_log_of_a_softmax_in_two_nodes_is_not_fused(tmp_path):
-    proto = model("(float[2] x) => (float[2] y) { s = Softmax(x) y = Log(s) }")
-    result = run(tmp_path, proto, {"x": np.float32([0, 200])})
-    assert (result.outputs["y"].tolist(), result.warnings) == ([-np.inf, 0], [])
+    proto = model("(float[1, 2] x) => (float[1, 2] y) { s = Softmax(x) y = Log(s) }")
+    result = run(tmp_path, proto, {"x": np.float32([[0, 200]])})
+    assert (result.outputs["y"].tolist(), result.warnings) == ([[-np.inf, 0]], [])
 
 
 def test_a_fully_masked_attention_row_warns(tmp_path):
@@ -159,9 +196,17 @@ def test_a_fully_masked_attention_row_warns(tmp_path):
     assert [(node, text[:11]) for node, text in result.warnings] == [("attend", "as written:")]
 
 
+def false_stop(x, axes):
+    raise StopError("it looks impossible")
+
+
 @pytest.mark.parametrize(
     ("broken", "reason"),
-    [(lambda x, axes: 1 / 0, "ZeroDivisionError"), (lambda x, axes: x[0], "where TensorRT infers (2, 2)")],
+    [
+        (lambda x, axes: 1 / 0, "ZeroDivisionError"),
+        (lambda x, axes: x[0], "where TensorRT infers (2, 2)"),
+        (false_stop, "it looks impossible"),
+    ],
 )
 def test_a_defect_of_ours_skips_only_what_depends_on_it(broken, reason, tmp_path, monkeypatch):
     monkeypatch.setitem(KERNELS, "SOFTMAX", replace(KERNELS["SOFTMAX"], function=broken))
@@ -170,7 +215,23 @@ def test_a_defect_of_ours_skips_only_what_depends_on_it(broken, reason, tmp_path
     assert "SOFTMAX soft" in result.skipped["y"] and reason in result.skipped["y"]
 
 
+@pytest.mark.parametrize(("owner", "name"), [(Trace, "_follow"), (network, "configure"), (parsing.Parsed, "result")])
+def test_a_defect_of_ours_around_the_evaluator_is_no_refusal(owner, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    with pytest.raises(UnavailableError, match="ZeroDivisionError"):
+        run(tmp_path, model(TWO_OUTPUTS), X, compile=True)
+
+
+def test_an_unknown_type_of_layer_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.delitem(KERNELS, "SOFTMAX")
+    result = run(tmp_path, model(TWO_OUTPUTS), X)
+    assert list(result.outputs) == ["z"]
+    assert result.skipped == {"y": "The layer SOFTMAX soft was not evaluated: this type of layer is not implemented."}
+
+
 def test_a_plugin_is_skipped(tmp_path):
+    if library.load().is_rtx:
+        pytest.skip("TensorRT-RTX's parser aborts the process on a plugin written in Python")
     trt = library.load().trt
 
     class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):

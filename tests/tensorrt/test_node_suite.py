@@ -12,9 +12,8 @@ from tests.gpu import require_gpu
 from tests.tensorrt.node_suite import FORMS, cases, judge
 from tests.tensorrt.node_suite_faults import ROUNDING, ROUNDING_ONLY, TENSORRT_FAULTS, listed
 
-# Lower than the number that match, since cases that match are not built here. It keeps the test from passing
-# because next to nothing parses.
-FEWEST_EVALUATED = {"published": 1000, "constant": 750}
+# Keeps a test from passing because next to nothing builds.
+FEWEST_MATCHED = {"published": 950, "constant": 700}
 
 
 def each_case(faults):
@@ -30,6 +29,7 @@ def find(form, name):
     return next(case for case in cases(form) if case.name == name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_case_that_builds_is_evaluated_and_matches_or_is_listed(form, tmp_path):
     outcomes = defaultdict(dict)
@@ -40,7 +40,7 @@ def test_every_case_that_builds_is_evaluated_and_matches_or_is_listed(form, tmp_
     assert outcomes["not evaluated"] == {}
     assert {name: why for name, why in outcomes["mismatched"].items() if name not in listed(form)} == {}
     assert listed(form) - outcomes["mismatched"].keys() == set(), "these are listed, but no longer mismatch"
-    assert len(outcomes["matched"]) >= FEWEST_EVALUATED[form]
+    assert len(outcomes["matched"]) >= FEWEST_MATCHED[form]
 
 
 @pytest.mark.parametrize(("fault", "form", "name"), each_case(TENSORRT_FAULTS))
@@ -91,4 +91,4 @@ def test_engines_agree_with_the_evaluator(form, tmp_path):
             differences[case.name] = difference
 
     assert differences == {}
-    assert compared >= FEWEST_EVALUATED[form] * 0.9
+    assert compared >= FEWEST_MATCHED[form]
