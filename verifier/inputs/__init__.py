@@ -1,1 +1,8 @@
-"""Inputs."""
+"""What a model is run on: the inputs that a user gives, generated ones, and probes of the edges."""
+
+from opblame.verifier.inputs.draw import Draw
+from opblame.verifier.inputs.generation import generate
+from opblame.verifier.inputs.given import read_inputs
+from opblame.verifier.inputs.probing import probes
+
+__all__ = ["Draw", "generate", "probes", "read_inputs"]

@@ -1,0 +1,184 @@
+"""Reads the arrays in a file or folder. The format is told by content, since uploads lose their suffixes."""
+
+import base64
+import json
+import math
+import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from io import BytesIO
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+import safetensors
+from google.protobuf.message import DecodeError
+from numpy.lib import format as npy
+from onnx import TensorProto, helper, numpy_helper
+
+from opblame.converters.backend import Array
+from opblame.converters.tensors import dtype_named
+from opblame.verifier import limits
+from opblame.verifier.errors import InputError
+from opblame.verifier.formats import ZIP, check_is_content
+from opblame.verifier.inputs.torch_files import read_torch
+
+FORMATS = (
+    "Inputs may be .npz, .npy, .safetensors, tensors from torch.save, ONNX test_data_set folders or Polygraphy's JSON."
+)
+SAFETENSORS_TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+# What the parsers raise on bytes that are not what they expect.
+DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    ValueError,
+    pickle.UnpicklingError,
+    safetensors.SafetensorError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+JSON_START = re.compile(rb"[\xef\xbb\xbf\xff\xfe\s\0]*[\[{]")
+
+
+def read_path(path: Path, names: list[str]) -> Iterator[tuple[str, object]]:
+    """Labels, each with arrays alone or in lists and dicts. `names` are the model's inputs."""
+    try:
+        if path.is_dir():
+            yield from _read_folder(path, names)
+        else:
+            yield path.name, _read_file(path, names)
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename or path}: {error.strerror or error}.") from None
+
+
+def _read_folder(folder: Path, names: list[str]) -> Iterator[tuple[str, object]]:
+    if files := _numbered(folder, r"input_(\d+)\.pb"):
+        tensors = [_read_proto(file, f"{folder.name}/{file.name}") for file in files]
+        by_name = dict(tensors)
+        named = len(by_name) == len(tensors) and by_name.keys() <= set(names)
+        yield folder.resolve().name, by_name if named else [array for _, array in tensors]
+    elif parts := _numbered(folder, r"test_data_set_?(\d+)") or _numbered(folder, r"(\d+)\.json"):
+        for part in parts:
+            yield from read_path(part, names)
+    else:
+        raise InputError(f"The folder {folder} holds no input_0.pb and no test_data_set_0. {FORMATS}")
+
+
+def _numbered(folder: Path, pattern: str) -> list[Path]:
+    found = [(int(match[1]), path) for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))]
+    return [path for _, path in sorted(found)]
+
+
+def _read_file(path: Path, names: list[str]) -> object:
+    head = check_is_content(path)
+    try:
+        if head.startswith((npy.MAGIC_PREFIX, ZIP[:2])):
+            with path.open("rb") as stream:
+                return _read_binary(stream, path.stat().st_size, path.name)
+        if head[5:9] == b"\0\0\0{":
+            return _read_safetensors(path)
+        if JSON_START.match(head):
+            return _read_json(path)
+    except DAMAGE:
+        raise InputError(f"{path.name} is truncated or damaged. Save or download it again.") from None
+    if head.startswith(b"\x80"):
+        raise InputError(
+            f"{path.name} is a pickle, and loading one could run code. "
+            "Save the arrays with numpy.savez, or with torch.save in its default format."
+        )
+    name, array = _read_proto(path, path.name)
+    return {name: array} if name in names else array
+
+
+def _read_binary(stream: IO[bytes], size: int, label: str) -> object:
+    is_npy = stream.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
+    stream.seek(0)
+    if is_npy:
+        return _read_npy(stream, size, label)
+    with zipfile.ZipFile(stream) as archive:
+        files = {entry.filename.rpartition("/")[2]: entry.filename for entry in archive.infolist()}
+        if files.keys() & {"constants.pkl", "archive_format", "serialized_exported_program.json"}:
+            raise InputError(f"{label} is a model, not its inputs. {FORMATS}")
+        if "data.pkl" in files:
+            return read_torch(archive, files["data.pkl"], label)
+        arrays = {}
+        for entry in archive.infolist():
+            if not entry.filename.endswith(".npy"):
+                raise InputError(f"{label} is a zip archive of other files than arrays. Unpack it first. {FORMATS}")
+            name = entry.filename.removesuffix(".npy")
+            with archive.open(entry) as member:
+                arrays[name] = _read_npy(member, entry.file_size, f"{name} in {label}")
+        return arrays
+
+
+def _read_npy(stream: IO[bytes], size: int, label: str) -> Array:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise InputError(
+            f"{label} holds Python objects, and loading them could run code. "
+            "Save plain arrays, one for each input: numpy.savez(file, **inputs)."
+        )
+    limits.check_tensor(label, shape, dtype.itemsize)
+    if math.prod(shape) * dtype.itemsize > size - stream.tell():
+        raise EOFError
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    # The format stores every byte that it declares.
+    limits.check_tensor(f"The tensors of {path.name}", [path.stat().st_size], 1)
+    arrays = {}
+    for name, tensor in safetensors.deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+        if tensor["dtype"] not in SAFETENSORS_TYPES:
+            raise InputError(f"{name} in {path.name} is of type {tensor['dtype']}, which opblame does not read.")
+        dtype = dtype_named(SAFETENSORS_TYPES[tensor["dtype"]])
+        arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+    return arrays
+
+
+def _read_json(path: Path) -> object:
+    def decode(entry: dict[str, Any]) -> object:
+        text = entry.get("array", entry.get("tensor"))
+        if isinstance(text, str):
+            raw = base64.b64decode(text, validate=True)
+            return _read_binary(BytesIO(raw), len(raw), f"An array in {path.name}")
+        if entry.get("polygraphy_class") == "RunResults":
+            raise InputError(f"{path.name} holds Polygraphy's outputs. Give the file from its --save-inputs.")
+        return entry
+
+    try:
+        return json.loads(path.read_bytes(), object_hook=decode)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path.name} is not valid JSON: {error}. Save it again.") from None
+
+
+def _read_proto(path: Path, label: str) -> tuple[str, Array]:
+    check_is_content(path)
+    try:
+        tensor = TensorProto.FromString(path.read_bytes())
+        limits.check_tensor(label, tensor.dims, helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raise InputError(f"{label} keeps its values in another file. Save it with the values inside.")
+        return tensor.name, numpy_helper.to_array(tensor)
+    except (DecodeError, *DAMAGE):
+        raise InputError(f"{label} is truncated, or not a file of tensors. {FORMATS}") from None
