@@ -20,7 +20,6 @@ from numpy.lib import format as npy
 from onnx import TensorProto, helper, numpy_helper
 
 from opblame.converters.backend import Array
-from opblame.converters.tensors import dtype_named
 from opblame.verifier import limits
 from opblame.verifier.errors import InputError
 from opblame.verifier.formats import ZIP, check_is_content
@@ -151,7 +150,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
     for name, tensor in safetensors.deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
         if tensor["dtype"] not in SAFETENSORS_TYPES:
             raise InputError(f"{name} in {path.name} is of type {tensor['dtype']}, which opblame does not read.")
-        dtype = dtype_named(SAFETENSORS_TYPES[tensor["dtype"]])
+        dtype = np.dtype(SAFETENSORS_TYPES[tensor["dtype"]])
         arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
     return arrays
 

@@ -65,6 +65,7 @@ class _Prober:
     def all(self) -> Iterator[Probe]:
         yield "zeros", self._each(self._numbers, np.zeros_like)
         yield "zero rows", self._each(self._numbers, _zero_rows)
+        yield "rows that an offset makes zero", self._centred_rows()
         yield "fully masked rows", self._masks(keep=False)
         yield "masks the other way round", self._masks(keep=True)
         yield "exact multiples", self._multiples()
@@ -103,8 +104,13 @@ class _Prober:
         """That an input is past the range of the precision asked for is no news."""
         return self._precision != "fp16" and floats.largest(self._base[name].dtype) > value
 
+    def _centred_rows(self) -> Arrays:
+        centres = {name: centre for name in self._numbers if (centre := self._roles[name].centre)}
+        return {name: self._valid(name, _zero_rows(self._base[name], centre)) for name, centre in centres.items()}
+
     def _masks(self, keep: bool) -> Arrays:
         """Which of true and false means "keep" is often unknown, so booleans get a row of each."""
+        biases = self._named("bias") or [name for name, role in self._roles.items() if role.added_to_scores][-1:]
         changes = {}
         for name, role in self._roles.items():
             if not self._base[name].size:
@@ -117,7 +123,7 @@ class _Prober:
                     rows[0] = 1
             elif role.kind == "mask" and is_either and len(rows) == 1:
                 rows[0] = 1
-            elif (role.kind == "bias" or role.added_to_scores) and not keep:
+            elif name in biases and not keep:
                 rows[-1] = -math.inf
             elif role.kind == "length" and not keep:
                 array.flat[-1] = 0
@@ -228,10 +234,10 @@ def _spreads(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
     return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False))
 
 
-def _zero_rows(base: Array) -> Array:
+def _zero_rows(base: Array, zero: float = 0) -> Array:
     """The first slice along every axis, since any of them may be the one that is reduced."""
-    values = base.copy()
+    values = base.astype(np.float64) if zero else base.copy()
     axes = [axis for axis, size in enumerate(base.shape) if size > 1]
     for axis in axes:
-        np.moveaxis(values, axis, 0)[0] = 0
-    return values if axes else np.zeros_like(base)
+        np.moveaxis(values, axis, 0)[0] = zero
+    return values if axes else np.full_like(values, zero)

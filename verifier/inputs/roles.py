@@ -69,6 +69,8 @@ class Role:
     """Values that make a divisor zero."""
     likely_positive: bool = False
     """It may reach a logarithm or a root, mixed with other values."""
+    centre: float = 0
+    """The value that the first constant added to it turns into zero."""
     thresholds: list[float] = field(default_factory=list)
     """Values at which some op jumps."""
     grids: list[tuple[float, float]] = field(default_factory=list)
@@ -103,7 +105,9 @@ def _role(declared: Input, flow: Flow | None, shapes: Shapes) -> Role:
         for use in uses:
             _arithmetic(role, use, flow, is_float)
     direct = any(use.trail.untouched and _is_index(use) for use in uses)
-    only_tested = not is_float and all(_tests_truth(use) or use.op in KEEPS_VALUES | ops.READS_SHAPE_ONLY for use in uses)
+    only_tested = not is_float and all(
+        _tests_truth(use) or use.op in KEEPS_VALUES | ops.READS_SHAPE_ONLY for use in uses
+    )
     if (only_tested and any(map(_tests_truth, uses))) or (any(map(_acts_as_mask, uses)) and not direct):
         return Role("mask")
     if MASK_NAME.search(name) and not (INDEX_NAME.search(name) or "masked" in name.lower() or direct):
@@ -243,6 +247,8 @@ def _arithmetic(role: Role, use: Use, flow: Flow, is_float: bool) -> None:
             role.avoid.update(trail.back(end) for end in domain if not is_float and math.isfinite(end))
     if trail.mixed:
         return
+    if not role.centre and abs(trail.back(0)) < floats.SURE_MASK:
+        role.centre = trail.back(0)
     jumps = list(JUMPS.get(op, ()))
     if op in COMPARISONS and (values := flow.constant(use.other)) is not None:
         jumps += values[:4].tolist()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.converters.tensors import dtype_named
 from opblame.verifier import limits
 from opblame.verifier.errors import InputError
 
@@ -84,7 +83,7 @@ class _Reader(pickle.Unpickler):
         """`rest` is requires_grad, the hooks, and perhaps the signs that PyTorch has yet to apply."""
         if storage.element_type not in ELEMENT_TYPES.values():
             raise pickle.UnpicklingError("unknown element type")
-        dtype = dtype_named(storage.element_type)
+        dtype = np.dtype(storage.element_type)
         shape, size = [int(dim) for dim in shape], dtype.itemsize
         limits.check_tensor(f"A tensor of {self._label}", shape, size)
         if 0 in shape:
