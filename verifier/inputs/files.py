@@ -94,7 +94,7 @@ def _read_file(path: Path, names: list[str]) -> object:
                 return _read_binary(stream, path.stat().st_size, path.name)
         if head[5:9] == b"\0\0\0{":
             return _read_safetensors(path)
-        if JSON_START.match(head):
+        if JSON_START.match(head) or path.suffix.lower() == ".json":
             return _read_json(path)
     except DAMAGE:
         raise InputError(f"{path.name} is truncated or damaged. Save or download it again.") from None

@@ -33,6 +33,7 @@ DOMAINS = {
 }
 POSITIVE_OPERANDS = {
     "BatchNormalization": (4,),
+    "NonMaxSuppression": (3,),
     "QuantizeLinear": (1,),
     "DequantizeLinear": (1,),
     "QLinearMatMul": (1, 4, 6),
