@@ -62,7 +62,7 @@ def refusal(parsed: Parsed, what: str, messages: Iterable[tuple[str, str]]) -> E
     reasons = [readable(error) for error in errors]
     nodes: dict[str, str] = {}
     for reason in reasons:
-        for key in named_nodes(parsed, reason):
+        for key in named_nodes(parsed, reason) or _implied_nodes(parsed, reason):
             nodes.setdefault(key, f"{subject} it: {reason}")
     return RefusedError(f"{subject} the model: {join(reasons) or 'it gives no reason.'}", nodes)
 
@@ -87,6 +87,27 @@ def named_nodes(parsed: Parsed, message: str) -> list[str]:
         if re.search(pattern, message):
             keys.append(key)
     return list(dict.fromkeys(keys))
+
+
+def _implied_nodes(parsed: Parsed, message: str) -> list[str]:
+    """The keys of the nodes that a message points to, by a tensor or a type of layer, where it names no layer."""
+    layers = list(enumerate(parsed.network))
+    if read := re.search(
+        r"Tensor (.+) has datatype \w+ but is not consumed by|Quantized constant \((.+?)\) is", message
+    ):
+        return [node.key for node in parsed.trace.readers(read[1] or read[2])]
+    if written := re.search(r"Tensor (.+) has datatype \w+ but is not produced by", message):
+        suspects = [
+            index
+            for index, layer in layers
+            if any(layer.get_output(output).name == written[1] for output in range(layer.num_outputs))
+        ]
+    elif "Attention operation was not supported" in message:
+        suspects = [index for index, layer in layers if parsed.library.kind(layer) == "ATTENTION_INPUT"]
+    else:
+        suspects = []
+    keys = {parsed.owner(index) for index in suspects} - {""}
+    return list(keys) if len(keys) == 1 else []  # Among several attentions, the message may be about any.
 
 
 def write_atomically(path: Path, content: Any) -> None:

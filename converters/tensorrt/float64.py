@@ -1,9 +1,9 @@
 """Finds the nodes that work in float64. The parser makes them float32 without a word, so only the model can tell."""
 
-import mmap
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from . import source
 
 NARROWED = "The parser silently changes float64 to float32, so this op keeps about 7 digits and overflows at 3.4e38."
 
@@ -18,17 +18,17 @@ def warnings(path: Path) -> list[tuple[str, str]]:
         import onnx
     except ImportError:
         return [("", "Changes of float64 to float32 were not looked for, because onnx is not installed.")]
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        model = onnx.ModelProto.FromString(memoryview(content))
+    model = source.load(path)
     holders = _holders(model.functions)
     if not _has_float64(model.graph, holders):
         return []
     graph = onnx.shape_inference.infer_shapes(model).graph
     wide = _float64_names(graph)
     return [
-        (node.name or f"#{index}", NARROWED)
-        for index, node in enumerate(graph.node)
-        if node.op_type not in _NO_ARITHMETIC and (_makes_float64(node, holders) or wide.intersection(_touched([node])))
+        (node.name, NARROWED)
+        for node in graph.node
+        if node.op_type not in _NO_ARITHMETIC
+        and (_makes_float64(node, holders) or wide & {*source.reads(node), *node.output})
     ]
 
 
@@ -60,10 +60,3 @@ def _makes_float64(node: Any, holders: set[tuple[str, str]]) -> bool:
         or (attribute.HasField("g") and _has_float64(attribute.g, holders))
         for attribute in node.attribute
     )
-
-
-def _touched(nodes: Iterable[Any]) -> Iterator[str]:
-    for node in nodes:
-        yield from (*node.input, *node.output)
-        for attribute in node.attribute:
-            yield from _touched(attribute.g.node)

@@ -9,6 +9,7 @@ _ROUTINE = re.compile(
     r"|Unable to determine GPU memory usage"
     r"|Input Tensor .* is unused or used only at compile-time"
     r"|^Unused Input: "
+    r"|Empty initializer .* was provided with non-empty data"  # Said of every empty tensor that onnx writes.
     r"|this new instance will not be queryable"  # Two nodes of one name, as in a function that is called twice.
     r"|Weight at index \d+"  # One message per element; a summary follows.
     r"|logger passed into .* differs from one already"
@@ -20,7 +21,8 @@ _CLUTTER = [
     r"\[\w+\.(?:cpp|h)::?[^\]]*\] ?",
     r"\b\w+::\w+: (?=Error Code)",
     r"In node -?\d+ with name: .*? and operator: .*?\): [A-Z_]+: ",
-    r"MyelinCheckException: \S+ (?:CHECK\w*\(.*?\) failed\. )?",
+    r"MyelinCheckException: \S+ ",
+    r"CHECK\w*\(.*?\) failed\. (?=\s*[^\s)])(?!\s*In \S+ at /)",  # The condition stays where it is all that is said.
     r"Parameter check failed, condition: .*?\. (?=[A-Z])",
     r"\s*\bIn \S+ at /\S+?:\d+",
     r"\s*\(See https?://[^)]*\)",
@@ -28,8 +30,10 @@ _CLUTTER = [
 
 _PLAINER = {
     r"Failed to convert ONNX date type to TensorRT data type": "its element type is not supported",
+    r"^CHECK\w*\((.*)\) failed": r"Internal error: its check of `\1` failed",
+    r"^Internal error: Assertion .* failed\. (.*) has no runners that implement it": r"It has no kernel for \1",
     # The logger cuts this advice off in mid-sentence.
-    r"Alternatively, padded attention .*": "It may build once it is marked decomposable (IAttention.decomposable).",
+    r"Alternatively, padded attention .*": "It may build once the node has the attribute TRT_decomposable=1.",
 }
 
 

@@ -3,20 +3,22 @@
 Settings: `compile` (False skips the builder), `tf32`, `plugins` and `timing_cache`.
 """
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..backend import Feeds, Program, Result, Settings
-from . import library
+from . import library, source
 from .building import compile_plan, configure
 from .evaluator import Missing, evaluate
 from .failures import owning_failures
 from .fusions import fuse
 from .graph import Graph
 from .kernels import explain
-from .parsing import Parsed, parse
+from .parsing import NeedsGpuError, Parsed, parse
 from .reading import read
 
 
@@ -26,7 +28,9 @@ def describe() -> dict[str, str]:
 
 @owning_failures()
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
-    parsed = parse(library.load(), model, settings)
+    parsed = _parse_without_gpu(model, settings)
+    if isinstance(parsed, Result):
+        return lambda _: parsed
     if settings.get("compile", True):
         compile_plan(parsed, configure(parsed, feeds, settings), settings)
     try:
@@ -36,6 +40,20 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
         skipped = _nothing_checked(parsed, error)
         return lambda _: skipped
     return partial(_run, parsed, graph, settings)
+
+
+def _parse_without_gpu(model: Path, settings: Settings) -> Parsed | Result:
+    """Leaves out each node that takes a GPU even to parse, with what follows it. A Result where nothing is left."""
+    edited: Any = None
+    skipped: dict[str, str] = {}
+    while edited is None or edited.graph.output:
+        try:
+            content = None if edited is None else edited.SerializeToString()
+            return replace(parse(library.load(), model, settings, content), skipped=skipped)
+        except NeedsGpuError as error:
+            edited = edited or source.load(model)
+            skipped |= dict.fromkeys(source.remove(edited.graph, error.key), str(error))
+    return Result({}, skipped)
 
 
 @owning_failures()

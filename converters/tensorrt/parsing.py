@@ -1,15 +1,15 @@
 """Runs NVIDIA's ONNX parser and explains its refusals."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..backend import Array, Feeds, RefusedError, Result, Settings, UnavailableError
-from . import dtypes, float64
+from . import dtypes, float64, source
 from .library import Library
 from .messages import join, readable
-from .trace import Trace, node_key
+from .trace import Node, Trace, node_key
 
 
 @dataclass
@@ -25,6 +25,8 @@ class Parsed:
     """ONNX name to input tensor, which the parser may have renamed."""
     warnings: list[tuple[str, str]]
     layers: dict[str, list[str]]
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The outputs that were taken out of the model before it was parsed, each with the reason."""
 
     def owner(self, layer: int) -> str:
         """The key of the node that the layer with this index belongs to, or ''."""
@@ -46,19 +48,31 @@ class Parsed:
         return bound
 
     def result(self, outputs: dict[str, Array]) -> Result:
-        return Result(outputs, warnings=list(dict.fromkeys(self.warnings)), layers=self.layers)
+        return Result(outputs, dict(self.skipped), warnings=list(dict.fromkeys(self.warnings)), layers=self.layers)
 
 
-def parse(library: Library, model: Path, settings: Settings) -> Parsed:
+class NeedsGpuError(UnavailableError):
+    """The parser makes a node a plugin, which cannot even be created with no GPU."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(f"The op {node.op} becomes a plugin, which needs a GPU.")
+        self.key = node.key
+
+
+def parse(library: Library, model: Path, settings: Settings, edited: bytes | None = None) -> Parsed:
+    """`edited` is a changed copy of the model, to parse in its place."""
     library.load_plugins(settings.get("plugins", ()))
     network = library.new_network()
     parser = library.trt.OnnxParser(network, library.logger)
     trace = Trace(network)
     with library.listening(trace):
         # External data is looked up beside the path that the parser is given.
-        accepted = parser.parse_from_file(str(model.absolute()))
+        path = str(model.absolute())
+        accepted = parser.parse_from_file(path) if edited is None else parser.parse(edited, path)
+    if not accepted and trace.needs_gpu and trace.open:
+        raise NeedsGpuError(trace.open[-1])
     if not accepted:
-        raise _refusal(library.flavour, parser, trace)
+        raise _refusal(library.flavour, model, parser, trace)
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     if len(tensors) != len(trace.inputs):
@@ -92,10 +106,19 @@ def _renamer(trace: Trace, name: str) -> str:
     return next((node.key for node in [*(node for node in readers if node.op in ("Loop", "Scan")), *readers]), "")
 
 
-def _refusal(flavour: str, parser: Any, trace: Trace) -> RefusedError:
+def _refusal(flavour: str, model: Path, parser: Any, trace: Trace) -> RefusedError:
     reasons: dict[str, list[str]] = defaultdict(list)
+    # The parser refuses inputs and initializers before it has seen a node, so only the model tells who reads them.
+    tensors = {
+        name: f"Initializer {name}: its element type is not supported." for name in trace.unsupported_initializers
+    }
     for error in map(parser.get_error, range(parser.num_errors)):
         reasons[_culprit(error, trace)].append(_reason(error))
+        if error.func() == "importInput":
+            tensors[error.file()] = _reason(error)
+    for node in source.load(model).graph.node if tensors else ():
+        if said := [tensors[name] for name in source.reads(node) if name in tensors]:
+            reasons[node.name] += said
     if trace.open and trace.errors:
         # The library's first complaint is the cause. The parser's own is often only what followed from it.
         reasons[trace.open[0].key] = [readable(trace.errors[0]), *reasons[trace.open[0].key]]

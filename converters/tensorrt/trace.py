@@ -15,6 +15,8 @@ from .messages import readable
 _INPUT = re.compile(r"Adding network input: (.*) with dtype: \w+, dimensions: ", re.DOTALL)
 _OUTPUT = re.compile(r"Marking .*? as output: (.*)", re.DOTALL)
 _NODE = re.compile(r"Parsing node: (.*) \[([^\[\]]*)\]$", re.DOTALL)
+_PLUGIN_WITHOUT_GPU = re.compile(r"\) - Cuda Error in \w+: (35|100) ")  # No driver, or no device.
+_UNSUPPORTED_INITIALIZER = re.compile(r"Found unsupported datatype \(\d+\) when importing initializer: (.*)")
 _READS = "Searching for input: "
 _INITIALIZER = "Importing initializer: "
 _UNNAMED = "node_of_"  # The parser calls an unnamed node this, followed by its first output.
@@ -39,6 +41,9 @@ class Trace:
         """The ONNX names of the network's inputs, in order."""
         self.outputs: list[str] = []
         self.errors: list[str] = []
+        self.unsupported_initializers: list[str] = []
+        self.needs_gpu = False
+        """Whether a plugin could not be created because there is no GPU."""
         self.open: list[Node] = []
         """The nodes being imported, outermost first. After a failed import, those that it failed in."""
         self._network = network
@@ -69,6 +74,10 @@ class Trace:
     def __call__(self, severity: str, message: str) -> None:
         if severity == "VERBOSE":
             self._follow(message)
+        elif severity in ERRORS and _PLUGIN_WITHOUT_GPU.search(message):
+            self.needs_gpu = True
+        elif severity in ERRORS and (initializer := _UNSUPPORTED_INITIALIZER.search(message)):
+            self.unsupported_initializers.append(initializer[1])
         elif severity in ERRORS and "Error Code" in message:  # The other errors repeat the parser's own list.
             self.errors.append(message)
         elif severity == "WARNING" and (text := readable(message)):

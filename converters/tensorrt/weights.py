@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import Array
+from . import source
 from .dtypes import to_numpy
 from .kernels import UnknownError
 from .parsing import Parsed
@@ -33,7 +34,7 @@ class WeightReader:
         if isinstance(weights, np.ndarray):
             weights.flags.writeable = False
             return weights
-        stored = self._stored(_source(attribute, layer_name, maker))
+        stored = self._stored(_onnx_name(attribute, layer_name, maker))
         if stored is not None and stored.size == weights.size and stored.dtype == to_numpy(weights.dtype.name):
             return stored.reshape(-1)
         if weights.dtype.name == "BF16":
@@ -50,9 +51,7 @@ class WeightReader:
 
     @cached_property
     def _tensors(self) -> dict[str, list[Any]]:
-        import onnx
-
-        model = onnx.load(self._parsed.model, format="protobuf", load_external_data=False)
+        model = source.load(self._parsed.model)
         tensors: dict[str, list[Any]] = defaultdict(list)
         for name, tensor in _constants(model.graph.initializer, model.graph.node):
             tensors[name].append(tensor)
@@ -72,7 +71,7 @@ def _constants(initializers: Any, nodes: Any) -> Iterator[tuple[str, Any]]:
                 yield from _constants(attribute.g.initializer, attribute.g.node)
 
 
-def _source(attribute: str, layer_name: str, maker: Node | None) -> str | None:
+def _onnx_name(attribute: str, layer_name: str, maker: Node | None) -> str | None:
     """The ONNX tensor that the parser hands to the layer unchanged, if there is one."""
     if attribute == "weights":
         # A constant layer has its tensor's name, with a number added where that was taken.

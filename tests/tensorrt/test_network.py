@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from opblame.converters import backend
@@ -16,8 +17,9 @@ from opblame.converters.backend import RefusedError, UnavailableError
 from opblame.converters.tensorrt import building, library, network, parsing
 from opblame.converters.tensorrt.float64 import NARROWED
 from opblame.converters.tensorrt.kernels import KERNELS, StopError
+from opblame.converters.tensorrt.messages import readable
 from opblame.converters.tensorrt.trace import Trace
-from tests.tensorrt.models import model, normal, run, save
+from tests.tensorrt.models import model, normal, read_only, run, save
 
 X = {"x": normal(2, 2)}
 TWO_OUTPUTS = "(float[2, 2] x) => (float[] y, float[] z) { [soft] s = Softmax(x) y = Neg(s) z = Abs(x) }"
@@ -66,7 +68,54 @@ def test_a_nested_refusal_names_the_node_of_the_main_graph(text, tmp_path):
 
 def test_an_unsupported_input_type_names_the_input(tmp_path):
     error = refusal(tmp_path, model("(uint16[2] wide) => (uint16[2] y) { y = Identity(wide) }"), {})
-    assert "Input wide: its element type is not supported" in str(error)
+    assert "Input wide: its element type is not supported" in error.nodes["#0"]
+
+
+def test_an_unsupported_initializer_names_the_nodes_that_read_it(tmp_path):
+    proto = model("(float[2, 2] x) => (float[] y) { n = Neg(x) [power] y = Pow(n, k) }", k=np.uint64([2]))
+    ((node, reason),) = refusal(tmp_path, proto, X).nodes.items()
+    assert node == "power" and "Initializer k: its element type is not supported" in reason
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        ("n = Neg(x) v = Abs(x) [bad] y = Attention(x, n, v)", "TRT_decomposable=1"),
+        ("n = Neg(x) [bad] f = Cast<to=17>(n) y = Cast<to=1>(f)", "is not produced by"),
+        ("n = Neg(x) i = Cast<to=3>(n) [bad] s = Add(i, k) y = Cast<to=1>(s)", "Quantized constant"),
+    ],
+    ids=["attention", "fp8", "int8 constant"],
+)
+def test_the_builder_names_the_node_where_its_message_names_no_layer(nodes, reason, tmp_path):
+    proto = model(f"(float[1, 2, 3, 4] x) => (float[] y) {{ {nodes} }}", opset=23, k=np.int8([[[[1]]]]))
+    error = refusal(tmp_path, proto, {"x": normal(1, 2, 3, 4)}, compile=True)
+    assert list(error.nodes) == ["bad"] and reason in error.nodes["bad"]
+
+
+def test_a_failed_check_of_the_builders_is_kept_where_it_is_the_only_reason():
+    said = (
+        "IBuilder::buildSerializedNetwork: Error Code 1: Myelin ([myelin_graph.h:1295: attachExceptionMsgToGraph] "
+        "MyelinCheckException: common.cpp:27: CHECK(n == 4) failed.  In compileGraph at /_src/codeGenerator.cpp:2012)"
+    )
+    assert readable(said) == "Internal error: its check of `n == 4` failed."
+
+
+@pytest.mark.parametrize(("others", "computed"), [("", []), (", float[] z", ["z"])])
+def test_an_op_that_becomes_a_plugin_is_skipped_with_or_without_a_gpu(others, computed, tmp_path):
+    proto = model(
+        f"""(float[1, 1, 4, 4] x, float[1, 4] r, int64[1] i) => (float[] y{others}) {{
+            a = RoiAlign(x, r, i) y = Neg(a) z = Add(x, w)
+        }}""",
+        w=normal(1, 1, 4, 4),
+    )
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    feeds = read_only({"x": normal(1, 1, 4, 4), "r": np.float32([[0, 0, 2, 2]]), "i": [0]})
+    result = network.build(tmp_path / "model.onnx", feeds, {})(feeds)
+    assert list(result.skipped) == ["y"] and "plugin" in result.skipped["y"]
+    assert list(result.outputs) == computed
+    for name in computed:
+        np.testing.assert_array_equal(result.outputs[name], 2 * feeds["x"])
+        assert "#2" in result.layers
 
 
 def test_the_builder_names_its_node_and_no_namesake_of_a_word(tmp_path):
