@@ -63,7 +63,10 @@ class Host:
 def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:
     """A build may depend on the inputs' shapes, and on the values of those small enough to be shapes themselves."""
     shapes = {
-        name: [array.shape, array.tolist() if array.dtype.kind == "i" and array.ndim < 2 and array.size <= MAX_RANK else 0]
+        name: [
+            array.shape,
+            array.tolist() if array.dtype.kind == "i" and array.ndim < 2 and array.size <= MAX_RANK else 0,
+        ]
         for name, array in feeds.items()
     }
     return json.dumps([model, shapes, settings])

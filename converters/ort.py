@@ -75,7 +75,9 @@ def program_of(session: Any) -> Program:
         given = {name: feeds[name] for name in wanted if name in feeds}
         try:
             if any(array.dtype.kind == "U" for array in given.values()):  # An OrtValue can't be made from strings.
-                arrays = session.run(names, {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in given.items()})
+                arrays = session.run(
+                    names, {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in given.items()}
+                )
             else:
                 values = session.run_with_ort_values(names, {k: _to_value(a) for k, a in given.items()})
                 arrays = [_to_array(value) for value in values]

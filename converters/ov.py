@@ -82,7 +82,9 @@ def _to_tensor(array: Array, element_type: Any) -> Any:
 def _to_array(tensor: Any) -> Array:
     name = tensor.element_type.get_type_name()
     if name in RAW_TYPES:
-        return packing.unpack(np.array(tensor.data).reshape(-1).view(np.uint8), dtype_named(RAW_TYPES[name]), list(tensor.shape))
+        return packing.unpack(
+            np.array(tensor.data).reshape(-1).view(np.uint8), dtype_named(RAW_TYPES[name]), list(tensor.shape)
+        )
     return np.asarray(tensor.str_data if name == "string" else tensor.data)
 
 

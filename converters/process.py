@@ -39,7 +39,7 @@ class Child:
             self.command = confine(self.command, folder)
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._versions: dict[str, str] = {}
+        self.versions: dict[str, str] = {}
         self._closed = False
 
     def describe(self) -> dict[str, str]:
@@ -47,7 +47,7 @@ class Child:
         with self._lock:
             if self._process is None:
                 self._start()
-            return self._versions
+            return self.versions
 
     def call(self, command: str, seconds: float, **arguments: object) -> Any:
         with self._lock:
@@ -71,11 +71,16 @@ class Child:
             stderr=None if self.verbose else subprocess.DEVNULL,
             cwd=self.folder,
             # Idle BLAS threads spin, which starves the other children on a small machine.
-            env={"OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(self.folder)},
+            env={
+                "OPENBLAS_THREAD_TIMEOUT": "4",
+                **os.environ,
+                "ORT_DISABLE_TELEMETRY": "1",
+                "TMPDIR": str(self.folder),
+            },
             process_group=0,
         )
         try:
-            self._versions = self._exchange("describe", START_SECONDS, {})
+            self.versions = self._exchange("describe", START_SECONDS, {})
         except (CrashError, UnavailableError) as error:
             self._stop()
             raise UnavailableError(str(error)) from None

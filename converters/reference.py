@@ -61,7 +61,9 @@ def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
         for name in needed:
             if not uses[name]:
                 values.pop(name, None)
-    outputs = {name: np.asarray(values[name]) for name in names if isinstance(values.get(name), np.ndarray | np.generic)}
+    outputs = {
+        name: np.asarray(values[name]) for name in names if isinstance(values.get(name), np.ndarray | np.generic)
+    }
     return Result(outputs, {name: lost.get(name, "it is not a tensor") for name in names if name not in outputs})
 
 
@@ -79,7 +81,9 @@ def _evaluate(model: onnx.ModelProto, node: onnx.NodeProto, inputs: dict[str, An
         raise TooSlow
     names = [name for name in node.output if name]
     # A bare node would be evaluated at the newest opset, whatever the model imports.
-    graph = helper.make_graph([node], "node", [_declare(*item) for item in inputs.items()], [_declare(n) for n in names])
+    graph = helper.make_graph(
+        [node], "node", [_declare(*item) for item in inputs.items()], [_declare(n) for n in names]
+    )
     wrapper = helper.make_model(graph, opset_imports=model.opset_import, functions=model.functions)
     try:
         with _cpu_limit(NODE_CPU_SECONDS), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):

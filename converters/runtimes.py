@@ -81,7 +81,13 @@ class Runtime:
         self.builds = 0
 
     def run(
-        self, model: Path, feeds: Mapping[str, Tensor], seconds: float, weight_bytes: int, keep: bool, settings: Settings
+        self,
+        model: Path,
+        feeds: Mapping[str, Tensor],
+        seconds: float,
+        weight_bytes: int,
+        keep: bool,
+        settings: Settings,
     ) -> Outcome:
         """Build and run a model. With `keep`, the build may be reused for other feeds of the same shapes."""
         try:

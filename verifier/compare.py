@@ -80,7 +80,13 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
     index = [int(i) for i in np.unravel_index(position, expected.shape)]
     a, b = want[position], got[position]
     worst = Element(
-        tensor=name, index=index, expected=number_of(a), actual=number_of(b), allowed=allowed, wrong=wrong, size=want.size
+        tensor=name,
+        index=index,
+        expected=number_of(a),
+        actual=number_of(b),
+        allowed=allowed,
+        wrong=wrong,
+        size=want.size,
     )
     room_text = f" (allowed error {allowed:.2g})" if allowed and math.isfinite(error) else ""
     message = f"expected {_show(a)} at {index}, got {_show(b)}{room_text}; {wrong} of {want.size} values are wrong"
@@ -111,7 +117,11 @@ def rms(array: Array) -> float:
     """Of the finite values that are not masks, which would hide every fault."""
     total, count = 0.0, 0
     for chunk in chunks(array.reshape(-1)):
-        values = np.abs(chunk) if chunk.dtype.kind == "c" else chunk.astype(np.result_type(np.float32, _native(chunk)), copy=False)
+        values = (
+            np.abs(chunk)
+            if chunk.dtype.kind == "c"
+            else chunk.astype(np.result_type(np.float32, _native(chunk)), copy=False)
+        )
         if not (values.min() > floats.MASK_BELOW and values.max() < 1e15):
             values = values[(values > floats.MASK_BELOW) & (values < 1e30)].astype(np.float64)
         total += float(np.einsum("i,i->", values, values))

@@ -1,6 +1,7 @@
 """Facts about floating-point types, including those that numpy lacks."""
 
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -28,19 +29,23 @@ def is_half(dtype: DType | None) -> bool:
     return dtype is not None and dtype.itemsize == 2 and is_float(dtype)
 
 
+def _limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 @cache
 def eps(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(_limits(dtype).eps)
 
 
 @cache
 def smallest_normal(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).smallest_normal)
+    return float(_limits(dtype).smallest_normal)
 
 
 @cache
 def largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(_limits(dtype).max)
 
 
 def narrow(array: Array, dtype: DType) -> Array:
@@ -50,3 +55,8 @@ def narrow(array: Array, dtype: DType) -> Array:
             masks = np.isfinite(array) & (np.abs(array) >= SURE_MASK)
             array = np.where(masks, np.clip(array, -largest(dtype), largest(dtype)), array)
         return array.astype(dtype)
+
+
+def exceeds(array: Array, dtype: DType) -> bool:
+    """Whether narrowing would turn a finite value into an infinite one."""
+    return is_float(array.dtype) and bool((np.isfinite(array) & ~np.isfinite(narrow(array, dtype))).any())

@@ -99,8 +99,14 @@ class Graph:
     """Opsets, IR version and local functions, with no graph."""
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
     """As far as shape inference knows them."""
+    declared: dict[str, onnx.TypeProto] = field(default_factory=dict)
+    """As the file gives them. They may be stale."""
     path: Path | None = None
     """The file, untouched."""
+
+    @property
+    def is_onnx(self) -> bool:
+        return bool(self.shell.opset_import)
 
     @cached_property
     def producer(self) -> dict[str, Node]:

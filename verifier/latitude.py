@@ -22,7 +22,9 @@ def why_open(graph: Graph, node: Node, read: Read) -> str:
     return ""
 
 
-def is_another_tie_break(node: Node, read: Read, expected: Mapping[str, Array], actual: Mapping[str, Array], free: bool) -> bool:
+def is_another_tie_break(
+    node: Node, read: Read, expected: Mapping[str, Array], actual: Mapping[str, Array], free: bool
+) -> bool:
     """Whether `actual` picks other elements than `expected`, of the same values.
 
     ONNX prescribes the tie-break of ArgMax, ArgMin and a sorted TopK. PyTorch does not for sort and topk, so with
@@ -32,7 +34,11 @@ def is_another_tie_break(node: Node, read: Read, expected: Mapping[str, Array], 
     if node.op == "MaxPool" and indices in actual and not node.attribute("storage_order", 0):
         flat = read(node.operand(0)).reshape(-1)
         picks = [np.take(flat, side[indices], mode="clip") for side in (expected, actual)]
-        return _same(*picks) and _in_same_plane(read(node.operand(0)), expected[indices], actual[indices]) and (values not in actual or _same(actual[values], picks[0]))
+        return (
+            _same(*picks)
+            and _in_same_plane(read(node.operand(0)), expected[indices], actual[indices])
+            and (values not in actual or _same(actual[values], picks[0]))
+        )
     ordered = node.attribute("sorted", 1)
     if node.op == "TopK" and (free or not ordered):
         data, axis = read(node.operand(0)), node.attribute("axis", -1)
@@ -46,7 +52,11 @@ def is_another_tie_break(node: Node, read: Read, expected: Mapping[str, Array], 
             return False
         want, got = (np.take_along_axis(data, side[indices], axis) for side in (expected, actual))
         distinct = np.diff(np.sort(actual[indices], axis), axis=axis).all()
-        return bool(distinct) and _same(canonical(want), canonical(got)) and (values not in actual or _same(actual[values], got))
+        return (
+            bool(distinct)
+            and _same(canonical(want), canonical(got))
+            and (values not in actual or _same(actual[values], got))
+        )
     return False
 
 

@@ -67,7 +67,10 @@ class Noise:
                 continue
             for draw in range(DRAWS if len(piece.nodes) < LARGE_PIECE else LARGE_PIECE_DRAWS):
                 runs = [runner.run_carving(carving, carving.feeds | injector.draw(draw, s), keep=True) for s in (1, -1)]
-                yield clean.outputs, *(r.outputs for r in runs if isinstance(r, Run) and len(r.outputs) == len(clean.outputs))
+                yield (
+                    clean.outputs,
+                    *(r.outputs for r in runs if isinstance(r, Run) and len(r.outputs) == len(clean.outputs)),
+                )
             return
 
 
@@ -117,7 +120,12 @@ class _Injector:
     def draw(self, number: int, sign: int) -> Values:
         pool = self.pools[str(sign)]
         return {
-            name: replace(slot, offset=pool.offset + (position * 131 + number * position) % (DRAW_SPACING * 8) + number * DRAW_SPACING * 8)
+            name: replace(
+                slot,
+                offset=pool.offset
+                + (position * 131 + number * position) % (DRAW_SPACING * 8)
+                + number * DRAW_SPACING * 8,
+            )
             for position, (name, slot) in enumerate(self.slots.items())
         }
 
@@ -137,9 +145,17 @@ class _Injector:
         sums = node.op not in ops.ROUNDED_ONCE | ops.SATURATING | ops.CASTS and node.op != "Exp"
         return self._disturb(carving, value, name, carving.dtype(name), sums, self.noise.tf32 and node.op in ops.MATRIX)
 
-    def _disturb(self, carving: Carving, value: str, name: str, dtype: DType | None, of_rms: bool, tf32: bool = False) -> str:
+    def _disturb(
+        self, carving: Carving, value: str, name: str, dtype: DType | None, of_rms: bool, tf32: bool = False
+    ) -> str:
         like = self.noise.shapes.get(name)
-        if dtype is None or not floats.is_float(dtype) or dtype.itemsize < 2 or like is None or name in self.graph.static:
+        if (
+            dtype is None
+            or not floats.is_float(dtype)
+            or dtype.itemsize < 2
+            or like is None
+            or name in self.graph.static
+        ):
             return value
         coarse = tf32 or floats.is_half(dtype)
         eps = floats.TF32_EPS if tf32 else floats.eps(dtype)

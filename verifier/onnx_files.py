@@ -26,7 +26,7 @@ def read_model(path: Path, folder: Path) -> onnx.ModelProto:
     """The model with every large weight in a file in `folder`, and its Constant nodes' values among the weights."""
     model = _parse(path)
     limits.check_nodes(path.name, sum(1 for _ in _all_nodes(model)))
-    _lift_constants(model.graph)
+    lift_constants(model.graph)
     with (folder / f"{uuid.uuid4().hex}.weights").open("wb", buffering=0) as shared:
         for weight in model.graph.initializer:
             _move(weight, path, shared)
@@ -66,13 +66,17 @@ def _inner_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
         yield from (weight for graph in subgraphs(node) for weight in graph.initializer)
 
 
-def _lift_constants(graph: onnx.GraphProto) -> None:
+def lift_constants(graph: onnx.GraphProto) -> None:
     """A lifted node stays, emptied, so that the others keep their positions."""
     for sparse in graph.sparse_initializer:
         graph.initializer.append(_densify(sparse, sparse.values.name))
     del graph.sparse_initializer[:]
     for node in graph.node:
-        if node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.attribute) == len(node.output) == 1:
+        if (
+            node.op_type == "Constant"
+            and node.domain in ("", "ai.onnx")
+            and len(node.attribute) == len(node.output) == 1
+        ):
             attribute = node.attribute[0]
             value = helper.get_attribute_value(attribute)
             if attribute.name == "sparse_value":
@@ -140,7 +144,9 @@ def _inline_bytes(weight: TensorProto, model: Path, length: int) -> bytes:
 
 
 def _damaged(weight: TensorProto, model: Path) -> InputError:
-    return InputError(f"{model.name} is damaged: the weight {weight.name} does not fit its type and shape. Export it again.")
+    return InputError(
+        f"{model.name} is damaged: the weight {weight.name} does not fit its type and shape. Export it again."
+    )
 
 
 def _locate(weight: TensorProto, model: Path) -> tuple[Path, int]:

@@ -26,6 +26,7 @@ def make_graph(model: onnx.ModelProto, path: Path) -> Graph:
     nodes = _sorted(_nodes(model.graph), {*weights, *(value.name for value in inputs)}, outputs, path)
     shell = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
     graph = Graph(nodes, inputs, outputs, weights, shell, path=path)
+    graph.declared = {value.name: value.type for value in [*model.graph.value_info, *model.graph.output]}
     graph.types = _infer_types(graph, model.graph)
     for name, declared in graph.types.items():
         if dtype := graph.dtype(name):
@@ -37,7 +38,7 @@ def make_graph(model: onnx.ModelProto, path: Path) -> Graph:
 def _nodes(graph: onnx.GraphProto) -> list[Node]:
     """A node with no name, or one that it shares, is named by its position in the file."""
     uses = Counter(proto.name for proto in graph.node)
-    nodes = []
+    nodes: list[Node] = []
     for position, proto in enumerate(graph.node):
         if proto.op_type:
             name = proto.name if proto.name and uses[proto.name] == 1 else f"{proto.name or proto.op_type}#{position}"

@@ -1,7 +1,7 @@
 """Weighs what a runtime gave for a piece against what was expected of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,8 +28,11 @@ class Scales:
     gpu: bool = False
     across_graphs: bool = False
     """What is expected comes from another graph or framework."""
+    noise_limit: float = HALF_NOISE_LIMIT
 
-    def weigh(self, piece: Piece, expected: Mapping[str, Tensor], actual: Values, also: tuple[str, ...] = ()) -> Difference:
+    def weigh(
+        self, piece: Piece, expected: Mapping[str, Tensor], actual: Values, also: tuple[str, ...] = ()
+    ) -> Difference:
         """The worst of the piece's outputs. `also` are further ops that had a part in the expected values."""
         differences, wrong = [], {}
         for name in piece.outputs:
@@ -38,11 +41,11 @@ class Scales:
             if not differences[-1].agrees:
                 wrong[name] = Mismatch(expected[name], actual[name], tolerance)
         worst = max(differences, key=lambda difference: (difference.kind in ("shape", "dtype"), difference.score))
-        if not wrong or worst.kind in ("shape", "dtype"):
+        if not wrong or not piece.nodes or worst.kind in ("shape", "dtype"):
             return worst
         if self.why_open(piece) or self._is_tie(piece, expected, actual):
             return Difference(0)
-        if self.noise.rounded and any(map(_is_swamped, wrong.values())):
+        if self.noise.rounded and any(_is_swamped(mismatch, self.noise_limit) for mismatch in wrong.values()):
             return worst
         return worst.excused() if self.noise.explains(piece, self.feeds, wrong) else worst
 
@@ -76,7 +79,9 @@ class Scales:
     def why_open(self, piece: Piece) -> str:
         for node in piece.nodes:
             readable = all(map(self._can_read, node.inputs))
-            if reason := (readable or self.graph.may_be_random(node)) and latitude.why_open(self.graph, node, self.read):
+            if reason := (readable or self.graph.may_be_random(node)) and latitude.why_open(
+                self.graph, node, self.read
+            ):
                 return reason
         return ""
 
@@ -90,7 +95,11 @@ class Scales:
 
     def _is_tie(self, piece: Piece, expected: Mapping[str, Tensor], actual: Values) -> bool:
         node = piece.nodes[-1]
-        if node.op not in ("TopK", "MaxPool") or not self._can_read(node.operand(0)) or not set(piece.outputs) <= set(node.outputs):
+        if (
+            node.op not in ("TopK", "MaxPool")
+            or not self._can_read(node.operand(0))
+            or not set(piece.outputs) <= set(node.outputs)
+        ):
             return False
         want, got = ({name: side[name].array() for name in piece.outputs} for side in (expected, actual))
         return latitude.is_another_tie_break(node, self.read, want, got, free=self.across_graphs)
@@ -99,7 +108,9 @@ class Scales:
 def has_overflowed(tensor: Tensor) -> bool:
     """NaN or +inf. Minus infinity is how masks are written."""
     with np.errstate(invalid="ignore"):
-        return floats.is_float(tensor.dtype) and any(not (chunk < np.inf).all() for chunk in chunks(tensor.array().reshape(-1)))
+        return floats.is_float(tensor.dtype) and any(
+            not (chunk < np.inf).all() for chunk in chunks(tensor.array().reshape(-1))
+        )
 
 
 def is_all_nan(tensor: Tensor) -> bool:
@@ -108,7 +119,7 @@ def is_all_nan(tensor: Tensor) -> bool:
     return all(np.isnan(chunk).all() for chunk in chunks(tensor.array().reshape(-1)))
 
 
-def _inexact(kinds: list[str] | tuple[str, ...]) -> float:
+def _inexact(kinds: Collection[str]) -> float:
     return sum(0 if op in ops.EXACT else 1 if op in ops.ROUNDED_ONCE else 1.5 for op in kinds)
 
 
@@ -116,8 +127,8 @@ def _interchangeable(a: DType, b: DType) -> bool:
     return floats.is_float(a) == floats.is_float(b)
 
 
-def _is_swamped(mismatch: Mismatch) -> bool:
+def _is_swamped(mismatch: Mismatch, limit: float) -> bool:
     if not floats.is_float(mismatch.expected.dtype):
         return False
     noise = relative_noise(mismatch.expected, mismatch.actual)
-    return noise > HALF_NOISE_LIMIT or math.isnan(noise)
+    return noise > limit or math.isnan(noise)

@@ -10,6 +10,8 @@ from opblame.verifier.graph import Graph, Piece, in_order
 T = TypeVar("T")
 Symptom = TypeVar("Symptom")
 
+OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be enough (--search-seconds)"
+
 
 @dataclass
 class Budget:

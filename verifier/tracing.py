@@ -5,10 +5,14 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from opblame.converters.runtimes import Failure, Run
 from opblame.converters.tensors import Values
-from opblame.verifier.graph import Graph, Node, Piece, in_order, weight_size
+from opblame.verifier import floats
+from opblame.verifier.graph import Axis, Graph, Node, Piece, in_order, weight_size
 from opblame.verifier.runner import SLICE_BYTES, SLICE_NODES, Runner
+from opblame.verifier.weights import weight_array
 
 FIRST_SLICE_NODES = 32
 
@@ -22,10 +26,13 @@ class Trace:
     refusals: dict[Node, dict[str, Failure]] = field(default_factory=dict)
     """For each node that no runtime could compute, why each could not."""
 
-    def why_stuck(self) -> str:
-        node, failures = next(iter(self.refusals.items()))
-        reason = next((failure.message for failure in failures.values()), "it gives no tensor")
-        return f"no reference could compute {node.op} at {node.name}: {reason}"
+    def rejects_inputs(self, node: Node) -> bool:
+        """Whether a runtime knows the op, and it is the values that it would not take."""
+        return any(failure.phase == "run" for failure in self.refusals[node].values())
+
+    def why_stuck(self, node: Node) -> str:
+        reason = next(iter(self.refusals[node].values())).message
+        return f"no reference could compute {node.op}: {reason[:300]}"
 
 
 def trace(runners: Sequence[Runner], feeds: Values, prefer: Mapping[Node, str], patient: bool = True) -> Trace:
@@ -34,10 +41,13 @@ def trace(runners: Sequence[Runner], feeds: Values, prefer: Mapping[Node, str], 
     Unless `patient`, the trace ends at the first node that rejects its inputs.
     """
     started = time.monotonic()
-    tracer = _Tracer(runners, Trace(runners[0].graph, dict(feeds)), prefer, patient)
+    graph, space = runners[0].graph, runners[0].space
+    constants = {
+        name: weight_array(graph.weights[name], space.folder) for name in graph.outputs if name in graph.weights
+    }
+    tracer = _Tracer(runners, Trace(graph, feeds | (space.store(constants) if constants else {})), prefer, patient)
     for nodes in tracer.slices():
         tracer.compute(nodes)
-    space = runners[0].space
     space.reference_seconds = max(space.reference_seconds, time.monotonic() - started)
     return tracer.trace
 
@@ -99,6 +109,28 @@ class _Tracer:
             if not self.patient and failure.phase != "build":
                 break
         self.trace.refusals[node] = failures
+        if self.patient and not self.trace.rejects_inputs(node):
+            self._make_up(node, piece)
+
+    def _make_up(self, node: Node, piece: Piece) -> None:
+        """Stand-ins for the results of an op that no reference knows, so that the ops behind it can be checked."""
+        graph, values = self.trace.graph, self.trace.values
+        like = next((values[name] for name in node.inputs if name in values), None)
+        sizes = {
+            dim.symbol: size
+            for given in graph.inputs
+            for dim, size in zip(given.dims or (), values[given.name].shape, strict=False)
+            if isinstance(dim, Axis)
+        }
+        random = np.random.default_rng(node.index)
+        for name in piece.outputs:
+            dims = graph.declared[name].tensor_type.shape.dim if name in graph.declared else []
+            declared = [dim.dim_value or sizes.get(dim.dim_param) for dim in dims]
+            shape = tuple(size or 0 for size in declared) if declared and all(declared) else like and like.shape
+            dtype = graph.dtype(name) or (like and like.dtype)
+            if shape is not None and dtype is not None and dtype.kind not in "OU":
+                array = random.uniform(0.1, 1, shape) if floats.is_float(dtype) else np.zeros(shape)
+                values |= self.runners[0].space.store({name: np.asarray(array).astype(dtype)})
 
     def _attempt(self, runner: Runner, nodes: list[Node], piece: Piece) -> Failure | None:
         outcome = runner.run_piece(piece, self.trace.values)

@@ -42,6 +42,10 @@ class Workspace(ExitStack):
                 self._children.callback(self.runtimes[name].child.close)
             return self.runtimes[name]
 
+    def versions(self) -> dict[str, str]:
+        """Of the runtimes that have been used."""
+        return {name: version for runtime in self.runtimes.values() for name, version in runtime.child.versions.items()}
+
     def torch_child(self, name: str, confined: bool) -> Child:
         confine = self.confine if confined else None
         child = Child("opblame.converters.pytorch.host", self.folder / name, self.verbose, confine)

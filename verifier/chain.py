@@ -1,0 +1,132 @@
+"""The graphs on the way from the user's model to what the targets are given."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opblame.converters.tensors import Values
+from opblame.verifier.book import Page
+from opblame.verifier.errors import InputError
+from opblame.verifier.faults import Fault
+from opblame.verifier.formats import model_format
+from opblame.verifier.graph import Graph, Input, in_order
+from opblame.verifier.link import Link, has_halves, link_converted, narrowed_inputs
+from opblame.verifier.lowering import lower
+from opblame.verifier.onnx_graph import load_graph
+from opblame.verifier.options import Precision
+from opblame.verifier.program import Program
+from opblame.verifier.regions import retype
+from opblame.verifier.workspace import Workspace
+
+
+@dataclass
+class Chain:
+    space: Workspace
+    model: Graph
+    program: Program | None = None
+    links: list[Link] = field(default_factory=list)
+    bridge: Link | None = None
+    """Our own export of a program that the user has converted. It only helps to match their tensors."""
+    faults: list[Fault] = field(default_factory=list)
+    """What went wrong in making the graphs."""
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+    @property
+    def deployed(self) -> Graph | None:
+        """What the targets get. TF32 is a setting of theirs, so its graph only serves to judge the precision."""
+        graphs = [self.model, *(link.derived for link in self.links if not link.tf32)]
+        return graphs[-1] if graphs[-1].is_onnx else None
+
+    @property
+    def inputs(self) -> list[Input]:
+        return narrowed_inputs(self.links[0]) if self.links and self.links[0].stage == "convert" else self.model.inputs
+
+    @property
+    def has_holes(self) -> bool:
+        """The export lacks some nodes, and takes their results as inputs."""
+        return any(not set(link.inputs.values()).isdisjoint(link.source.producer) for link in self.links)
+
+    def feeds(self, values: Values) -> dict[Graph, Values]:
+        """The inputs of each graph, from the model's tensors."""
+        feeds = {self.model: {value.name: values[value.name] for value in self.model.inputs}}
+        for link in self.links:
+            feeds[link.derived] = feeds_across(
+                self.space, link, values if link.source is self.model else feeds[link.source]
+            )
+        return feeds
+
+    def open(self, page: Page) -> None:
+        page.faults += self.faults
+        page.book.notes += self.notes
+        page.book.not_checked += self.not_checked
+
+
+def feeds_across(space: Workspace, link: Link, values: Values) -> Values:
+    return {value.name: retype(space, values[link.inputs[value.name]], value.dtype) for value in link.derived.inputs}
+
+
+def build_chain(space: Workspace, model: Path, converted: Path | None, precision: Precision) -> Chain:
+    if converted and model_format(converted) != "onnx":
+        raise InputError(
+            f"{converted.name} is not an ONNX file. Give the .pt2 as the model, and its export as converted."
+        )
+    is_onnx = model_format(model) == "onnx"
+    theirs = space.start(lambda: load_graph(converted, space.folder)) if converted else None
+    program = None if is_onnx else Program(space, model)
+    chain = Chain(space, program.graph if program else load_graph(model, space.folder), program)
+    if theirs and converted:
+        _add_converted(chain, theirs.result(), converted.name)
+        chain.bridge = link_export(space, program)[0] if program else None
+    elif program:
+        link, chain.faults = link_export(space, program)
+        chain.links += [link] if link else []
+    if precision != "fp32" and chain.deployed:
+        _add_lowered(chain, chain.deployed, precision)
+    return chain
+
+
+def link_export(space: Workspace, program: Program, optimize: bool = True) -> tuple[Link | None, list[Fault]]:
+    export = program.export(optimize)
+    nodes = {node.name: node for node in program.graph.nodes}
+    faults = [
+        Fault("error", "export", "unsupported", (nodes[name],) if name in nodes else (), reason)
+        for name, reason in export.unsupported.items()
+    ]
+    try:
+        if not export.path:
+            raise InputError(export.failure)
+        graph = load_graph(export.path, space.folder)
+    except InputError as error:
+        return None, faults or [Fault("error", "export", "crash", (), f"The export fails: {error}")]
+    origins = {
+        node: in_order(nodes[name] for name in export.origins.get(node.name, ()) if name in nodes)
+        for node in graph.nodes
+    }
+    origins = {node: sources for node, sources in origins.items() if sources}
+    outputs = {name: tensor for tensor, name in export.outputs}
+    return Link("export", program.graph, graph, export.inputs, outputs, export.tensors, origins), faults
+
+
+def _add_converted(chain: Chain, graph: Graph, name: str) -> None:
+    link = link_converted(chain.model, graph, name)
+    chain.links.append(link)
+    for output in chain.model.outputs:
+        if output not in link.outputs.values():
+            maker = chain.model.producer.get(output)
+            chain.faults.append(
+                Fault("error", "convert", "shape", (maker,) if maker else (), f"{name} lacks the output {output}")
+            )
+
+
+def _add_lowered(chain: Chain, graph: Graph, precision: Precision) -> None:
+    if precision != "tf32" and has_halves(graph):
+        chain.notes.append("The graph already computes in half precision, so it was not converted again.")
+        return
+    link, unable = lower(chain.space, graph, precision)
+    if precision != "tf32" and not has_halves(link.derived):
+        chain.notes.append(f"The graph has no float32 op that could be computed in {precision}.")
+        chain.not_checked += [f"{precision}: no op of the model has such a form at its opset"] if unable else []
+        return
+    if unable:
+        chain.notes.append(f"These ops stay in float32, since they have no {precision} form here: {', '.join(unable)}.")
+    chain.links.append(link)

@@ -1,0 +1,135 @@
+"""One run, from files to a report."""
+
+import os
+import platform
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opblame import __version__
+from opblame.converters.process import Confine
+from opblame.converters.tensors import type_name
+from opblame.verifier import screening, targets
+from opblame.verifier.chain import Chain, build_chain
+from opblame.verifier.formats import model_format
+from opblame.verifier.inputs import Draw, generate, probes, read_inputs
+from opblame.verifier.options import Options
+from opblame.verifier.report import Finding, ModelInfo, Report, Sample, Verdict
+from opblame.verifier.reproducers import write_reproducer
+from opblame.verifier.verification import Progress, Verification
+from opblame.verifier.workspace import Workspace
+
+Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
+
+
+def verify_files(
+    model: Path,
+    options: Options,
+    *,
+    inputs: Inputs = (),
+    converted: Path | None = None,
+    repro: Path | None = None,
+    engine: Path | None = None,
+    progress: Progress | None = None,
+    verbose: bool = False,
+    confine: Confine | None = None,
+) -> Report:
+    """Raises InputError. `confine` wraps the command of a child that loads a format able to run code."""
+    started = time.monotonic()
+    progress = progress or (lambda _: None)
+    kind = model_format(model)
+    with Workspace(targets.runtime_settings(options), verbose, confine) as space:
+        chosen = targets.choose(space, options, is_program=kind == "pt2")
+        for name in ("onnxruntime-plain", "onnx-reference", *chosen):
+            if name != "torch-cuda":
+                space.start(space.runtime(name).child.describe)
+        progress(f"{'Loading and exporting' if kind == 'pt2' else 'Loading'} {model.name}")
+        chain = build_chain(space, model, converted, options.precision)
+        notes: list[str] = []
+        draws = _draws(chain, inputs, options, notes)
+        verification = Verification(chain, chosen, options, progress)
+        verification.engine = saved = engine and space.folder / "model.engine"
+        samples = []
+        for draw in draws:
+            tensors = {name: f"{type_name(a.dtype)}[{','.join(map(str, a.shape))}]" for name, a in draw.arrays.items()}
+            samples.append(
+                Sample(name=draw.name, origin=draw.origin, tensors=tensors, rejected=verification.check(draw))
+            )
+
+        ledger = verification.ledger
+        for target in verification.targets:
+            target.book.builds = target.runner.runtime.builds
+        results = [ledger.result(book) for book in ledger.books.values()]
+        if engine and saved:
+            if saved.exists() and any((result.name, result.verdict) == ("tensorrt", "pass") for result in results):
+                engine.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(saved, engine)
+                notes.append(f"The saved engine was built for the shapes of {samples[0].name}.")
+            else:
+                notes.append("No engine was saved: that takes a pass on the target tensorrt.")
+        verdicts: list[Verdict] = ["fail", "incomplete", "pass"]
+        return Report(
+            verdict=min((result.verdict for result in results), key=verdicts.index),
+            findings=_findings(verification, repro, progress),
+            model=ModelInfo(
+                name=model.name,
+                format=kind,
+                nodes=len(chain.model.nodes),
+                converted=converted.name if converted else "",
+            ),
+            precision=options.precision,
+            targets=results,
+            ops=[row for book in ledger.books.values() for row in ledger.rows(book)],
+            outputs=[output for book in ledger.books.values() for output in book.outputs.values()],
+            samples=samples,
+            seed=options.seed,
+            notes=notes,
+            environment=_environment(chain),
+            seconds=round(time.monotonic() - started, 2),
+        )
+
+
+def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Draw]:
+    """The user's files are read at once, so that a bad one is refused before any work. Probes are made as needed."""
+    space, takes = chain.space, chain.inputs
+    hints = (
+        chain.model
+        if chain.model.is_onnx
+        else next((link.derived for link in chain.links if link.stage == "export"), None)
+    )
+    draws = read_inputs(inputs, takes, notes) if inputs else []
+    probing = not draws or options.edges
+    space.reuse_builds = probing or len(draws) > 1
+    if not draws or options.shapes:
+        example = chain.program.example if chain.program else None
+        draws += generate(
+            takes, hints, space.folder, options, lambda arrays: screening.rejection(chain, space.store(arrays)), example
+        )
+
+    def with_probes() -> Iterator[Draw]:
+        yield from draws
+        if probing:
+            yield from probes(draws[0], takes, hints, space.folder, options)
+
+    return with_probes()
+
+
+def _findings(verification: Verification, repro: Path | None, progress: Progress) -> list[Finding]:
+    ledger = verification.ledger
+    faults = [(book, fault) for book in ledger.books.values() for fault in book.faults]
+    faults.sort(key=lambda each: each[1].severity != "error")
+    findings = [ledger.finding(book, fault) for book, fault in faults]
+    for number, (finding, (_, fault)) in enumerate(zip(findings, faults, strict=True), 1):
+        if repro:
+            progress("Writing the reproducers")
+            finding.reproducer = write_reproducer(verification.chain, fault, finding, repro, number)
+    return findings
+
+
+def _environment(chain: Chain) -> dict[str, str]:
+    versions = {"opblame": __version__, "python": platform.python_version()}
+    versions |= chain.space.versions()
+    machine = {"machine": f"{platform.system()} {platform.machine()}", "cpus": str(os.cpu_count())}
+    return versions | (chain.program.versions if chain.program else {}) | machine

@@ -1,0 +1,222 @@
+"""Cuts a derived graph at its anchors, and runs each region on the source's own tensors."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opblame.converters.runtimes import Failure, Outcome, Run
+from opblame.converters.tensors import Tensor, Values
+from opblame.verifier import floats, ops
+from opblame.verifier.compare import Difference, Tolerance, compare, relative_noise
+from opblame.verifier.graph import DType, Node, Piece
+from opblame.verifier.link import Link
+from opblame.verifier.matching import Matcher, Skeleton
+from opblame.verifier.noise import Noise
+from opblame.verifier.panel import Panel
+from opblame.verifier.scales import Scales, has_overflowed
+from opblame.verifier.search import Joiner
+from opblame.verifier.workspace import Workspace
+
+CLOSENESS = 1e-4
+HALF_CLOSENESS = 1e-2
+ROUNDS = 20
+GROSS = 0.01
+
+
+class Regions:
+    def __init__(
+        self, link: Link, skeletons: tuple[Skeleton, Skeleton], source: Values, panel: Panel, hints: Mapping[str, str]
+    ) -> None:
+        self.link = link
+        self.source = source
+        self.panel = panel
+        self.hints = hints
+        self.space = panel.runners[0].space
+        fixed = {name: twin for name, twin in (link.inputs | link.outputs).items() if twin in source}
+        coarse = link.rounded or link.quantised
+        self.matcher = Matcher(*skeletons, source, HALF_CLOSENESS if coarse else CLOSENESS, fixed | dict(link.inputs))
+        self.anchors = self.matcher.anchors
+        self.fed: Values = {}
+        """The source's tensors, under the derived graph's names and in its types."""
+        self.expected: Values = {}
+        self._seen = dict(panel.values)
+        self.feeds: Mapping[str, Tensor] = ChainMap(self.fed, self._seen)
+        noise = Noise(panel.runners, self._seen, link.rounded, link.tf32)
+        self.scales = Scales(link.derived, self.feeds, noise, panel.probe, across_graphs=True)
+        self.outcomes: dict[Piece, Outcome] = {}
+        self.by: dict[Piece, str] = {}
+        self._differences: dict[Piece, Difference] = {}
+        self.pieces: list[Piece] = []
+        self._settle()
+
+    def difference(self, piece: Piece) -> Difference:
+        outcome = self.outcomes[piece]
+        if isinstance(outcome, Failure):
+            return Difference(float("inf"), "crash", message=outcome.message)
+        if piece not in self._differences:
+            self._differences[piece] = self.weigh(piece, outcome.outputs)
+        return self._differences[piece]
+
+    def weigh(self, piece: Piece, actual: Values) -> Difference:
+        if self.is_quantised(piece):
+            loose = Tolerance(absolute=float("inf"), same_dtype=False, masks_equal=True, finite_only=self.panel.probe)
+            return max((compare(n, self.expected[n], actual[n], loose) for n in piece.outputs), key=lambda d: d.score)
+        return self.scales.weigh(piece, self.expected, actual, self.source_ops(piece))
+
+    def is_quantised(self, piece: Piece) -> bool:
+        return self.link.quantised and any(node.op in ops.QUANTISING for node in piece.nodes)
+
+    def source_nodes(self, piece: Piece) -> tuple[Node, ...]:
+        """What the piece stands for."""
+        return self.link.source.closure((self.anchors[name] for name in piece.outputs), self._anchored).nodes
+
+    def source_ops(self, piece: Piece) -> tuple[str, ...]:
+        nodes = self.source_nodes(piece)
+        if self.link.source.is_onnx:
+            return tuple(proto.op_type for node in nodes for proto in self.link.source.inner_protos(node))
+        # One aten op rounds as often as the ONNX ops that it became, unless it became none that round.
+        return tuple(node.op for node in nodes) if len(nodes) > 1 or not piece.nodes else ()
+
+    def is_spoilt(self, piece: Piece) -> bool:
+        """Whether an input did not survive the change of type, or holds a NaN that a probe has caused."""
+        names = [name for name in piece.inputs if name in self.link.derived.producer and name in self.fed]
+        changed = [name for name in names if self.fed[name] is not self.expected[name]]
+        return any(
+            has_overflowed(self.fed[name]) and (self.panel.probe or not has_overflowed(self.expected[name]))
+            for name in (names if self.panel.probe else changed)
+        )
+
+    def run(self, pieces: Sequence[Piece]) -> None:
+        """Each piece goes to the first reference that can run it. Its inner tensors come back too."""
+        pending = []
+        for piece in pieces:
+            if piece not in self.outcomes:
+                names = [name for node in piece.nodes for name in node.outputs] or list(piece.outputs)
+                if self._is_traced(piece):
+                    self.outcomes[piece] = Run(
+                        {name: self.panel.values[name] for name in names if name in self.panel.values}
+                    )
+                    self.by[piece] = self.panel.trace.by[piece.nodes[-1]] if piece.nodes else ""
+                else:
+                    pending.append(piece)
+        for runner in self.panel.runners:
+            exposed = {self._exposed(piece): piece for piece in pending}
+            pending = []
+            for ran, outcome in runner.run_pieces(list(exposed), self.feeds):
+                piece = exposed[ran]
+                if isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs):
+                    self.outcomes[piece], self.by[piece] = outcome, runner.runtime.spec.name
+                    self._seen |= outcome.outputs
+                else:
+                    failure = (
+                        outcome
+                        if isinstance(outcome, Failure)
+                        else Failure("build", outcome.why_missing(piece.outputs[0]))
+                    )
+                    self.outcomes.setdefault(piece, failure)
+                    pending.append(piece)
+
+    def _exposed(self, piece: Piece) -> Piece:
+        graph = self.link.derived
+        inner = [
+            name
+            for node in piece.nodes
+            for name in node.outputs
+            if graph.is_tensor(name) and name not in graph.constant
+        ]
+        return replace(piece, outputs=tuple(dict.fromkeys([*piece.outputs, *inner])))
+
+    def _is_traced(self, piece: Piece) -> bool:
+        """Whether the derived graph's own trace already ran the piece on these very inputs."""
+        values = self.panel.values
+        if not all(node in self.panel.trace.by for node in piece.nodes):
+            return False
+        fed = [name for name in piece.inputs if name in self.fed]
+        return all(
+            name in values and compare(name, self.fed[name], values[name], Tolerance()).score == 0 for name in fed
+        )
+
+    def _settle(self) -> None:
+        graph = self.link.derived
+        live = [name for node in graph.nodes if node in graph.live for name in node.outputs]
+        self.matcher.match(self.panel.values, self.hints, live)
+        for _ in range(ROUNDS):
+            self._cut()
+            if not (self._refine() or self._dissolve()):
+                return
+        self._cut()
+
+    def _cut(self) -> None:
+        graph = self.link.derived
+        self._anchored = set(self.anchors.values())
+        for name in self.fed.keys() - self.anchors.keys():
+            del self.fed[name], self.expected[name]
+        for name in self.anchors.keys() - self.fed.keys():
+            self.expected[name] = self.source[self.anchors[name]]
+            own = self._seen[name].dtype if name in self._seen else graph.dtype(name)
+            self.fed[name] = retype(self.space, self.expected[name], own)
+        self.pieces = [piece for piece in graph.units(self.anchors) if piece.nodes[-1] in graph.live]
+        self.pieces += [
+            Piece((), (name,)) for name in self.link.outputs if name in self.anchors and name not in graph.producer
+        ]
+        self.run(self.pieces)
+
+    def _refine(self) -> bool:
+        """On the source's inputs, the inner tensors of a region behind a fault match again."""
+        inner: Values = {}
+        for piece in self.pieces:
+            if len(piece.nodes) > 1 and isinstance(outcome := self.outcomes[piece], Run):
+                inner |= {
+                    name: tensor
+                    for name, tensor in outcome.outputs.items()
+                    if tensor is not self.panel.values.get(name)
+                }
+        return bool(inner) and self.matcher.match(ChainMap(inner, self._seen), {}, inner)
+
+    def _dissolve(self) -> bool:
+        """Drop the anchors that were wrongly guessed. Such a one fails the regions on both its sides."""
+        joiner = Joiner(self.link.derived, self.pieces)
+        fixed = self.link.inputs.keys() | self.link.outputs.keys()
+        wrong = []
+        for piece in self.pieces:
+            readers = joiner.after(piece)
+            if (
+                readers
+                and fixed.isdisjoint(piece.outputs)
+                and not self.difference(piece).agrees
+                and not self.is_spoilt(piece)
+            ):
+                if any(map(self.is_spoilt, readers)):
+                    continue
+                guessed = self.matcher.proven.isdisjoint(piece.outputs)
+                if (
+                    guessed and not any(self.difference(reader).agrees for reader in readers)
+                ) or self._makes_no_difference(piece, readers, guessed):
+                    wrong.append(piece)
+        for name in (name for piece in wrong for name in piece.outputs):
+            self.matcher.drop(name)
+        return bool(wrong)
+
+    def _makes_no_difference(self, piece: Piece, readers: list[Piece], guessed: bool) -> bool:
+        """A rewrite may change a tensor in a way that its readers undo, as a shift before a Softmax."""
+        outcome, twins = self.outcomes[piece], self.source_nodes(piece)
+        if isinstance(outcome, Failure) or [node.op for node in piece.nodes] == [node.op for node in twins]:
+            return False
+        if all(self.difference(reader).agrees for reader in readers):
+            comparable = self.difference(piece).kind in ("values", "nan")
+            if not guessed or (
+                comparable and max(relative_noise(self.expected[n], outcome.outputs[n]) for n in piece.outputs) < GROSS
+            ):
+                return False
+        known = self.anchors.keys() - set(piece.outputs)
+        merged = [self.link.derived.closure(reader.outputs, known) for reader in readers]
+        self.run(merged)
+        return all(self.difference(each).agrees for each in merged)
+
+
+def retype(space: Workspace, tensor: Tensor, dtype: DType | None) -> Tensor:
+    if dtype is None or dtype == tensor.dtype or tensor.dtype.kind == "U":
+        return tensor
+    return space.store({"": floats.narrow(np.asarray(tensor.array()), dtype)})[""]

@@ -1,0 +1,82 @@
+"""The text of a reproducer's script, which needs numpy and the runtime but not opblame."""
+
+HEAD = '''"""Runs model.onnx on inputs.npz and compares the results with expected.npz. README.txt describes the fault.
+
+Exits with 0 if all is right, and otherwise with 1 or the runtime's own crash.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+MODEL = str(HERE / "model.onnx")
+# One row for each output: its name, and the relative and absolute error allowed.
+OUTPUTS = {outputs}
+INPUTS = {inputs}
+
+
+def run(inputs):
+'''
+
+_ORT = """    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_{level}
+    session = onnxruntime.InferenceSession(MODEL, options, providers=["{provider}ExecutionProvider"])
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
+"""
+
+_EVALUATOR = """    from evaluator.tensorrt import {module}
+
+    return {module}.build(Path(MODEL), inputs, {{}})(inputs).outputs
+"""
+
+RUN = {
+    "onnxruntime": _ORT.format(level="ENABLE_ALL", provider="CPU"),
+    "onnxruntime-plain": _ORT.format(level="DISABLE_ALL", provider="CPU"),
+    "onnxruntime-cuda": _ORT.format(level="ENABLE_ALL", provider="CUDA"),
+    "onnx-reference": """    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(MODEL)
+    return dict(zip(evaluator.output_names, evaluator.run(None, inputs)))
+""",
+    "openvino": """    import openvino
+
+    compiled = openvino.Core().compile_model(MODEL, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    results = compiled([inputs[name] for name in INPUTS][: len(compiled.inputs)])
+    return {name: results[port] for port in compiled.outputs for name in port.get_names()}
+""",
+    "tensorrt-network": _EVALUATOR.format(module="network"),
+    "tensorrt": _EVALUATOR.format(module="engine"),
+}
+
+TAIL = """
+
+def main():
+    given, expected = np.load(HERE / "inputs.npz"), np.load(HERE / "expected.npz")
+    results = run({name: given[f"arr_{at}"] for at, name in enumerate(INPUTS)})
+    status = 0
+    for at, (name, rtol, atol) in enumerate(OUTPUTS):
+        want, got = expected[f"arr_{at}"], np.asarray(results[name])
+        if want.shape != got.shape or (want.dtype != got.dtype and want.dtype.kind != "U"):
+            print(f"{name}: expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}")
+            status = 1
+            if want.shape != got.shape:
+                continue
+        right = np.isclose(got, want, rtol, atol, equal_nan=True) if want.dtype.kind in "fc" else got == want
+        print(f"{name}: {right.size - np.count_nonzero(right)} of {right.size} values are wrong")
+        for index in np.argwhere(~right)[:5]:
+            print(f"  at {index.tolist()}: expected {want[tuple(index)]}, got {got[tuple(index)]}")
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
+"""

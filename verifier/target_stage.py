@@ -1,0 +1,220 @@
+"""Checks a graph on one target: untouched, then op by op, then in groups where that does not explain it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from opblame.converters.runtimes import Failure, Outcome, Run
+from opblame.converters.tensors import Values
+from opblame.verifier import floats, ops, remedies
+from opblame.verifier.book import Book, Page
+from opblame.verifier.compare import Difference, relative_noise
+from opblame.verifier.faults import Evidence, Fault, describe_failure, kind_of
+from opblame.verifier.graph import Node, Piece
+from opblame.verifier.op_check import FELL_BACK, OpCheck, is_parser_fault
+from opblame.verifier.options import Options
+from opblame.verifier.outputs import judge_outputs, sets_tolerance
+from opblame.verifier.panel import Panel
+from opblame.verifier.report import Stage
+from opblame.verifier.runner import Runner
+from opblame.verifier.search import OUT_OF_TIME, Budget, Group, Joiner, Search
+
+SMALL_QUANTISATION_NOISE = 0.25
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    run: Run
+    difference: Difference
+
+
+Symptom = Failure | Mismatch
+
+
+@dataclass
+class TargetStage:
+    runner: Runner
+    book: Book
+    options: Options
+    budget: Budget = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.budget = Budget(self.options.search_seconds)
+
+    def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
+        return (self._without_builder() if probe else self.runner).run_untouched(feeds)
+
+    def check(self, panel: Panel, page: Page, whole: Outcome, after_fault: bool) -> None:
+        if isinstance(whole, Run) and whole.unavailable:
+            page.not_checked(whole.unavailable)
+            return
+        spec = self.runner.runtime.spec
+        scales = replace(panel.scales, gpu=spec.gpu, noise=replace(panel.scales.noise, tf32=spec.gpu and panel.tf32))
+        runs = isinstance(whole, Run)
+        check = OpCheck(
+            self._without_builder() if runs else self.runner, panel, scales, page, runs, page.probe or after_fault
+        )
+        check.run()
+        self._pass_on_warnings(check, whole)
+        if isinstance(whole, Run):
+            self._explain_outputs(check, whole)
+        else:
+            self._explain_failure(check, whole)
+        if spec.name == "onnxruntime":
+            for fault in page.faults:
+                if fault.evidence and not set(fault.nodes) & self.book.blamed(errors_only=not page.probe):
+                    fault.remedy = remedies.for_onnxruntime(fault.evidence, scales) if fault.stage == "optimize" else ""
+
+    def _without_builder(self) -> Runner:
+        return self.runner.using(compile=False) if self.runner.runtime.spec.name == "tensorrt-network" else self.runner
+
+    def _explain_outputs(self, check: OpCheck, whole: Run) -> None:
+        graph, values, page = check.panel.graph, check.panel.values, check.page
+        made_up = {
+            name
+            for node in graph.descendants(check.panel.trace.refusals) | {*check.panel.trace.refusals}
+            for name in node.outputs
+        }
+        names = [name for name in graph.outputs if name in values and name in whole.outputs and name not in made_up]
+        piece = graph.closure(names, ())
+        comparable = len(names) == len(graph.outputs) and not check.scales.why_open(piece)
+        for name in graph.outputs:
+            if name not in whole.outputs and not self.book.missed:
+                page.not_checked(f"the output {name}: {whole.why_missing(name)}")
+        difference = judge_outputs(page, self.options, check.scales, piece, values, whole.outputs)
+        if difference.agrees and comparable:
+            page.tolerated = sets_tolerance(self.options)
+            return
+        if self._search(check) or difference.agrees:
+            return
+        tight = sets_tolerance(self.options) and not page.has_error
+        if tight or (len(check.settled) == len(check.panel.units) and not self._known(check)):
+            why = (
+                "beyond the tolerance that you set"
+                if tight
+                else "wrong, though no part of the model is wrong when cut out"
+            )
+            fault = Fault(
+                "error", "execute", difference.kind, (), f"An output is {why}: {difference.message}", difference.worst
+            )
+            page.faults.append(replace(fault, evidence=replace(check.evidence(piece), untouched=True)))
+
+    def _explain_failure(self, check: OpCheck, failure: Failure) -> None:
+        graph, page, trace = check.panel.graph, check.page, check.panel.trace
+        if failure.phase == "run" and any(map(trace.rejects_inputs, trace.refusals)):
+            return
+        # What the runtime names though it took it alone is refused for its dynamic shapes, or no output needs it.
+        victims = check.refused | graph.descendants(check.refused)
+        for node in graph.nodes:
+            if node.key in failure.nodes and node not in victims:
+                check.refused.add(node)
+                victims |= graph.descendants([node])
+                message = describe_failure(check.title, failure, failure.nodes[node.key])
+                page.faults.append(
+                    Fault("error", "convert", kind_of(failure), (node,), message, evidence=self._whole(check))
+                )
+        check.settled = [unit for unit in check.settled if check.refused.isdisjoint(unit.nodes)]
+        self._search(check)
+        faults = [*page.faults, *self.book.faults]
+        if not any(
+            fault.kind in ("unsupported", "crash") and (page.probe or fault.severity == "error") for fault in faults
+        ):
+            stage: Stage = "convert" if failure.phase == "build" else "execute"
+            message = describe_failure(check.title, failure)
+            page.faults.append(Fault("error", stage, kind_of(failure), (), message, evidence=self._whole(check)))
+
+    def _whole(self, check: OpCheck) -> Evidence:
+        graph = check.panel.graph
+        return replace(check.evidence(Piece(tuple(graph.nodes), tuple(graph.outputs))), untouched=True)
+
+    def _known(self, check: OpCheck) -> set[Node]:
+        """Nodes that another sample has shown to be at fault."""
+        return self.book.blamed(errors_only=False) if check.page.probe else self.book.blamed(errors_only=True)
+
+    def _search(self, check: OpCheck) -> bool:
+        """Look for faults that need several nodes. True if one was found."""
+        known = self._known(check)
+        units = [unit for unit in check.settled if known.isdisjoint(unit.nodes)]
+        found = False
+        for dynamic in (False, True):
+            if dynamic and (found or known or check.page.has_error):
+                break
+            runner = replace(check.runner, dynamic=dynamic)
+            search = Search(
+                Joiner(check.panel.graph, check.panel.units), lambda p, r=runner: _test(check, r, p), self.budget
+            )  # type: ignore[misc]
+            for group in search.groups(units):
+                found = True
+                check.page.faults.append(self._fault(check, runner, group))
+            if search.unfinished:
+                check.page.not_checked("the time for searching ran out, so more faults may remain (--search-seconds)")
+        return found
+
+    def _fault(self, check: OpCheck, runner: Runner, group: Group[Symptom]) -> Fault:
+        nodes, symptom, name = tuple(unit.nodes[-1] for unit in group.units), group.symptom, runner.runtime.spec.name
+        converts = name == "tensorrt-network" or (
+            name == "tensorrt" and is_parser_fault(runner, group.piece, check.scales)
+        )
+        lead = "With dynamic shapes" if runner.dynamic else "Each is right alone, but together"
+        fault = Fault(
+            "error",
+            "convert" if converts else "optimize",
+            "crash",
+            nodes,
+            "",
+            evidence=check.evidence(group.piece, runner=runner),
+        )
+        if isinstance(symptom, Failure):
+            fault.kind = kind_of(symptom) if len(nodes) == 1 else "crash"
+            fault.message = f"{lead}, {describe_failure(check.title, symptom)}"
+        else:
+            fault.kind, fault.worst = symptom.difference.kind, symptom.difference.worst
+            fault.message = f"{lead}: {symptom.difference.message}"
+            fault.layers = [layer for node in nodes for layer in symptom.run.layers.get(node.name, [])]
+            if fault.kind == "values" and _only_skips_rounding(check, group.piece, symptom.run):
+                fault.severity, fault.topic = "warning", "rounding"
+                fault.message += f". {check.title} rounds elsewhere than the model says, which runtimes do on purpose"
+        if not group.smallest:
+            fault.message += OUT_OF_TIME
+        return fault
+
+    def _pass_on_warnings(self, check: OpCheck, whole: Outcome) -> None:
+        graph = check.panel.graph
+        nodes = {node.key if isinstance(whole, Run) else node.name: node for node in graph.nodes}
+        for key, text in () if check.page.probe else whole.warnings if isinstance(whole, Run) else check.warnings:
+            if not text.startswith(FELL_BACK):
+                named: Sequence[Node] = [nodes[key]] if key in nodes else []
+                fault = Fault(
+                    "warning",
+                    "convert",
+                    "dtype" if "float64" in text.lower() or "double" in text.lower() else "values",
+                    tuple(named),
+                    text,
+                )
+                fault.topic = "float64" if fault.kind == "dtype" else f"warns {[node.op for node in named]} {text[:24]}"
+                fault.layers = whole.layers.get(key, []) if isinstance(whole, Run) else []
+                check.page.faults.append(replace(fault, evidence=self._whole(check) if not named else None))
+
+
+def _test(check: OpCheck, runner: Runner, piece: Piece) -> Symptom | None:
+    outcome = runner.run_piece(piece, check.panel.values)
+    if isinstance(outcome, Failure):
+        return None if check.whole_runs else outcome
+    piece = replace(piece, outputs=tuple(name for name in piece.outputs if name in outcome.outputs))
+    if not piece.outputs:
+        return None
+    difference = check.scales.weigh(piece, check.panel.values, outcome.outputs)
+    return None if difference.agrees else Mismatch(outcome, difference)
+
+
+def _only_skips_rounding(check: OpCheck, piece: Piece, run: Run) -> bool:
+    """Whether the group casts to half precision or quantises, and is off by no more than that does."""
+    values = check.panel.values
+    piece = replace(piece, outputs=tuple(name for name in piece.outputs if name in run.outputs))
+    for node in piece.nodes:
+        if node.op in ops.CASTS and floats.is_half(dtype := check.panel.graph.dtype(node.outputs[0])):
+            assert dtype
+            return check.scales.within_precision(piece, values, run.outputs, dtype)
+    quantises = any(node.op in ops.QUANTISING for node in piece.nodes)
+    return quantises and all(
+        relative_noise(values[n], run.outputs[n]) < SMALL_QUANTISATION_NOISE for n in piece.outputs
+    )
