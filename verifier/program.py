@@ -58,7 +58,7 @@ class CudaRun:
 class Program:
     """Tensors take the form that the exporter gives them: a complex one is real, with a last axis of 2.
 
-    A node that writes in place has a further output, `tensor@node`, for each view that it changes and that is read later.
+    A node that writes in place has a further output, `tensor@node`, for each view of its target that is read later.
     """
 
     def __init__(self, space: Workspace, path: Path) -> None:
@@ -124,7 +124,7 @@ class Program:
     def write_reproducer(
         self, nodes: Sequence[str], traced: Values, folder: Path, allowed: float | None = None
     ) -> bool:
-        """False where these nodes make no program of their own. `allowed` is the absolute error that the script admits."""
+        """False where these nodes make no program. `allowed` is the absolute error that the script admits."""
         try:
             made = self._call("excerpt", nodes=list(nodes), traced=tensors.to_json(traced))
         except (CrashError, UnavailableError):

@@ -51,6 +51,7 @@ class Dataflow:
             for node, spec in zip(returned, program.graph_signature.output_specs, strict=True)
             if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, fx.Node)
         ]
+        self.returns_constant = any(isinstance(value, int | float | str) for value in returned)
         latest = self._link()
         self.outputs = [latest.get(node, node.name) for node in self.returned]
         self.listed = self._listed()
@@ -139,5 +140,5 @@ def _folded(node: fx.Node) -> bool:
 
 
 def _step(node: fx.Node) -> Step:
-    results: dict[fx.Node, Any] = {node: None}
-    return Step(node, results | {user: user.args[1] for user in node.users if _folded(user)})
+    results: dict[fx.Node, Any] = {user: user.args[1] for user in node.users if _folded(user)}
+    return Step(node, {node: None, **results})

@@ -6,19 +6,31 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import dtype_name
 from opblame.converters.pytorch.dataflow import Dataflow, Step, subgraphs, with_inner_nodes
 
+Ranges = dict[object, tuple[int, int | None]]
+
 FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>\S.*))?')
 TORCH_FILE = re.compile(r"^<eval_with_key>|(^|[/\\])torch[/\\](_\w+|nn|fx|export|utils|ao|amp|autograd|functional)\b")
+NO_MODULE = "_empty_nn_module_stack"
+"""What PyTorch gives as the module of a node that it added itself."""
 
 
-def describe(flow: Dataflow) -> dict[str, Any]:
+def describe(flow: Dataflow, guards: internals.Guards) -> dict[str, Any]:
+    # Tracing assumes sizes of 2 or more and records that as a bound, but PyTorch runs at 1 too unless a guard objects.
+    ranges = {
+        symbol: (
+            1 if bounds.lower == 2 and _admits_one(symbol, flow, guards) else int(max(bounds.lower, 0)),
+            int(bounds.upper) if bounds.upper.is_Integer else None,
+        )
+        for symbol, bounds in flow.program.range_constraints.items()
+        if symbol.is_Symbol
+    }
     return {
-        "inputs": [_input(node, flow.program) for node in flow.inputs],
+        "inputs": [_input(node, ranges) for node in flow.inputs],
         "nodes": [_node(step, flow) for step in flow.listed],
         "outputs": list(dict.fromkeys(flow.outputs)),
         "random": [step.node.name for step in flow.listed if any(map(_is_random, with_inner_nodes(step.node)))],
@@ -32,13 +44,13 @@ def op_title(node: fx.Node) -> str:
     return f"{getattr(target, 'namespace', None) or target.__module__.lstrip('_')}.{target.__name__}"
 
 
-def _input(node: fx.Node, program: ExportedProgram) -> dict[str, Any]:
+def _input(node: fx.Node, ranges: Ranges) -> dict[str, Any]:
     fake = node.meta["val"]
     dims = [*fake.shape, *[2] * fake.is_complex()] if isinstance(fake, torch.Tensor) else []
-    return {"name": node.name, "dtype": dtype_name(fake), "dims": [_axis(dim, program) for dim in dims]}
+    return {"name": node.name, "dtype": dtype_name(fake), "dims": [_axis(dim, ranges) for dim in dims]}
 
 
-def _axis(dim: int | torch.SymInt, program: ExportedProgram) -> int | dict[str, Any]:
+def _axis(dim: int | torch.SymInt, ranges: Ranges) -> int | dict[str, Any]:
     if isinstance(dim, int):
         return dim
     size = dim.node.expr
@@ -48,19 +60,33 @@ def _axis(dim: int | torch.SymInt, program: ExportedProgram) -> int | dict[str, 
     scale, shift = size.coeff(symbol), size.subs(symbol, 0)
     if not (scale.is_Integer and shift.is_Integer and size == scale * symbol + shift):
         return {"symbol": str(size)}
-    axis = {"symbol": str(symbol), "scale": int(scale), "shift": int(shift)}
-    if bounds := program.range_constraints.get(symbol):
-        # Tracing assumes sizes of 2 or more and records that as a bound, but PyTorch runs the program at 1 too.
-        axis["low"] = 1 if bounds.lower == 2 else int(max(bounds.lower, 0))
-        axis["high"] = int(bounds.upper) if bounds.upper.is_Integer else None
-    return axis
+    low, high = ranges.get(symbol, (0, None))
+    return {"symbol": str(symbol), "scale": int(scale), "shift": int(shift), "low": low, "high": high}
+
+
+def _admits_one(symbol: object, flow: Dataflow, guards: internals.Guards) -> bool:
+    """Whether the example's sizes pass the guards with this one at 1."""
+
+    def resized(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty([*map(resized, value.shape)], dtype=value.dtype, device="meta")
+        if isinstance(value, torch.SymInt):
+            size = value.node.expr.subs(symbol, 1)
+            return int(size) if size.is_number else value.node.hint
+        return value
+
+    try:
+        guards([resized(node.meta["val"]) for node in internals.user_placeholders(flow.program)])
+    except Exception:
+        return False
+    return True
 
 
 def _node(step: Step, flow: Dataflow) -> dict[str, Any]:
     # A no_grad or autocast wrapper has no place in the source, but the nodes in it do.
     inner = (node for module in subgraphs(step.node) for node in module.graph.nodes if node.op == "call_function")
     meta = next((node.meta for node in (step.node, *inner) if node.meta.get("stack_trace")), step.node.meta)
-    modules = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
+    modules = [path for path, _ in (meta.get("nn_module_stack") or {}).values() if not path.startswith(NO_MODULE)]
     return {
         "name": step.node.name,
         "op": op_title(step.node),
@@ -73,7 +99,8 @@ def _node(step: Step, flow: Dataflow) -> dict[str, Any]:
 
 def _source(stack_trace: str) -> str:
     frames = list(FRAME.finditer(stack_trace))
-    frames = [frame for frame in frames if not TORCH_FILE.search(frame["file"])] or frames
+    own = [frame for frame in frames if not TORCH_FILE.search(frame["file"])]
+    frames = own or [frame for frame in frames if "torch/nn/" in frame["file"]]
     if not frames:
         return ""
     file, line, code = frames[-1].groups()

@@ -11,7 +11,7 @@ from torch import fx
 from opblame.converters.backend import Array
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import from_array, to_array
-from opblame.converters.pytorch.dataflow import Dataflow, Step
+from opblame.converters.pytorch.dataflow import Dataflow, Step, written_by
 from opblame.converters.tensors import Tensor
 
 
@@ -24,6 +24,7 @@ class Excerpt:
         self.inputs: dict[str, torch.Tensor] = {}
         self.made: dict[str, Any] = {}
         """What stands for each of the program's tensors."""
+        self.overwritten: set[str] = set()
         steps = [step for step in flow.listed if step.node.name in names]
         for step in steps:
             self._add(step)
@@ -34,22 +35,24 @@ class Excerpt:
             name
             for step in steps
             for node, name in step.outputs.items()
-            if isinstance(node.meta["val"], torch.Tensor) and node in step.results
+            if isinstance(node.meta["val"], torch.Tensor) and name in self.made and name not in self.overwritten
             if name in outside or name not in inside
         ]
         self.graph.output(tuple(self.made[name] for name in self.outputs))
+        for node in self.graph.nodes:
+            node.meta = {}
 
     def _add(self, step: Step) -> None:
         made = self.graph.node_copy(step.node, lambda node: self._read(node, step.reads[node]))
-        made.meta = {}
+        written = {_root(self.made[step.reads[node]]) for node in written_by(step.node)}
+        changed = {name for name, value in self.made.items() if written and _root(value) in written}
+        self.overwritten |= changed
         for node, position in step.results.items():
             self.made[node.name] = made if position is None else self.graph.node_copy(node, lambda _: made)
-            self.made[node.name].meta = {}
-        # A view that the excerpt itself has made sees the write. Any other is an input, as the trace has it.
+        # Only a view that the excerpt itself has made sees the write. Any other is an input, as the trace has it.
         for node, name in step.versions.items():
-            view = self.made.get(step.reads[node])
-            if isinstance(view, fx.Node) and _root(view) is _root(made):
-                self.made[name] = view
+            if step.reads[node] in changed:
+                self.made[name] = self.made[step.reads[node]]
 
     def _read(self, node: fx.Node, name: str) -> Any:
         if name not in self.made:
@@ -83,10 +86,10 @@ class Excerpt:
         _save(folder / "expected.npz", dict(zip(self.outputs, map(_portable, results), strict=True)))
 
 
-def _root(node: fx.Node) -> fx.Node:
-    while source := internals.viewed_by(node):
-        node = source
-    return node
+def _root(value: object) -> object:
+    while isinstance(value, fx.Node) and (source := internals.viewed_by(value)):
+        value = source
+    return value
 
 
 def _portable(tensor: torch.Tensor) -> Array:

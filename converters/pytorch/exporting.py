@@ -13,7 +13,7 @@ from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.decomposition import Decomposition
 from opblame.converters.pytorch.optimizing import Lineage, named_values
 from opblame.converters.pytorch.reasons import reason
-from opblame.converters.pytorch.translation import Translation
+from opblame.converters.pytorch.translation import Translation, take_origins
 
 
 class Exporter:
@@ -31,18 +31,23 @@ class Exporter:
         except Exception as error:
             traceback.print_exc()
             self.failure = f"The exporter failed with {reason(error)}"
+            if "translating node return" in str(error) and flow.returns_constant:
+                self.failure = "The exporter can't translate an output that is a Python constant. Return a tensor."
             self.unsupported.pop("", None)
             if decomposition.failed:
                 self.unsupported[decomposition.failed] = f"The exporter could not decompose it: {reason(error)}"
 
     def _translate(self, flow: Dataflow, decomposition: Decomposition, translation: Translation) -> None:
-        with internals.watch_decomposition(decomposition.run_node), internals.watch_translation(translation.translate):
+        with (
+            internals.watch_decomposition(decomposition.run_node),
+            internals.watch_translation(translation.translate),
+            internals.watch_assembly(translation.assemble),
+        ):
             exported = torch.onnx.export(flow.program, dynamo=True, optimize=False, verbose=False)
         assert exported
         self._exported = exported
-        holes, kept = translation.close_holes(exported.model)
-        self.inputs += holes
-        self.outputs += kept
+        self.inputs += map(decomposition.tensor, translation.holes)
+        self.outputs += map(decomposition.tensor, translation.kept)
         graph = exported.model.graph
         if (len(graph.inputs), len(graph.outputs)) != (len(self.inputs), len(self.outputs)):
             raise ValueError("the ONNX model does not have the inputs and outputs of the program")
@@ -50,8 +55,7 @@ class Exporter:
         for node, value in translation.values.items():
             if value.name and (tensor := decomposition.tensor(node)):
                 tensors.setdefault(value.name, tensor)
-        origins = {node: [origin] if (origin := translation.origins.get(node)) else [] for node in graph}
-        self._own = Lineage(exported.model, tensors, origins)
+        self._own = Lineage(exported.model, tensors, take_origins(graph))
         self._plain = self._own.copy()
         self._optimized: Lineage | None = None
 

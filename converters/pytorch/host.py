@@ -3,6 +3,7 @@
 Each names its program, so that a child that was started again after a crash loads it again.
 """
 
+# ruff: noqa: E402
 import gc
 
 # PyTorch makes millions of lasting objects as it imports and traces, and Python's default would scan them many times.
@@ -10,7 +11,6 @@ gc.set_threshold(200_000, 20, 100)
 
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -36,10 +36,7 @@ class Loaded:
     def __init__(self, model: str) -> None:
         self.model = model
         self.flow = Dataflow(internals.load(Path(model)))
-
-    @cached_property
-    def guards(self) -> Callable[[Sequence[Any]], None]:
-        return internals.guards(self.flow.program)
+        self.guards = internals.guards(self.flow.program)
 
     @cached_property
     def exporter(self) -> "Exporter":
@@ -73,7 +70,7 @@ class Host:
             return {"failure": reason(error)}
         example = loaded.example()
         stored = tensors.to_json(tensors.store(self.folder, example)) if example else example
-        return describing.describe(loaded.flow) | {"example": stored}
+        return describing.describe(loaded.flow, loaded.guards) | {"example": stored}
 
     def trace(self, model: str, feeds: Any, outputs_only: bool, device: str = "cpu") -> dict[str, Any]:
         loaded = self._load(model)

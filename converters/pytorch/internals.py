@@ -7,7 +7,7 @@ and outputs and stops at the first op that it can't translate.
 import json
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+Guards = Callable[[Sequence[Any]], None]
+
 SERDE = "torch._export.serde.serialize"
 ARCHIVE = "torch.export.pt2_archive._package"
 EXPORTER = "torch.onnx._internal.exporter._core"
@@ -27,6 +29,12 @@ RETURN_THEIR_INPUT = {
     *("type_as", "atleast_1d", "atleast_2d", "atleast_3d", "_unsafe_view"),
 }
 """Ops that may return their input, or a view of it, though their schema does not say so."""
+
+
+_SCHEMA_HINTS: dict[type, Any] = {}
+
+leaves = pytree.tree_leaves
+map_leaves = pytree.tree_map
 
 
 @contextmanager
@@ -61,12 +69,69 @@ def load(path: Path) -> ExportedProgram:
         wrapped(SERDE, "deserialize_device", lambda *_: torch.device("cpu")),
         wrapped("torch", "load", lambda load, *args, **kwargs: load(*args, **kwargs | {"map_location": "cpu"})),
         wrapped(SERDE, "treespec_loads", _load_structure),
+        wrapped("torch._export.verifier", "_check_val", _check_result),
+        # The reader asks for the same few classes' annotations at every object, which takes half of its time.
+        wrapped("typing", "get_type_hints", _type_hints),
         path.open("rb") as file,
     ):
         try:
-            return torch.export.load(file)
+            program = torch.export.load(file)
         except Exception as error:
             raise (causes or [error])[0] from None
+    _forget_derived_ranges(program)
+    return program
+
+
+def _type_hints(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    if not getattr(owner, "__module__", "").endswith("serde.schema"):
+        return original(owner, *args, **kwargs)
+    if owner not in _SCHEMA_HINTS:
+        _SCHEMA_HINTS[owner] = original(owner, *args, **kwargs)
+    return _SCHEMA_HINTS[owner]
+
+
+def _check_result(original: Callable[[fx.Node], None], node: fx.Node) -> None:
+    """A no_grad block that only writes in place is saved with no result, which PyTorch then refuses to load."""
+    if getattr(node.target, "namespace", "") == "higher_order" and not node.users:
+        node.meta.setdefault("val", ())
+    original(node)
+
+
+def _forget_derived_ranges(program: ExportedProgram) -> None:
+    """Loading files the range of a size such as `2 * batch` among those of symbols, and the exporter trips over it.
+
+    The range follows from the symbol's, and the program that was saved had no such entry.
+    """
+    from torch._export.utils import _get_shape_env_from_gm
+
+    if sizes := _get_shape_env_from_gm(program.graph_module):
+        for derived in [size for size in sizes.var_to_range if not size.is_Symbol]:
+            del sizes.var_to_range[derived]
+
+
+def save(program: ExportedProgram, path: Path) -> None:
+    """A container whose class has no name to be saved under, such as a namedtuple, is saved as a tuple."""
+
+    def plain(structure: pytree.TreeSpec) -> object:
+        parts = list(map(plain, structure.children()))
+        if structure.type is dict:
+            return dict(zip(structure.context, parts, strict=True))
+        return 0 if structure.is_leaf() else tuple(parts)
+
+    def save_structure(original: Callable[..., str], serializer: object, structure: pytree.TreeSpec) -> str:
+        try:
+            return original(serializer, structure)
+        except NotImplementedError:
+            return original(serializer, pytree.tree_structure(plain(structure)))
+
+    with wrapped(f"{SERDE}:GraphModuleSerializer", "serialize_treespec", save_structure):
+        torch.export.save(program, path)
+
+
+def sizes_of_one_dynamic(on: bool) -> AbstractContextManager[object]:
+    """As in torch.onnx.export, an axis may be dynamic though it is 1 in the example."""
+    config: Any = pkgutil.resolve_name("torch.fx.experimental._config")
+    return config.patch(backed_size_oblivious=on)  # type: ignore[no-any-return]
 
 
 def _load_structure(original: Callable[[str], Any], text: str) -> Any:
@@ -92,12 +157,15 @@ def flat_example(program: ExportedProgram) -> list[Any] | None:
     if not program.example_inputs:
         return None
     args, kwargs = program.example_inputs
-    order = program.call_spec.in_spec.child(1).context
-    leaves: list[Any] = pytree.tree_leaves((args, [kwargs[key] for key in order]))
-    return leaves if len(leaves) == len(user_placeholders(program)) else None
+    flat = leaves((args, [kwargs[key] for key in keywords(program)]))
+    return flat if len(flat) == len(user_placeholders(program)) else None
 
 
-def guards(program: ExportedProgram) -> Callable[[Sequence[Any]], None]:
+def keywords(program: ExportedProgram) -> list[str]:
+    return list(program.call_spec.in_spec.child(1).context)
+
+
+def guards(program: ExportedProgram) -> Guards:
     """The checks that `program.module()` makes of its flattened inputs."""
     from torch._export.utils import _check_input_constraints_for_graph
 
@@ -107,7 +175,7 @@ def guards(program: ExportedProgram) -> Callable[[Sequence[Any]], None]:
 
     def check(values: Sequence[Any]) -> None:
         # The check skips the first key of a path, which tells positional arguments from keywords.
-        paths = [(pytree.SequenceKey(1), pytree.GetAttrKey(node.name)) for node in placeholders]
+        paths: list[Any] = [(pytree.SequenceKey(1), pytree.GetAttrKey(node.name)) for node in placeholders]
         _check_input_constraints_for_graph(
             placeholders, list(zip(paths, values, strict=True)), program.range_constraints
         )
@@ -175,6 +243,9 @@ watch_decomposition = partial(wrapped, "torch.fx:Interpreter", "run_node")
 """The exporter decomposes a program by interpreting a copy of it while tracing."""
 
 watch_translation = partial(wrapped, EXPORTER, "_handle_call_function_node_with_lowering")
+
+watch_assembly = partial(wrapped, EXPORTER, "_exported_program_to_onnx_program")
+"""It returns the translated model, before functions are inlined and dead nodes removed."""
 
 
 def stand_in(name: str, fake: object, opset: object) -> Any:

@@ -14,7 +14,7 @@ from torch import fx
 
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.dataflow import with_inner_nodes
-from opblame.converters.pytorch.decomposition import Decomposition
+from opblame.converters.pytorch.decomposition import ORIGIN, Decomposition
 from opblame.converters.pytorch.describing import op_title
 from opblame.converters.pytorch.reasons import reason
 
@@ -24,10 +24,11 @@ class Translation:
         self.decomposition = decomposition
         self.values: dict[fx.Node, ir.Value] = {}
         """For the nodes of the main graph that have one result."""
-        self.origins: dict[ir.Node, str] = {}
         self.unsupported: dict[str, str] = {}
         self.holes: list[fx.Node] = []
-        self.void: dict[fx.Node, None] = {}
+        self.kept: list[fx.Node] = []
+        """What the holes are computed from. They become outputs, so that they are still checked."""
+        self.void: set[fx.Node] = set()
         self._inner_failures: dict[fx.Node, str] = {}
 
     def translate(
@@ -59,18 +60,21 @@ class Translation:
             if self.decomposition.tensor(node):
                 self.holes.append(node)
             else:
-                self.void[node] = None
+                self.void.add(node)
         if isinstance(values[node.name], ir.Value):
             self.values[node] = values[node.name]
         for made in reversed(model.graph):
-            if made in self.origins:
+            if ORIGIN in made.metadata_props:
                 break
-            self.origins[made] = origin
+            made.metadata_props[ORIGIN] = origin  # Inlining hands it on to a function's nodes.
 
-    def close_holes(self, model: ir.Model) -> tuple[list[str], list[str]]:
-        """Add inputs for the holes, and outputs for what they were computed from. Returns the tensors of each."""
-        if not self.unsupported:
-            return [], []
+    def assemble(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        exported = original(*args, **kwargs)
+        if self.unsupported:
+            self._close_holes(exported.model)
+        return exported
+
+    def _close_holes(self, model: ir.Model) -> None:
         graph = model.graph
         void = {self.values[node] for node in self.void if node in self.values}
         if "" in self.unsupported or void.intersection(graph.outputs):
@@ -78,18 +82,18 @@ class Translation:
         graph.inputs.extend(self.values[node] for node in self.holes)
         kept = {self.values[node]: node for node in self._before_holes() if self.values[node] not in graph.outputs}
         graph.outputs.extend(kept)
+        self.kept = list(kept.values())
         # A translation that failed half way has left nodes that read the graph's values and belong to no graph.
         for value in [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]:
             for reader, position in value.uses():
                 if reader.graph is None:
                     reader.replace_input_with(position, None)
         RemoveUnusedNodesPass()(model)
-        RemoveUnusedFunctionsPass()(model)
-        tensor = self.decomposition.tensor
-        return [tensor(node) for node in self.holes], [tensor(node) for node in kept.values()]
+        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
 
     def _before_holes(self) -> list[fx.Node]:
-        found, seen = [], set(self.holes)
+        found: list[fx.Node] = []
+        seen = set(self.holes)
         pending = list(self.holes)
         while pending:
             for node in pending.pop().all_input_nodes:
@@ -97,6 +101,11 @@ class Translation:
                     seen.add(node)
                     (found if node in self.values and self.decomposition.tensor(node) else pending).append(node)
         return found
+
+
+def take_origins(graph: ir.Graph) -> dict[ir.Node, list[str]]:
+    marks = {node: node.metadata_props.pop(ORIGIN, "") for node in graph.all_nodes()}
+    return {node: [marks[node]] if marks[node] else [] for node in graph}
 
 
 def _why(node: fx.Node, error: Exception) -> str:

@@ -1,0 +1,175 @@
+"""`opblame.verify`: puts what a caller has in memory into files, and verifies those."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from opblame.converters.tensors import ALIGNMENT
+from opblame.verifier.errors import InputError
+from opblame.verifier.inputs.files import read_path
+from opblame.verifier.inputs.given import POSITIONAL
+from opblame.verifier.options import Options, Precision, make_options
+from opblame.verifier.pipeline import verify_files
+from opblame.verifier.report import Report
+from opblame.verifier.weights import INLINE_BYTES, point_at
+
+PathLike = str | os.PathLike[str]
+
+MOST_INLINE_BYTES = 2**30
+"""A protobuf can't pass 2 GB, so a model with more weights than this is saved with external data."""
+
+
+def verify(
+    model: object,
+    inputs: object = None,
+    targets: str | Sequence[str] | None = None,
+    *,
+    converted: PathLike | onnx.ModelProto | None = None,
+    precision: Precision | None = None,
+    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    edges: bool | None = None,
+    seed: int | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    search_seconds: float | None = None,
+    repro: PathLike | None = None,
+) -> Report:
+    """Convert a model, run it beside a reference and name the operators that make it wrong.
+
+    Args:
+        model: The path of an .onnx or .pt2 file, a ModelProto, an ExportedProgram or an nn.Module. A module is exported
+            in this process, in the mode that it is in, on the largest set of `inputs`. An axis is dynamic where another
+            set, or one of `shapes`, differs from that one.
+        inputs: One set of inputs or a list of sets. A set is a path, a mapping by name, a tuple by position, or one
+            array or tensor. With none, inputs are generated.
+        targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
+        converted: An ONNX model that was made from `model`, to check in place of opblame's own conversion.
+        precision: The precision to convert to and check at.
+        shapes: Input name to the shape, or shapes, at which to generate it.
+        edges: Probe edge values even though `inputs` are given.
+        seed: For generated inputs.
+        atol: The absolute error allowed in outputs, in place of the derived one.
+        rtol: Likewise, relative to the expected value.
+        search_seconds: The time allowed, per target, for narrowing faults that only show in a group of nodes.
+        repro: A folder in which to write a reproducer for each finding.
+
+    Raises:
+        InputError: For bad usage, or a model or inputs that can't be read. A faulty model is a report, not an error.
+    """
+    options = make_options(
+        targets=[targets] if isinstance(targets, str) else targets,
+        precision=precision,
+        shapes=shapes and {name: _shape_list(given) for name, given in shapes.items()},
+        edges=edges,
+        seed=seed,
+        atol=atol,
+        rtol=rtol,
+        search_seconds=search_seconds,
+    )
+    sets = _input_sets(inputs)
+    with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
+        folder = Path(temporary)
+        if isinstance(model, str | os.PathLike | onnx.ModelProto):
+            path = _as_file(model, folder / "model.onnx")
+        else:
+            path = folder / "model.pt2"
+            sets = _save_torch(model, sets, options, path)
+        return verify_files(
+            path,
+            options,
+            inputs=[given if isinstance(given, Path | Mapping | tuple) else (given,) for given in sets],
+            converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
+            repro=None if repro is None else Path(repro),
+        )
+
+
+def _shape_list(given: Any) -> object:
+    several = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
+    return given if several else [given]
+
+
+def _input_sets(inputs: object) -> list[Any]:
+    if inputs is None:
+        return []
+    paths = isinstance(inputs, tuple) and inputs and all(isinstance(one, str | os.PathLike) for one in inputs)
+    sets = inputs if isinstance(inputs, list | tuple) and (paths or isinstance(inputs, list)) else [inputs]
+    return [
+        Path(one) if isinstance(one, str | os.PathLike) else tuple(one) if isinstance(one, list) else one
+        for one in sets
+    ]
+
+
+def _as_file(model: object, path: Path) -> Path:
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(f"converted must be a path or a ModelProto, not a {type(model).__name__}.")
+    weights = model.graph.initializer
+    if any(weight.data_location == onnx.TensorProto.EXTERNAL for weight in weights):
+        raise InputError("The ModelProto was loaded without its external data. Load that too, or give the file's path.")
+    if sum(map(_size, weights)) > MOST_INLINE_BYTES:
+        model = _with_external_data(model, path.with_suffix(".data"))
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def _size(weight: onnx.TensorProto) -> int:
+    known = weight.data_type in onnx.helper.get_all_tensor_dtypes()
+    return math.prod(weight.dims) * onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize if known else 0
+
+
+def _with_external_data(model: onnx.ModelProto, file: Path) -> onnx.ModelProto:
+    """onnx's own way to do this strips the weights from the model that it is given."""
+    graph = onnx.GraphProto(**_fields(model.graph, but="initializer"))
+    with file.open("wb") as data:
+        for weight in model.graph.initializer:
+            raw = weight.raw_data
+            if len(raw) <= INLINE_BYTES:
+                graph.initializer.append(weight)
+                continue
+            moved = graph.initializer.add(name=weight.name, data_type=weight.data_type, dims=weight.dims)
+            point_at(moved, Path(file.name), data.tell(), len(raw))
+            data.write(raw)
+            data.write(bytes(-len(raw) % ALIGNMENT))
+    return onnx.ModelProto(graph=graph, **_fields(model, but="graph"))
+
+
+def _fields(message: onnx.ModelProto | onnx.GraphProto, but: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != but}
+
+
+def _save_torch(model: Any, sets: list[Any], options: Options, path: Path) -> list[Any]:
+    """Returns the sets of inputs, as the saved program takes them."""
+    torch = sys.modules.get("torch")
+    name = type(model).__name__
+    if not torch or not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise InputError(f"model must be a path, a ModelProto, an ExportedProgram or an nn.Module, not a {name}.")
+    from opblame.converters.pytorch import capturing
+
+    try:
+        if isinstance(model, torch.nn.Module):
+            if not sets:
+                raise InputError(f"{name} can only be exported on inputs. Give some: verify(model, inputs=(x,)).")
+            names = capturing.parameter_names(model)
+            sets = [one for given in sets for one in (_read(given, names) if isinstance(given, Path) else [given])]
+            model = capturing.capture(model, sets, options.shapes)
+        capturing.save(model, path)
+        return [capturing.flatten(model, given) for given in sets]
+    except capturing.CaptureError as error:
+        raise InputError(f"Can't export {name} on these inputs: {error}") from error.__cause__
+
+
+def _read(path: Path, names: list[str]) -> list[object]:
+    """The sets in a file, as arguments of a module's forward."""
+    sets: list[object] = []
+    for _, content in read_path(path, names):
+        if isinstance(content, Mapping) and all(key not in names and POSITIONAL.fullmatch(key) for key in content):
+            content = [content[key] for key in sorted(content, key=lambda key: int(key.partition("_")[2]))]
+        sets.append(tuple(content) if isinstance(content, list) else content)
+    return sets
