@@ -59,7 +59,7 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
             request.infer(share_outputs=True)
         except Exception as error:
             raise _refusal(error) from error
-        outputs = {}
+        outputs: dict[str, Array] = {}
         for index, port in enumerate(compiled.outputs):
             outputs |= dict.fromkeys(port.get_names(), _to_array(request.get_output_tensor(index)))
         return Result(outputs)

@@ -17,10 +17,11 @@ ALIGNMENT = 64
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float4", "float6", "float8", "int2", "uint2", "int4", "uint4")):
+    if name.startswith(("bfloat", "float4", "float6_", "float8", "int2", "uint2", "int4", "uint4")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
     return np.dtype(name)
 
 

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 @dataclass(frozen=True)
 class Example:
     model: Path
-    inputs: Path | None
+    inputs: list[Path]
     targets: list[str]
     about: str
 
@@ -22,9 +22,9 @@ def build_all(folder: Path) -> list[Example]:
     folder.mkdir(parents=True, exist_ok=True)
     both = ["onnxruntime", "tensorrt-network"]
     return [
-        Example(classifier(folder), None, both, "a healthy image classifier"),
-        Example(attention(folder), None, both, "TensorRT's parser keeps the wrong triangle of a causal mask"),
-        Example(moments(folder), None, ["onnxruntime"], "ONNX Runtime fuses a fourth-moment norm into LayerNorm"),
+        Example(classifier(folder), [], both, "a healthy image classifier"),
+        Example(attention(folder), [], both, "TensorRT's parser keeps the wrong triangle of a causal mask"),
+        Example(moments(folder), [], ["onnxruntime"], "ONNX Runtime fuses a fourth-moment norm into LayerNorm"),
         Example(*entropy(folder), ["onnxruntime"], "PyTorch's exporter drops a + 1e-8"),
     ]
 
@@ -73,7 +73,7 @@ def moments(folder: Path) -> Path:
     return _save(folder / "moments.onnx", graph, weight=(16, 16), gain=(16,), bias=(16,))
 
 
-def entropy(folder: Path) -> tuple[Path, Path]:
+def entropy(folder: Path) -> tuple[Path, list[Path]]:
     import torch
 
     class Entropy(torch.nn.Module):
@@ -84,7 +84,7 @@ def entropy(folder: Path) -> tuple[Path, Path]:
     counts = np.array([[3, 0, 1, 4], [1, 1, 2, 0]], np.float32)
     torch.export.save(torch.export.export(Entropy(), (torch.from_numpy(counts),)), folder / "entropy.pt2")
     np.savez(folder / "entropy.npz", counts=counts)
-    return folder / "entropy.pt2", folder / "entropy.npz"
+    return folder / "entropy.pt2", [folder / "entropy.npz"]
 
 
 def _save(path: Path, graph: str, **shapes: tuple[int, ...]) -> Path:

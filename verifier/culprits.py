@@ -7,11 +7,11 @@ from itertools import islice
 
 import numpy as np
 
-from opblame.converters.runtimes import Run
 from opblame.verifier import floats
 from opblame.verifier.compare import Tolerance, compare
 from opblame.verifier.graph import Graph, Node, Piece
 from opblame.verifier.regions import Regions, retype
+from opblame.verifier.runner import has_all
 from opblame.verifier.weights import weight_array
 
 TRIALS = 8
@@ -25,7 +25,7 @@ def culprits(regions: Regions, piece: Piece) -> tuple[Node, ...]:
 
 
 def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Leave out the nodes that only prepare constants and shapes, that were converted as they are, or that do nothing."""
+    """Leave out the nodes that prepare constants and shapes, that were converted as they are, or that do nothing."""
     source = regions.link.source
     nodes = [
         node for node in nodes if not source.static.issuperset(node.outputs) and not _is_size(regions, node)
@@ -93,8 +93,10 @@ def _left_out(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[No
         )
         outcome = regions.panel.runners[0].run_piece(piece, feeds)
         scales = replace(regions.scales, feeds=feeds)
-        if isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs):
-            if scales.weigh(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees:
-                before = set(source.closure([later], set(regions.anchors.values())).nodes)
-                return tuple(node for node in nodes if node in before)
+        if (
+            has_all(outcome, piece)
+            and scales.weigh(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees
+        ):
+            before = set(source.closure([later], set(regions.anchors.values())).nodes)
+            return tuple(node for node in nodes if node in before)
     return ()

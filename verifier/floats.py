@@ -59,4 +59,8 @@ def narrow(array: Array, dtype: DType) -> Array:
 
 def exceeds(array: Array, dtype: DType) -> bool:
     """Whether narrowing would turn a finite value into an infinite one."""
-    return is_float(array.dtype) and bool((np.isfinite(array) & ~np.isfinite(narrow(array, dtype))).any())
+    return (
+        is_float(array.dtype)
+        and is_float(dtype)
+        and bool((np.isfinite(array) & ~np.isfinite(narrow(array, dtype))).any())
+    )

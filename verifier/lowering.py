@@ -144,7 +144,7 @@ class _Lowering:
         return proto
 
     def _lowerable(self, node: Node) -> tuple[list[int], list[int]]:
-        """The positions of the float32 inputs that the op also takes in half precision, and of the outputs that follow."""
+        """The positions of the float32 inputs that may be in half precision, and of the outputs that then are."""
         known = all(self.graph.dtype(name) for name in (*node.inputs, *node.outputs))
         if (
             not known

@@ -80,6 +80,7 @@ class Matcher:
 
     def __post_init__(self) -> None:
         self.proven |= self.anchors.keys()
+        self._taken = set(self.anchors.values())
         self._indexes: dict[tuple[int, ...], tuple[list[str], Array]] = {}
 
     def match(self, values: Mapping[str, Tensor], hints: Mapping[str, str], names: Iterable[str]) -> bool:
@@ -98,7 +99,7 @@ class Matcher:
         return len(self.anchors) > before
 
     def drop(self, name: str) -> None:
-        del self.anchors[name]
+        self._taken.discard(self.anchors.pop(name))
         self.dropped.add(name)
 
     def _is_free(self, name: str) -> bool:
@@ -126,6 +127,7 @@ class Matcher:
             names = []  # Only a quantised copy of a tensor that is anchored where it is made.
         for each in names:
             self.anchors.setdefault(each, twin)
+            self._taken.add(twin)
         return names
 
     def _is_close(self, twin: str, value: Tensor) -> bool:
@@ -157,7 +159,9 @@ class Matcher:
             other = makers.get(names[at])
             return not other or other.op != maker.op, distances[at], abs((other.index if other else -1) - place)
 
-        near = sorted(np.flatnonzero(distances <= 3 * self.closeness), key=rank)
+        near = sorted(
+            (at for at in np.flatnonzero(distances <= 3 * self.closeness) if names[at] not in self._taken), key=rank
+        )
         return next((names[at] for at in near[:3] if self._is_close(names[at], value)), "")
 
     def _index(self, shape: tuple[int, ...]) -> tuple[list[str], Array]:
@@ -223,7 +227,7 @@ class Matcher:
     def _pair(self, names: Iterable[str], twins: Iterable[str], values: Mapping[str, Tensor]) -> None:
         names, twins = list(names), list(twins)
         for name, twin in zip(names, twins, strict=True) if len(names) == len(twins) else ():
-            known = twin in self.expected and name in self.derived.graph.producer
+            known = twin in self.expected and twin not in self._taken and name in self.derived.graph.producer
             if (
                 known
                 and self._is_free(name)
@@ -235,10 +239,10 @@ class Matcher:
     def _past_folded_activation(self, name: str, twin: str) -> str:
         """A quantiser that clips at zero takes the place of a Relu."""
         readers, own = self.source.graph.consumers[twin], self.derived.graph.consumers[name]
-        if len(readers) == 1 and readers[0].op in ("Relu", "Clip") and own and all(node.op == QDQ[0] for node in own):
-            if all(node.op != readers[0].op for node in self.derived.readers[name]):
-                return readers[0].outputs[0]
-        return twin
+        activation = readers[0].op if len(readers) == 1 and readers[0].op in ("Relu", "Clip") else ""
+        quantised = own and all(node.op == QDQ[0] for node in own)
+        folded = activation and quantised and all(node.op != activation for node in self.derived.readers[name])
+        return readers[0].outputs[0] if folded else twin
 
 
 def glimpse(array: Array) -> Array:

@@ -14,7 +14,7 @@ from opblame.verifier.faults import Evidence, Fault, describe_failure, kind_of
 from opblame.verifier.graph import Node, Piece, in_order
 from opblame.verifier.panel import Panel, Ruling
 from opblame.verifier.report import Stage
-from opblame.verifier.runner import Runner
+from opblame.verifier.runner import Runner, has_all
 from opblame.verifier.scales import Scales, has_overflowed, is_all_nan
 from opblame.verifier.search import Joiner
 
@@ -164,7 +164,7 @@ class OpCheck:
             outcomes = dict(self.runner.run_pieces(list(dict.fromkeys(joined.values())), self.panel.values))
             for unit, piece in joined.items():
                 outcome = outcomes[piece]
-                if isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs):
+                if has_all(outcome, piece):
                     difference = self.scales.weigh(piece, self.panel.values, outcome.outputs)
                     if difference.agrees:
                         self._accept(unit, difference)

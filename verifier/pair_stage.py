@@ -18,6 +18,7 @@ from opblame.verifier.options import Options
 from opblame.verifier.outputs import judge_outputs, record_outputs, sets_tolerance
 from opblame.verifier.panel import Panel
 from opblame.verifier.regions import Regions
+from opblame.verifier.runner import has_all
 from opblame.verifier.scales import has_overflowed, is_all_nan
 from opblame.verifier.search import OUT_OF_TIME, Budget, Joiner, Search
 from opblame.verifier.workspace import Workspace
@@ -152,7 +153,7 @@ class _Check:
         for runner in regions.panel.runners:
             if runner.runtime.spec.name != regions.by[piece] and against < 2 and not backers:
                 outcome = runner.run_piece(piece, regions.feeds)
-                if isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs):
+                if has_all(outcome, piece):
                     if regions.weigh(piece, outcome.outputs).agrees:
                         backers.append(runner.runtime.spec.name)
                     else:
@@ -194,11 +195,11 @@ class _Check:
         if not self.stage.link.rounded or fault.kind not in ("values", "nan") or not isinstance(outcome, Run):
             return False
         overflows = any(has_overflowed(tensor) for tensor in outcome.outputs.values() if floats.is_half(tensor.dtype))
-        too_large = any(_exceeds(regions, name) for name in piece.outputs)
+        too_large = any(map(regions.exceeds, piece.outputs))
         rounding = replace(regions.scales, noise_limit=math.inf)
-        if self.stage.link.stage != "precision" and not (overflows or too_large):
-            if not rounding.weigh(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees:
-                return False
+        is_sure = self.stage.link.stage == "precision" or overflows or too_large
+        if not (is_sure or rounding.weigh(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees):
+            return False
         cause = "It overflows" if too_large or (overflows and fault.worst and fault.worst.actual != "nan") else ""
         cause = cause or ("It makes a NaN or an infinity" if fault.kind == "nan" else "It loses its accuracy")
         fault.stage, fault.message = "precision", f"{cause} in the lower precision: {fault.message}"
@@ -292,7 +293,9 @@ class _Check:
         page.book.notes.append(f"On {page.sample}, the quantised outputs have a signal to noise ratio of {db:.1f} dB.")
         if db < WARNING_DB and not page.has_error:
             noisiest = sorted(page.book.noise_db, key=page.book.noise_db.__getitem__)[:1]
-            message = f"Quantisation leaves the outputs a signal to noise ratio of only {db:.1f} dB. This op adds the most noise"
+            message = (
+                f"The outputs' signal to noise ratio is only {db:.1f} dB, and quantising this op adds the most noise"
+            )
             fault = self._fault(whole, tuple(noisiest), Difference(math.inf, message=message))
             page.faults.append(
                 replace(fault, stage="precision", severity="error" if db < ERROR_DB else "warning", derived=())
@@ -306,7 +309,7 @@ class _Check:
 
         def test(piece: Piece) -> Difference | None:
             outcome = regions.panel.runners[0].run_piece(piece, regions.feeds)
-            if isinstance(outcome, Failure) or not outcome.outputs.keys() >= set(piece.outputs):
+            if not has_all(outcome, piece):
                 return None
             difference = regions.weigh(piece, outcome.outputs)
             if difference.agrees:
@@ -330,10 +333,6 @@ class _Check:
         if search.unfinished:
             self.page.not_checked("the time for searching ran out, so more faults may remain (--search-seconds)")
         return found
-
-
-def _exceeds(regions: Regions, name: str) -> bool:
-    return has_overflowed(regions.fed[name]) and not has_overflowed(regions.expected[name])
 
 
 def _decibels(expected: Values, actual: Values, names: Sequence[str]) -> float:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opblame.converters.runtimes import SPECS, Run
+from opblame.converters.runtimes import SPECS
 from opblame.converters.tensors import Values
 from opblame.verifier.graph import Graph, Node, Piece
 from opblame.verifier.noise import Noise
-from opblame.verifier.runner import Runner
+from opblame.verifier.runner import Runner, has_all
 from opblame.verifier.scales import Scales
 from opblame.verifier.tracing import Trace, trace
 from opblame.verifier.workspace import Workspace
@@ -108,7 +108,7 @@ class Panel:
         judge = runner.runtime.spec.name
         for unit, outcome in runner.run_pieces([u for u in units if judge not in self._answers[u]], self.values):
             answer = None
-            if isinstance(outcome, Run) and all(name in outcome.outputs for name in unit.outputs):
+            if has_all(outcome, unit):
                 answer = self.values if self._agree(unit, self.values, outcome.outputs) else outcome.outputs
             self._answers[unit][judge] = answer
 

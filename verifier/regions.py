@@ -15,6 +15,7 @@ from opblame.verifier.link import Link
 from opblame.verifier.matching import Matcher, Skeleton
 from opblame.verifier.noise import Noise
 from opblame.verifier.panel import Panel
+from opblame.verifier.runner import has_all
 from opblame.verifier.scales import Scales, has_overflowed
 from opblame.verifier.search import Joiner
 from opblame.verifier.workspace import Workspace
@@ -82,11 +83,12 @@ class Regions:
     def is_spoilt(self, piece: Piece) -> bool:
         """Whether an input did not survive the change of type, or holds a NaN that a probe has caused."""
         names = [name for name in piece.inputs if name in self.link.derived.producer and name in self.fed]
-        changed = [name for name in names if self.fed[name] is not self.expected[name]]
-        return any(
-            has_overflowed(self.fed[name]) and (self.panel.probe or not has_overflowed(self.expected[name]))
-            for name in (names if self.panel.probe else changed)
-        )
+        return any(has_overflowed(self.fed[name]) if self.panel.probe else self.exceeds(name) for name in names)
+
+    def exceeds(self, name: str) -> bool:
+        """Whether the source's tensor is too large for the type that it has in the derived graph."""
+        fed, expected = self.fed[name], self.expected[name]
+        return fed is not expected and floats.exceeds(expected.array(), fed.dtype)
 
     def run(self, pieces: Sequence[Piece]) -> None:
         """Each piece goes to the first reference that can run it. Its inner tensors come back too."""
@@ -106,7 +108,7 @@ class Regions:
             pending = []
             for ran, outcome in runner.run_pieces(list(exposed), self.feeds):
                 piece = exposed[ran]
-                if isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs):
+                if has_all(outcome, piece):
                     self.outcomes[piece], self.by[piece] = outcome, runner.runtime.spec.name
                     self._seen |= outcome.outputs
                 else:

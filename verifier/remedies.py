@@ -11,7 +11,7 @@ from opblame.verifier.faults import Evidence
 from opblame.verifier.graph import Graph, Node, in_order
 from opblame.verifier.lowering import lower
 from opblame.verifier.options import Precision
-from opblame.verifier.runner import Runner
+from opblame.verifier.runner import Runner, has_all
 from opblame.verifier.scales import Scales
 from opblame.verifier.search import shrink
 from opblame.verifier.workspace import Workspace
@@ -40,7 +40,7 @@ SHRINK_SECONDS = 30
 def for_onnxruntime(evidence: Evidence, scales: Scales) -> str:
     def cures(**settings: object) -> bool:
         outcome = evidence.runner.using(**settings).run_piece(evidence.piece, scales.feeds)
-        if not isinstance(outcome, Run) or not outcome.outputs.keys() >= set(evidence.piece.outputs):
+        if not has_all(outcome, evidence.piece):
             return False
         return scales.weigh(evidence.piece, scales.feeds, outcome.outputs).agrees
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeGuard
 
 from opblame.converters.backend import Settings
 from opblame.converters.runtimes import Failure, Outcome, Run, Runtime
@@ -97,6 +98,10 @@ class Runner:
         seconds = PATIENCE_SECONDS + 0.2 * nodes + 3 * megabytes + 50 * self.space.reference_seconds
         seconds *= GPU_PATIENCE if self.runtime.spec.gpu or self.runtime.spec.family == "onnx" else 1
         return self.runtime.run(model, feeds, seconds, weight_bytes, keep or self.space.reuse_builds, self.settings)
+
+
+def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:
+    return isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs)
 
 
 def _share(run: Run, piece: Piece, number: int, of: int) -> Run:
