@@ -55,8 +55,11 @@ class Files:
             with _translated():
                 self._objects = S3Store.from_url(
                     url,
-                    # The default timeout covers the whole body, which is too short for a large model.
-                    client_options={"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=1)},
+                    client_options={
+                        "allow_http": True,  # Used only if AWS_ENDPOINT_URL says http.
+                        "timeout": timedelta(days=1),  # It covers the whole body, which may be a large model.
+                        "read_timeout": timedelta(minutes=1),
+                    },
                     retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=30)},
                 )
         elif "://" in url:

@@ -79,7 +79,6 @@ class S3(ExitStack):
         return {
             "OPBLAME_FILES_URL": f"s3://models/{token_hex(4)}",
             "AWS_ENDPOINT_URL": self.url,
-            "AWS_ALLOW_HTTP": "true",
             "AWS_REGION": "us-east-1",
             "AWS_ACCESS_KEY_ID": self.KEY,
             "AWS_SECRET_ACCESS_KEY": self.SECRET,

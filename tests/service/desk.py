@@ -4,8 +4,8 @@ import asyncio
 from datetime import timedelta
 from secrets import token_hex
 
-import obstore.store
 from fastapi.testclient import TestClient
+from obstore.store import LocalStore, S3Store
 from sqlalchemy import func, select
 
 from opblame.service.app import make_app
@@ -38,7 +38,8 @@ class Desk:
         self.store, self.app = store, make_app(store, TOKEN)
         self.api = self.client(TOKEN)
         folder = store.files.folder
-        self.bucket = obstore.store.from_url(folder.as_uri() if folder else store.settings.files_url)
+        plain = {"allow_http": True}
+        self.bucket = LocalStore(folder) if folder else S3Store.from_url(store.settings.files_url, client_options=plain)
 
     def client(self, token):
         return TestClient(self.app, base_url="http://testserver/api/v1", headers=bearer(token))

@@ -1,0 +1,180 @@
+"""The whole path: `opblame serve`, its worker, the sandbox and the verifier, driven by curl and `opblame submit`."""
+
+import json
+import shutil
+import subprocess
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import models
+from tests.gpu import require_gpu
+from tests.service.deployment import TOKEN, Deployment, is_gone
+from tests.service.waiting import wait_for
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, new_backing):
+    with Deployment(tmp_path_factory.mktemp("serve"), new_backing()) as deployment:
+        deployment.server = deployment.serve(max_nodes=500, max_tensor_bytes=2**24)
+        wait_for(deployment.workers, "the worker")
+        yield deployment
+
+
+def save_graph(path, text, **saving):
+    weights = onnx.numpy_helper.from_array(np.linspace(-1, 1, 1024, dtype=np.float32).reshape(2, 512), "w")
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> g {text}')
+    model.graph.initializer.append(weights)
+    onnx.save(model, path, **saving)
+    return path
+
+
+def with_external_data(folder):
+    text = "(float[N, 2] x) => (float[N, 512] y) { y = MatMul(x, w) }"
+    np.savez(folder / "inputs.npz", x=np.ones((7, 2), np.float32))
+    return save_graph(folder / "model.onnx", text, save_as_external_data=True, location="weights.bin")
+
+
+def test_the_worker_announces_itself(service):
+    [worker] = service.workers()
+    assert {"onnxruntime", "tensorrt-network", "pt2"} <= set(worker["abilities"])
+    assert {"opblame", "onnxruntime"} <= set(worker["versions"])
+    assert (worker["gpu"], "tensorrt" in worker["problems"]) == (None, True)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_curl_gets_the_guilty_op_of_a_converted_file(service, tmp_path):
+    model, converted = models.faulty_pair(tmp_path)
+    form = ["-F", f"model=@{model}", "-F", f"converted=@{converted}", "-F", "target=onnxruntime"]
+    curl = ["curl", "-fsS", "-H", f"Authorization: Bearer {TOKEN}", *form, f"{service.url}/api/v1/runs"]
+    run_id = json.loads(subprocess.check_output(curl))["id"]
+    report = service.report(run_id)
+    assert [finding["nodes"] for finding in report["findings"] if finding["severity"] == "error"] == [["softmax"]]
+    guilty = service.api.get(f"/runs/{run_id}/ops", params={"status": "guilty"}).json()
+    assert [row["node"] for row in guilty] == ["softmax"]
+
+
+def test_submit_fails_as_verify_does_and_fetches_the_reproducer(service, tmp_path):
+    outputs = ["--json", tmp_path / "report.json", "--repro", tmp_path / "repro"]
+    done = service.command("submit", models.trilu(tmp_path), "--target=tensorrt-network", *outputs)
+    assert done.returncode == 1, done.stderr
+    assert "Trilu at mask" in done.stdout
+    finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
+    assert finding["reproducer"]
+    assert list((tmp_path / "repro" / finding["reproducer"]).iterdir())
+    assert "Trilu" in [row["op"] for row in service.api.get("/ops").json()]
+
+
+def test_submit_sends_external_data_once_and_reuses_the_report(service, tmp_path):
+    arguments = ["submit", with_external_data(tmp_path), "--inputs", tmp_path / "inputs.npz", "--target=onnxruntime"]
+    first, second = service.command(*arguments), service.command(*arguments)
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr
+    assert "Uploading weights.bin" in first.stderr
+    assert "Uploading" not in second.stderr
+    assert "An earlier report was reused" in second.stderr
+    assert second.stdout == first.stdout
+
+
+def test_an_archive_brings_its_external_data_and_inputs(service, tmp_path):
+    with_external_data(tmp_path)
+    with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:
+        for name in ("model.onnx", "weights.bin", "inputs.npz"):
+            archive.write(tmp_path / name, f"export/{name}")
+            archive.writestr(f"__MACOSX/export/._{name}", b"litter")
+    report = service.report(service.upload(tmp_path / "export.zip"))
+    assert report["verdict"] == "pass"
+    assert [sample["tensors"] for sample in report["samples"]] == [{"x": "float32[7,2]"}]
+
+
+def state_dict(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/data.pkl", b"\x80\x02}.")
+
+
+def too_many_nodes(path):
+    chain = " ".join(f"t{n + 1} = Neg(t{n})" for n in range(501))
+    save_graph(path, f"(float[2] t0) => (float[2] t501) {{ {chain} }}")
+
+
+UNREADABLE = {
+    "is empty": lambda path: path.write_bytes(b""),
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:40]),
+    "git lfs pull": lambda path: path.write_bytes(LFS_POINTER),
+    "HTML": lambda path: path.write_bytes(b"<!DOCTYPE html><title>404</title>"),
+    "state_dict": state_dict,
+    "weights.bin, which is missing": lambda path: path.with_name("weights.bin").unlink(),
+}
+TOO_LARGE = {
+    "OPBLAME_MAX_NODES": too_many_nodes,
+    "OPBLAME_MAX_TENSOR_BYTES": lambda path: save_graph(
+        path, "(float[99999999] x) => (float[99999999] y) {y = Neg(x)}"
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", [*UNREADABLE, *TOO_LARGE])
+def test_a_bad_upload_ends_with_one_message(service, tmp_path, cause):
+    (UNREADABLE | TOO_LARGE)[cause](model := with_external_data(tmp_path))
+    run = service.ended(service.upload(model))
+    assert (run["status"], run["verdict"]) == ("error", None)
+    assert cause in run["error"]
+    assert "model.onnx" in run["error"] or cause in TOO_LARGE
+    assert str(service.data) not in run["error"]
+
+
+@pytest.mark.parametrize("cause", ["git lfs pull", "OPBLAME_MAX_NODES"])
+def test_submit_exits_2_with_that_message(service, tmp_path, cause):
+    (UNREADABLE | TOO_LARGE)[cause](model := with_external_data(tmp_path))
+    done = service.command("submit", model)
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (2, "", False)
+    assert cause in done.stderr.splitlines()[-1]
+
+
+def test_submit_explains_a_wrong_token(service, tmp_path):
+    done = service.command("submit", models.healthy(tmp_path), OPBLAME_TOKEN="wrong")
+    assert done.returncode == 2
+    assert "OPBLAME_TOKEN" in done.stderr
+
+
+def test_a_tensorrt_run_waits_for_a_gpu_worker_and_holds_up_no_other(service, tmp_path):
+    model = models.healthy(tmp_path)
+    waiting = service.upload(model, target="tensorrt")
+    assert service.report(service.upload(model))["verdict"] == "pass"
+    run = service.run(waiting)
+    assert run["status"] == "queued"
+    assert run["progress"].startswith("Waiting for a GPU worker that can run tensorrt.")
+
+
+def test_logs_are_json_and_hold_no_token(service):
+    lines = service.log.read_text().splitlines()
+    assert "Worker ready" in [json.loads(line)["message"] for line in lines]
+    assert not [line for line in lines if TOKEN in line]
+
+
+def test_reports_and_accepted_runs_outlast_kill_9(service, tmp_path):
+    model = models.healthy(tmp_path)
+    report = service.report(finished := service.upload(model))
+    accepted = service.upload(model, seed=9)
+    children = service.server.children(recursive=True)
+    service.server.kill()
+    wait_for(lambda: all(map(is_gone, children)), "the worker to follow its server")
+    service.server = service.serve()
+    assert service.report(finished) == report
+    assert service.report(accepted)["verdict"] == "pass"
+
+
+@pytest.mark.gpu
+def test_a_gpu_worker_hands_back_the_engine_that_passed(deployment, tmp_path):
+    require_gpu()
+    del deployment.environment["CUDA_VISIBLE_DEVICES"]
+    deployment.serve()
+    [worker] = wait_for(deployment.workers, "the worker")
+    assert worker["gpu"], worker["problems"]
+    engine = tmp_path / "model.engine"
+    done = deployment.command("submit", models.healthy(tmp_path), "--target=tensorrt", "--save-engine", engine)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert engine.stat().st_size > 0
