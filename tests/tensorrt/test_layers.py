@@ -182,3 +182,10 @@ def test_erf_is_within_one_unit_in_the_last_place():
     x = np.float32([*np.linspace(-6, 6, 50_001), *np.geomspace(1e-30, 1, 1000), np.inf, -np.inf])
     np.testing.assert_array_max_ulp(erf(x), np.float32([math.erf(point) for point in x]), maxulp=1)
     assert np.isnan(erf(np.float32([np.nan]))).all()
+
+
+def test_normalization_follows_its_axes_even_where_onnx_wants_one_group(tmp_path):
+    """The parser leaves the channels out of the axes. NVIDIA/TensorRT#4756 reports the same result from an engine."""
+    text = "(float[2, 4, 3] x) => (float[] y) {{ y = GroupNormalization<num_groups={}>(x, s, s) }}"
+    one, each = (run(tmp_path, model(text.format(n), s=normal(4)), {"x": normal(2, 4, 3)}) for n in (1, 4))
+    np.testing.assert_allclose(one.outputs["y"], each.outputs["y"], rtol=1e-6)
