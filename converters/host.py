@@ -12,6 +12,8 @@ from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Se
 KEPT_WEIGHT_BYTES = 400 * 2**20
 KEPT_BUILDS = 16
 MAX_RANK = 8
+RUNNING = "running"
+"""A file that tells the parent whether a crash came after the build."""
 
 
 class Host:
@@ -27,6 +29,7 @@ class Host:
         try:
             return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep)
         finally:
+            (self.folder / RUNNING).unlink(missing_ok=True)
             _return_memory()
 
     def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> dict[str, Any]:
@@ -38,6 +41,7 @@ class Host:
         try:
             program = program or self.backend.build(Path(model), feeds, settings)
             phase = "run"
+            (self.folder / RUNNING).touch()
             result = program(feeds)
         except (UnavailableError, MemoryError):
             raise

@@ -11,6 +11,7 @@ from typing import Literal
 
 from opblame.converters import tensors
 from opblame.converters.backend import Settings, UnavailableError
+from opblame.converters.host import RUNNING
 from opblame.converters.process import Child, CrashError
 from opblame.converters.tensors import Tensor, Values
 
@@ -68,6 +69,7 @@ class Failure:
     phase: Literal["build", "run", "crash", "hang"]
     message: str
     nodes: dict[str, str] = field(default_factory=dict)
+    built: bool = False
 
 
 Outcome = Run | Failure
@@ -102,11 +104,14 @@ class Runtime:
             )
         except CrashError as error:
             self.builds += 1
-            return Failure("hang" if error.hung else "crash", str(error))
+            marker = self.child.folder / RUNNING
+            doing = "running" if marker.exists() else "building"
+            marker.unlink(missing_ok=True)
+            return Failure("hang" if error.hung else "crash", f"{error} while {doing} it", built=doing == "running")
         except UnavailableError as error:
             return Run({}, unavailable=f"{self.spec.title} could not be run: {error}")
         self.builds += reply["built"]
         if "failed" in reply:
-            return Failure(reply["failed"], reply["message"], reply["nodes"])
+            return Failure(reply["failed"], reply["message"], reply["nodes"], built=reply["failed"] == "run")
         outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
         return Run(outputs, reply["skipped"], [(node, text) for node, text in reply["warnings"]], reply["layers"])

@@ -31,6 +31,8 @@ class Carving:
     folder: Path
     dynamic: bool = False
     """Declare the graph's own dynamic axes, and not the sizes at hand."""
+    padded: bool = False
+    """Negate inputs and outputs twice. Optimisers leave alone a node that touches a graph's inputs or outputs."""
 
     def __post_init__(self) -> None:
         self.model = onnx.ModelProto()
@@ -70,7 +72,9 @@ class Carving:
                 # Another piece may compute this very tensor, but under a name with a suffix.
                 names[name] = self._add_weight(name)
             else:
-                names[name] = self.feed(name + suffix, self.values[name], self._declared(name))
+                names[name] = self._pad(self.feed(name + suffix, self.values[name], self._declared(name)), name)
+        results = {name: names[name] for name in piece.outputs}
+        names |= {name: f"{result}:inner" for name, result in results.items() if self._pads(name)}
         originals = {new: old for old, new in names.items()}
         for node in piece.nodes:
             proto = onnx.NodeProto(name=node.name + suffix, op_type=node.op, domain=node.proto.domain)
@@ -84,9 +88,16 @@ class Carving:
             else:
                 self.model.graph.node.append(proto)
         for name in piece.outputs:
-            output = self.model.graph.output.add(name=names[name])
+            self._pad(names[name], name, results[name])
+            output = self.model.graph.output.add(name=results[name])
             if dtype := self.dtype(name):
                 output.type.tensor_type.elem_type = _element_type(dtype)
+
+    def _pads(self, name: str) -> bool:
+        return self.padded and str(self.dtype(name)) in ("float32", "float64", "int32", "int64")
+
+    def _pad(self, value: str, name: str, output: str = "") -> str:
+        return self.emit("Neg", [self.emit("Neg", [value])], output) if self._pads(name) else value
 
     def _add_weight(self, name: str) -> str:
         if name not in self._weights:

@@ -49,6 +49,8 @@ class Fault:
 def describe_failure(title: str, failure: Failure, reason: str = "") -> str:
     reason = reason or failure.message
     reason = reason if len(reason) <= MESSAGE_CHARACTERS else reason[:MESSAGE_CHARACTERS] + "..."
+    if reason.startswith(title):
+        return reason
     verb = {"build": "refuses it:", "run": "fails while running it:"}.get(failure.phase)
     return f"{title} {verb} {reason}" if verb else f"{title} {reason}"
 

@@ -17,6 +17,8 @@ from opblame.verifier.report import Finding, OpResult, Status, TargetResult, Ver
 NAMES_SHOWN = 3
 ATTRIBUTE_CHARACTERS = 40
 DEAD = "no output depends on it"
+FOLDED = "it was checked as part of another node, into which it was folded"
+NOT_RUN = "no sample could be run"
 
 
 @dataclass
@@ -82,7 +84,7 @@ class Ledger:
             more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
             not_checked.append(f"{', '.join(names[:NAMES_SHOWN])}{more}: {reason}")
         if not (book.measured or book.outputs or book.faults or not_checked):
-            not_checked.append("no sample could be run")
+            not_checked.append(NOT_RUN)
         failed = any(fault.severity == "error" for fault in book.faults)
         verdict: Verdict = "fail" if failed else "incomplete" if not_checked else "pass"
         notes = list(dict.fromkeys(book.notes))
@@ -100,8 +102,10 @@ class Ledger:
         for node in self.model.nodes:
             reason = missed.get(node, "")
             if node not in measured and not reason and node not in doubted:
-                reason = DEAD if node not in self.model.live else self._why_absent(book)
-            status: Status = "not_checked" if reason else "downstream" if node in victims else "agrees"
+                reason = DEAD if node not in self.model.live else FOLDED if book.measured else NOT_RUN
+            status: Status = (
+                "not_checked" if reason not in ("", FOLDED) else "downstream" if node in victims else "agrees"
+            )
             status = "guilty" if node in guilty else "disputed" if node in doubted else status
             difference = measured.get(node)
             rows.append(
@@ -113,17 +117,12 @@ class Ledger:
                     error=number_of(difference.error) if difference and difference.error is not None else None,
                     allowed=difference.allowed if difference else None,
                     noise_db=noise.get(node),
-                    reason=reason if status == "not_checked" else "",
+                    reason="" if node in doubted else reason,
                     signature=self.signatures.get(node, ""),
                     inputs=list(dict.fromkeys(p.name for name in node.inputs if (p := self.model.producer.get(name)))),
                 )
             )
         return rows
-
-    def _why_absent(self, book: Book) -> str:
-        if book.measured and not book.not_checked:
-            return "it left no node of its own in the converted graph"
-        return next(iter(book.not_checked), "no sample could be run")
 
 
 def _signature(graph: Graph, node: Node, values: Mapping[str, Tensor]) -> str:

@@ -170,8 +170,10 @@ class _Injector:
             return f"{slot}:{label}"
 
         step = carving.emit("Mul", [signs, constant("step", (HALF_ULPS if coarse else ULPS) * eps)])
-        value = carving.emit("Mul", [value, carving.emit("Add", [step, constant("one", 1)])])
+        moved = carving.emit("Mul", [value, carving.emit("Add", [step, constant("one", 1)])])
         if of_rms:
             size = (HALF_ULPS if coarse else SUM_ULPS) * eps * rms(like.array())
-            value = carving.emit("Add", [value, carving.emit("Mul", [signs, constant("sum", size)])])
-        return value
+            moved = carving.emit("Add", [moved, carving.emit("Mul", [signs, constant("sum", size)])])
+        # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
+        is_mask = carving.emit("Less", [value, constant("mask", max(-1e30, -floats.largest(dtype) / 2))])
+        return carving.emit("Where", [is_mask, value, moved])

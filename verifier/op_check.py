@@ -183,7 +183,7 @@ class OpCheck:
         named = in_order(node for node in unit.nodes if node.name in failure.nodes) or unit.nodes[-1:]
         message = describe_failure(self.title, failure, failure.nodes.get(named[0].name, ""))
         stage: Stage = (
-            "convert" if failure.phase == "build" or self.runner.runtime.spec.name == "tensorrt-network" else "execute"
+            "convert" if not failure.built or self.runner.runtime.spec.name == "tensorrt-network" else "execute"
         )
         self.refused.update(named)
         self.page.faults.append(Fault("error", stage, kind_of(failure), named, message, evidence=self.evidence(unit)))

@@ -39,6 +39,9 @@ QUANTISING = _ops(
     QLinearAdd QLinearMul QGemm MatMulNBits DynamicQuantizeMatMul MatMulIntegerToFloat QLinearGlobalAveragePool"""
 )
 
+STEPS = _ops("Floor Ceil Round Mod")
+"""Ops whose result jumps at whole numbers."""
+
 RANDOM = _ops("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 
 READS_SHAPE_ONLY = _ops("Shape Size")

@@ -50,7 +50,9 @@ class Panel:
         self.trace: Trace = trace(self.runners, self.feeds, self._prefer, self.patient)
         self.values = self.trace.values
         self.units = [unit for unit in self.graph.units(self.values) if unit.nodes[-1] in self.trace.by]
-        self.scales = Scales(self.graph, self.values, Noise(self.runners, self.values), self.probe)
+        self.scales = Scales(
+            self.graph, self.values, Noise(self.runners, self.values), self.runners[0].space.folder, self.probe
+        )
         self._answers: dict[Piece, dict[str, Values | None]] = {
             unit: {self.trace.by[unit.nodes[-1]]: self.values} for unit in self.units
         }

@@ -45,7 +45,7 @@ class Regions:
         self._seen = dict(panel.values)
         self.feeds: Mapping[str, Tensor] = ChainMap(self.fed, self._seen)
         noise = Noise(panel.runners, self._seen, link.rounded, link.tf32)
-        self.scales = Scales(link.derived, self.feeds, noise, panel.probe, across_graphs=True)
+        self.scales = Scales(link.derived, self.feeds, noise, self.space.folder, panel.probe, across_graphs=True)
         self.outcomes: dict[Piece, Outcome] = {}
         self.by: dict[Piece, str] = {}
         self._differences: dict[Piece, Difference] = {}
@@ -64,7 +64,25 @@ class Regions:
         if self.is_quantised(piece):
             loose = Tolerance(absolute=float("inf"), same_dtype=False, masks_equal=True, finite_only=self.panel.probe)
             return max((compare(n, self.expected[n], actual[n], loose) for n in piece.outputs), key=lambda d: d.score)
-        return self.scales.weigh(piece, self.expected, actual, self.source_ops(piece))
+        scales = (
+            replace(self.scales, noise=replace(self.scales.noise, runners=[])) if self._is_sharp(piece) else self.scales
+        )
+        return scales.weigh(piece, self.expected, actual, self.source_ops(piece))
+
+    def _is_sharp(self, piece: Piece) -> bool:
+        """Whether the source has no rounding that could tip a threshold, so that a jump is the conversion's own."""
+        nodes = self.source_nodes(piece)
+        names = [name for node in nodes for name in (*node.inputs, *node.outputs)]
+        if not any(floats.is_float(self.source[name].dtype) for name in names if name in self.source):
+            return True
+        graph = self.link.derived
+        casts = [
+            n for n in piece.nodes if n.op == "Cast" and getattr(graph.dtype(n.outputs[0]), "kind", "") in ("i", "u")
+        ]
+        steps = [
+            n for n in (*casts, *piece.nodes) if (n in casts or n.op in ops.STEPS) and n.outputs[0] not in graph.static
+        ]
+        return bool(steps) and len(nodes) == 1 and len(piece.nodes) > 1 and not self.link.rounded
 
     def is_quantised(self, piece: Piece) -> bool:
         return self.link.quantised and any(node.op in ops.QUANTISING for node in piece.nodes)

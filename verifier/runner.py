@@ -34,6 +34,7 @@ class Runner:
     wide: bool = False
     """Compute half-precision ops in float32, rounding after each."""
     dynamic: bool = False
+    padded: bool = False
     settings: Settings = field(default_factory=dict)
 
     def using(self, **settings: object) -> "Runner":
@@ -45,7 +46,9 @@ class Runner:
         return widen if halves else None
 
     def carve(self, pieces: Sequence[Piece], values: Mapping[str, Tensor], rewrite: Rewrite | None = None) -> Carving:
-        return Carving(self.graph, values, self.space.folder, self.dynamic).add_pieces(pieces, rewrite or self._rewrite)
+        return Carving(self.graph, values, self.space.folder, self.dynamic, self.padded).add_pieces(
+            pieces, rewrite or self._rewrite
+        )
 
     def run_untouched(self, feeds: Values) -> Outcome:
         assert self.graph.path

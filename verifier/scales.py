@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Scales:
     graph: Graph
     feeds: Mapping[str, Tensor]
     noise: Noise
+    folder: Path
     probe: bool = False
     gpu: bool = False
     across_graphs: bool = False
@@ -87,7 +89,7 @@ class Scales:
 
     def read(self, name: str) -> Array:
         if name in self.graph.weights:
-            return weight_array(self.graph.weights[name], self.noise.runners[0].space.folder)
+            return weight_array(self.graph.weights[name], self.folder)
         return (self.feeds.get(name) or self.noise.shapes[name]).array()
 
     def _can_read(self, name: str) -> bool:

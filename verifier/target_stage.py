@@ -16,7 +16,7 @@ from opblame.verifier.outputs import judge_outputs, sets_tolerance
 from opblame.verifier.panel import Panel
 from opblame.verifier.report import Stage
 from opblame.verifier.runner import Runner
-from opblame.verifier.search import OUT_OF_TIME, Budget, Group, Joiner, Search
+from opblame.verifier.search import OUT_OF_TIME, Budget, Group, Joiner, Search, shrink
 
 SMALL_QUANTISATION_NOISE = 0.25
 
@@ -118,7 +118,7 @@ class TargetStage:
         if not any(
             fault.kind in ("unsupported", "crash") and (page.probe or fault.severity == "error") for fault in faults
         ):
-            stage: Stage = "convert" if failure.phase == "build" else "execute"
+            stage: Stage = "execute" if failure.built else "convert"
             message = describe_failure(check.title, failure)
             page.faults.append(Fault("error", stage, kind_of(failure), (), message, evidence=self._whole(check)))
 
@@ -144,17 +144,35 @@ class TargetStage:
             )  # type: ignore[misc]
             for group in search.groups(units):
                 found = True
-                check.page.faults.append(self._fault(check, runner, group))
+                check.page.faults.append(self._fault(check, *self._without_bystanders(check, runner, group)))
             if search.unfinished:
                 check.page.not_checked("the time for searching ran out, so more faults may remain (--search-seconds)")
         return found
+
+    def _without_bystanders(
+        self, check: OpCheck, runner: Runner, group: Group[Symptom]
+    ) -> tuple[Runner, Group[Symptom]]:
+        """Drop the nodes that are only needed because the fault needs some node there."""
+        if runner.runtime.spec.family != "ort" or not group.smallest:
+            return runner, group
+        padded, joiner = replace(runner, padded=True), Joiner(check.panel.graph, check.panel.units)
+
+        def symptom(units: Sequence[Piece]) -> Symptom | None:
+            found = _test(check, padded, joiner.join(units))
+            return found if type(found) is type(group.symptom) else None
+
+        units = tuple(shrink(group.units, lambda units: symptom(units) is not None))
+        if len(units) < len(group.units) and (found := symptom(units)):
+            return padded, Group(units, joiner.join(units), found, smallest=True)
+        return runner, group
 
     def _fault(self, check: OpCheck, runner: Runner, group: Group[Symptom]) -> Fault:
         nodes, symptom, name = tuple(unit.nodes[-1] for unit in group.units), group.symptom, runner.runtime.spec.name
         converts = name == "tensorrt-network" or (
             name == "tensorrt" and is_parser_fault(runner, group.piece, check.scales)
         )
-        lead = "With dynamic shapes" if runner.dynamic else "Each is right alone, but together"
+        lead = "Each is right alone, but together" if len(nodes) > 1 else "It is right alone, but between other ops"
+        lead = "With dynamic shapes" if runner.dynamic else lead
         fault = Fault(
             "error",
             "convert" if converts else "optimize",
