@@ -11,8 +11,14 @@ from opblame.converters.backend import Array
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import from_array
 from opblame.converters.pytorch.dataflow import Dataflow, Step
+from opblame.converters.pytorch.describing import op_title
+from opblame.converters.pytorch.reasons import reason
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+
+
+class RejectedError(Exception):
+    """The program would not run on its inputs."""
 
 
 class Eager:
@@ -49,8 +55,23 @@ class Eager:
         for node, position in step.results.items():
             self.values[node] = result if position is None else result[position]
 
-    def outputs(self) -> dict[str, Any]:
-        return {name: self[node] for node, name in zip(self.flow.returned, self.flow.outputs, strict=True)}
+    def trace(self, guards: internals.Guards, outputs_only: bool) -> Iterator[tuple[str, Any]]:
+        """Each tensor as soon as it is made, before a later step can write to it, and then the outputs."""
+        wanted = set() if outputs_only else set(self.flow.listed)
+        place = ""
+        try:
+            guards([self[node] for node in internals.user_placeholders(self.flow.program)])
+            for step in self.steps():
+                place = f"{step.node.name} ({op_title(step.node)}): "
+                self.run(step)
+                if step in wanted:
+                    yield from ((name, self[node]) for node, name in step.outputs.items())
+            place = ""
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()  # A kernel's error comes only now.
+        except Exception as error:
+            raise RejectedError(place + reason(error)) from error
+        yield from zip(self.flow.outputs, map(self.__getitem__, self.flow.returned), strict=True)
 
     def placed(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

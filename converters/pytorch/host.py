@@ -23,7 +23,7 @@ from opblame.converters.backend import Feeds, UnavailableError
 from opblame.converters.pytorch import describing, internals, isolating
 from opblame.converters.pytorch.arrays import to_array
 from opblame.converters.pytorch.dataflow import Dataflow
-from opblame.converters.pytorch.eager import Eager
+from opblame.converters.pytorch.eager import Eager, RejectedError
 from opblame.converters.pytorch.excerpt import Excerpt
 from opblame.converters.pytorch.reasons import reason
 from opblame.converters.tensors import Values, Writer
@@ -74,29 +74,17 @@ class Host:
 
     def trace(self, model: str, feeds: Any, outputs_only: bool, device: str = "cpu") -> dict[str, Any]:
         loaded = self._load(model)
-        flow, guards = loaded.flow, loaded.guards
-        wanted = set() if outputs_only else set(flow.listed)
+        eager = Eager(loaded.flow, tensors.arrays_from_json(feeds), device)
         values: Values = {}
-        place = ""
         with Writer(self.folder) as writer, torch.no_grad():
             try:
-                eager = Eager(flow, tensors.arrays_from_json(feeds), device)
-                guards([eager[node] for node in internals.user_placeholders(flow.program)])
-                for step in eager.steps():
-                    place = f"{step.node.name} ({describing.op_title(step.node)}): "
-                    eager.run(step)
-                    if step in wanted:
-                        values |= {name: writer.add(to_array(eager[node])) for node, name in step.outputs.items()}
-                place = ""
-                for name, value in eager.outputs().items():
+                for name, value in eager.trace(loaded.guards, outputs_only):
                     if name not in values and name not in feeds:
                         values[name] = writer.add(to_array(value))
-            except (MemoryError, OSError):
-                raise
-            except Exception as error:
+            except RejectedError as error:
                 traceback.print_exc()
                 writer.file.path.unlink()
-                return {"failure": place + reason(error), "usable": isolating.is_usable(torch.device(device))}
+                return {"failure": str(error), "usable": isolating.is_usable(eager.device)}
         return {"values": tensors.to_json(values)}
 
     def export(self, model: str, optimize: bool) -> dict[str, Any]:

@@ -242,6 +242,11 @@ def node_holding(value: object) -> fx.Node | None:
 watch_decomposition = partial(wrapped, "torch.fx:Interpreter", "run_node")
 """The exporter decomposes a program by interpreting a copy of it while tracing."""
 
+watch_promotion = partial(
+    wrapped, "torch.onnx._internal.fx.passes.type_promotion:_TypePromotionInterpreter", "run_node"
+)
+"""It then puts in the casts that PyTorch's type promotion implies."""
+
 watch_translation = partial(wrapped, EXPORTER, "_handle_call_function_node_with_lowering")
 
 watch_assembly = partial(wrapped, EXPORTER, "_exported_program_to_onnx_program")

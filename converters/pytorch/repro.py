@@ -53,7 +53,10 @@ def main() -> int:
     try:
         results = run()
     except Exception as error:
-        print(f"{type(error).__name__}: {error}")
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        print(f"{type(cause).__name__}: {cause}")
         return 1
     pairs = zip(np.load(HERE / "expected.npz").items(), results, strict=True)
     verdicts = [agrees(name, torch.tensor(expected), actual) for (name, expected), actual in pairs]

@@ -29,13 +29,25 @@ class Translation:
         self.kept: list[fx.Node] = []
         """What the holes are computed from. They become outputs, so that they are still checked."""
         self.void: set[fx.Node] = set()
-        self._inner_failures: dict[fx.Node, str] = {}
+        self._failures: dict[fx.Node, str] = {}
+        """Those met in type promotion or in a subgraph, before the main graph's translation gets to them."""
+
+    def promote(self, original: Callable[..., Any], interpreter: fx.Interpreter, node: fx.Node) -> Any:
+        before = node.target, node.args, node.kwargs, dict(node.meta)
+        try:
+            return original(interpreter, node)
+        except Exception as error:
+            if node.op != "call_function":
+                raise
+            node.target, node.args, node.kwargs, node.meta = before
+            self._failures[node] = _why(node, error)
+            return node.meta.get("val")
 
     def translate(
         self, original: Callable[..., None], model: ir.Model, node: fx.Node, values: dict[str, Any], **context: Any
     ) -> None:
         is_inner = context["graph_like"] is not model.graph
-        failures = [self._inner_failures[n] for n in with_inner_nodes(node) if n in self._inner_failures]
+        failures = [self._failures[n] for n in with_inner_nodes(node) if n in self._failures]
         blocked = any(arg in self.void for arg in node.all_input_nodes)
         if not failures:
             constants = context["constant_farm"]
@@ -51,7 +63,7 @@ class Translation:
             values[node.name] = internals.stand_in(node.name, node.meta.get("val"), context["opset"])
         if is_inner:
             if failures:
-                self._inner_failures[node] = failures[0]
+                self._failures[node] = failures[0]
             return
         origin = self.decomposition.origin(node)
         if failures:

@@ -48,7 +48,8 @@ class Untranslatable(torch.nn.Module):
         middle = x.sin().median(1).values.exp()
         curve = torch.digamma(x.abs() + 1) + 1
         branch = torch.cond(x.sum() > 0, lambda t: torch.digamma(t * t + 1), torch.sin, (x,))
-        return middle.neg(), curve, branch.tanh(), torch.digamma(x.cosh())
+        bounded = x.long().clamp(0.5, 2).sqrt()
+        return middle.neg(), bounded, curve, branch.tanh(), torch.digamma(x.cosh())
 
 
 class Optimizable(torch.nn.Module):

@@ -192,7 +192,7 @@ class TestUnsupported:
     @pytest.mark.parametrize("optimize", [True, False])
     def test_all_are_named_and_the_rest_is_exported(self, case, optimize):
         export = case.program.export(optimize)
-        assert set(export.unsupported) == {"median", "digamma", "digamma_1", "cond"}
+        assert set(export.unsupported) == {"median", "digamma", "digamma_1", "cond", "clamp"}
         assert export.unsupported["median"] == "The exporter has no translation for aten.median.dim."
         values = run_onnx(export, case.values)
         others = [n for n in case.program.graph.nodes if n.name not in export.unsupported]
