@@ -13,7 +13,9 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="OPBLAME_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
+    model_config = SettingsConfigDict(
+        env_prefix="OPBLAME_", env_ignore_empty=True, str_strip_whitespace=True, frozen=True, allow_inf_nan=False
+    )
 
     data: Annotated[Path, AfterValidator(Path.resolve)] = Path("opblame-data")
     database_url: SecretStr | None = None

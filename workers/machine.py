@@ -60,6 +60,8 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
     problems[PT2] = "" if find_spec("torch") else "needs the torch extra: pip install '.[torch]'"
     abilities = sorted(name for name, problem in problems.items() if not problem)
     versions = {name: text for state in states if not state["problem"] for name, text in state["versions"].items()}
+    if PT2 in abilities:
+        versions["torch"] = version("torch")
     return Worker(
         id=worker_id,
         host=socket.gethostname(),

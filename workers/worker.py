@@ -93,8 +93,9 @@ def run_worker(settings: Settings, lifeline: bool = False) -> None:
 def _work(bench: Bench, shutdown: Shutdown) -> None:
     store, worker, settings = bench.store, bench.worker, bench.store.settings
     heartbeat, stopped = Heartbeat(store, worker), Event()
-    store.queues.open(worker)
-    heartbeat.beat()
+    while not (_attempt(lambda: store.queues.open(worker)) and _attempt(heartbeat.beat)):
+        if shutdown.drain.wait(heartbeat.interval):
+            return
     beating = _repeat(heartbeat.beat, heartbeat.interval, stopped)
     _launch(bench)
     log.info("Worker ready", extra={"worker": worker.id, "abilities": worker.abilities, "sandbox": worker.sandbox})
@@ -168,10 +169,12 @@ def _repeat(chore: Callable[[], None], seconds: float, until: Event) -> Thread:
     return thread
 
 
-def _attempt(chore: Callable[[], None]) -> None:
+def _attempt(chore: Callable[[], None]) -> bool:
     try:
         chore()
+        return True
     except UNAVAILABLE as error:
         log.warning("The database is unavailable", extra={"cause": str(error)[:200]})
     except Exception:
         log.exception("A chore failed")
+    return False

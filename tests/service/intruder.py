@@ -23,7 +23,7 @@ def intrude(aims):
 
     attempts = {
         "read the database": lambda: Path(aims["database"]).read_bytes(),
-        "list the data folder": lambda: next(Path(aims["data"]).glob("private")),
+        "list the data folder": lambda: next(path for path in Path(aims["data"]).iterdir() if path.name == "private"),
         "write outside": lambda: Path(aims["outside"]).write_text("x"),
         "write a library": lambda: Path(aims["library"]).write_text("x"),
         "overwrite the report": lambda: (cell / "results" / "report.json").write_text("{}"),

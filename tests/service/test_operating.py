@@ -1,7 +1,10 @@
 """Settings, migrations, readiness and metrics."""
 
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -30,6 +33,27 @@ def test_the_migrations_match_the_tables(request, open_desk, database):
         assert compare_metadata(context, Base.metadata) == []
 
 
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_documented_backup_restores(request, open_desk, tmp_path, database):
+    postgres = database == "postgres" and request.getfixturevalue("postgres")
+    old, new = (postgres.new_database() if postgres else {} for _ in range(2))
+    (tmp_path / "new").mkdir()
+    with open_desk(old, tmp_path / "old") as desk:
+        token = desk.token("default")["token"]
+        done, waiting = desk.finish(desk.start(), report_of(), engine=b"plan"), desk.start(b"other")
+        if postgres:
+            dump, [source], [target] = tmp_path / "dump", old.values(), new.values()
+            subprocess.run([postgres.programs / "pg_dump", "--format=custom", f"--file={dump}", source], check=True)
+            subprocess.run([postgres.programs / "pg_restore", f"--dbname={target}", dump], check=True)
+        else:
+            with closing(sqlite3.connect(tmp_path / "old" / "opblame.db")) as connection:
+                connection.execute("VACUUM INTO ?", [str(tmp_path / "new" / "opblame.db")])
+        shutil.copytree(tmp_path / "old" / "files", tmp_path / "new" / "files")
+    with open_desk(new, tmp_path / "new") as desk:
+        assert desk.client(token).get(f"/runs/{done['id']}/engine").content == b"plan"
+        assert (desk.get(done)["verdict"], desk.get(waiting)["status"]) == ("pass", "queued")
+
+
 def test_a_database_from_a_newer_release_is_refused(open_desk, new_backing, tmp_path):
     backing = new_backing()
     with open_desk(backing, tmp_path) as desk, desk.store.database.write() as session:
@@ -45,6 +69,12 @@ def test_a_database_from_a_newer_release_is_refused(open_desk, new_backing, tmp_
 def test_a_bad_setting_is_named(open_desk, name, value):
     with pytest.raises(InputError, match=f"OPBLAME_{name}"), open_desk({f"OPBLAME_{name}": value}):
         pass
+
+
+def test_settings_from_a_file_with_windows_line_ends_are_read(open_desk):
+    with open_desk({"OPBLAME_TOKEN": "secret\r", "OPBLAME_RUN_DISK_BYTES": "2 GiB\r"}) as desk:
+        settings = desk.store.settings
+    assert (settings.token.get_secret_value(), settings.run_disk_bytes) == ("secret", 2**31)
 
 
 def test_a_database_that_is_down_is_named_without_its_password(open_desk):
