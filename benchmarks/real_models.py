@@ -5,6 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from opblame.converters.backend import Array
+
 SOURCES = {
     "resnet": "microsoft/resnet-50",
     "minilm_t": "sentence-transformers/all-MiniLM-L6-v2",
@@ -12,6 +16,11 @@ SOURCES = {
     "vit": "google/vit-base-patch16-224",
     "whisper": "openai/whisper-tiny",
 }
+TOKENS = [
+    [101, 1037, 10463, 2121, 2128, 26373, 2015, 2169, 6741, 1997, 1037, 2944, 1010, 1998, 2085, 1998, 2059, 2009, 4152, 2028, 1997, 2068, 3308, 2302, 1037, 2773, 1012, 102],
+    [101, 1996, 3189, 3415, 1996, 6741, 2008, 2003, 2000, 7499, 1012, 102],
+]  # fmt: skip
+"""Two English sentences in MiniLM's vocabulary."""
 PUBLISHED = {"minilm.onnx": "onnx/model.onnx", "minilm_int8.onnx": "onnx/model_quantized.onnx"}
 
 
@@ -27,6 +36,17 @@ def fetch(folder: Path, name: str) -> Path:
         else:
             _export(path)
     return path
+
+
+def inputs_for(model: Path) -> dict[str, Array]:
+    """Real tokens at 2x32 for the language models, and seeded noise for the others."""
+    if model.stem in ("resnet", "vit", "whisper"):
+        shape = (1, 80, 3000) if model.stem == "whisper" else (1, 3, 224, 224)
+        return {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+    ids = np.array([[*row, *[0] * (32 - len(row))] for row in TOKENS])
+    if model.stem in SOURCES:
+        return {"x": ids, "mask": (ids > 0).astype(np.int64)}
+    return {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
 
 
 def _export(path: Path) -> None:

@@ -28,7 +28,10 @@ def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, n
     label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
     folder = root / f"{number}-{finding.target}-{label}"
     nodes = [node.name for node in fault.among or fault.nodes]
-    if not (chain.program and fault.eager and nodes and chain.program.write_reproducer(nodes, fault.eager, folder)):
+    allowed = fault.worst.allowed if fault.worst else None
+    if not (
+        chain.program and fault.eager and nodes and chain.program.write_reproducer(nodes, fault.eager, folder, allowed)
+    ):
         if not fault.evidence:
             return ""
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,126 @@
+"""opblame beside its peers, as whole processes: `python -m benchmarks.speed FOLDER [faults] [export] [tensorrt]`.
+
+Polygraphy's `debug reduce` needs `pip install onnx_graphsurgeon`.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from polygraphy.json import save_json
+
+from benchmarks.planting import three_faults
+from benchmarks.processes import Command, seconds
+from benchmarks.real_models import fetch, inputs_for
+
+RUN_ONNX = """
+import sys, numpy, onnxruntime
+for path in sys.argv[1:]:
+    onnxruntime.InferenceSession(path).run(None, dict(numpy.load("inputs.npz")))
+"""
+LOAD_PROGRAM = """
+import sys, numpy, torch
+program = torch.export.load(sys.argv[1])
+inputs = tuple(map(torch.from_numpy, numpy.load("inputs.npz").values()))
+exported = torch.onnx.export(program, verbose=False)
+"""
+RUN_EXPORT = LOAD_PROGRAM + "program.module()(*inputs), exported(*inputs)"
+PEER_EXPORT = LOAD_PROGRAM + "torch.onnx.verification.verify_onnx_program(exported, inputs, compare_intermediates=True)"
+BUILD = """
+import sys, tensorrt_rtx as trt
+logger = trt.Logger()
+builder = trt.Builder(logger)
+network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+parser = trt.OnnxParser(network, logger)
+assert parser.parse_from_file(sys.argv[1])
+config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+for index in range(network.num_inputs):
+    profile.set_shape(network.get_input(index).name, (2, 32), (2, 32), (2, 32))
+config.add_optimization_profile(profile)
+assert builder.build_serialized_network(network, config)
+"""
+VERIFY: Command = ["opblame", "verify", "--inputs=inputs.npz", "--json=report.json"]
+
+
+def faults(models: Path, folder: Path) -> None:
+    source = fetch(models, "minilm.onnx")
+    model = onnx.load(source)
+    planted = three_faults(model)
+    onnx.save(model, folder / "faulty.onnx")
+    np.savez(folder / "inputs.npz", **inputs_for(source))  # type: ignore[arg-type]
+    save_json([inputs_for(source)], str(folder / "inputs.json"))
+    ours = seconds(folder, ([*VERIFY, source, "--converted=faulty.onnx", "--target=onnxruntime"], 1))
+    findings = json.loads((folder / "report.json").read_text())["findings"]
+    if [finding["nodes"] for finding in findings] != [[name] for name in planted]:
+        raise SystemExit(f"opblame did not name exactly the three faults: {findings}")
+
+    run: Command = ["polygraphy", "run", "--onnxrt", "--atol=1e-4"]
+    everything: Command = [*run, "--load-inputs=inputs.json", "--onnx-outputs", "*"]
+    save: Command = [*everything, "--save-outputs=golden.json", source]
+    compare: Command = [*everything, "--load-outputs", "golden.json", "--model-type=onnx", "faulty.onnx"]
+    shapes = [f"{name}:[2,32]" for name in inputs_for(source)]
+    sanitize: Command = ["polygraphy", "surgeon", "sanitize", "faulty.onnx", "-o", "folded.onnx", "--fold-constants"]
+    check: Command = [
+        "polygraphy",
+        "run",
+        "polygraphy_debug.onnx",
+        *run[2:],
+        "--load-inputs=all.json",
+        "--load-outputs=golden.json",
+    ]
+    reduce: Command = ["polygraphy", "debug", "reduce", "folded.onnx", "-o", "reduced.onnx", "--mode=bisect"]
+    steps: list[tuple[Command, int]] = [
+        (save, 0),
+        ([*sanitize, "--override-input-shapes", *shapes], 0),
+        (["polygraphy", "data", "merge", "inputs.json", "golden.json", "-o", "all.json"], 0),
+        ([*reduce, "--load-inputs=all.json", "--check", *check], 0),
+    ]
+    _show(
+        "Three faults in MiniLM",
+        ours,
+        {
+            "Polygraphy, all outputs": seconds(folder, (save, 0), (compare, 1)),
+            "Polygraphy, debug reduce": seconds(folder, *steps, runs=1),
+            "floor: load and run both models": seconds(folder, (["python", "-c", RUN_ONNX, source, "faulty.onnx"], 0)),
+        },
+    )
+
+
+def export(models: Path, folder: Path) -> None:
+    program = fetch(models, "minilm_t.pt2")
+    np.savez(folder / "inputs.npz", **inputs_for(program))  # type: ignore[arg-type]
+    _show(
+        "MiniLM's export",
+        seconds(folder, ([*VERIFY, program, "--target=onnxruntime"], 0)),
+        {
+            "verify_onnx_program": seconds(folder, (["python", "-c", PEER_EXPORT, program], 0), runs=1),
+            "floor: load, export and run both": seconds(folder, (["python", "-c", RUN_EXPORT, program], 0)),
+        },
+    )
+
+
+def tensorrt(models: Path, folder: Path) -> None:
+    source = fetch(models, "minilm.onnx")
+    np.savez(folder / "inputs.npz", **inputs_for(source))  # type: ignore[arg-type]
+    _show(
+        "MiniLM on tensorrt-network",
+        seconds(folder, ([*VERIFY, source, "--target=tensorrt-network"], 0)),
+        {"NVIDIA's parse and build": seconds(folder, (["python", "-c", BUILD, source], 0))},
+    )
+
+
+def _show(title: str, ours: float, peers: dict[str, float]) -> None:
+    print(f"{title}: opblame takes {ours:.1f} s", flush=True)
+    for name, theirs in peers.items():
+        print(f"  {name:36} {theirs:6.1f} s   ratio {ours / theirs:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(f"opblame --help: {seconds(Path(scratch), (['opblame', '--help'], 0), runs=9):.2f} s")
+        for benchmark in (faults, export, tensorrt):
+            if benchmark.__name__ in sys.argv[2:] or not sys.argv[2:]:
+                benchmark(Path(sys.argv[1]).absolute(), Path(scratch))
