@@ -28,7 +28,7 @@ def submit_examples(url: str, environment: dict[str, str]) -> None:
     for example in build_all(DATA / "examples"):
         print(f"\n=== {example.model.name}: {example.about}", flush=True)
         flags = [f"--target={name}" for name in example.targets]
-        flags += [f"--inputs={example.inputs}"] if example.inputs else []
+        flags += [f"--inputs={path}" for path in example.inputs]
         command = [*OPBLAME, "submit", str(example.model), f"--server={url}", *flags]
         status = subprocess.run(command, env=environment, check=False).returncode
         summary.append(f"{VERDICTS.get(status, 'error'):10} {example.model.name}")

@@ -4,8 +4,7 @@ import hmac
 from collections.abc import Iterator
 from typing import Annotated, get_args
 
-from fastapi import APIRouter, Depends, Request
-from fastapi.responses import PlainTextResponse
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -38,17 +37,19 @@ def ready(store: TheStore) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/metrics", response_class=PlainTextResponse, responses=documented(401, 503))
+@router.get(
+    "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}, **documented(401, 503)}
+)
 def metrics(
     request: Request, store: TheStore, credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]
-) -> PlainTextResponse:
+) -> Response:
     """For Prometheus. Takes `OPBLAME_METRICS_TOKEN` or the admin token, since it counts across projects."""
     accepted = [request.app.state.admin_digest]
     if store.settings.metrics_token:
         accepted.append(digest(store.settings.metrics_token.get_secret_value()))
     if not credentials or not any(hmac.compare_digest(digest(credentials.credentials), known) for known in accepted):
         raise unauthorized()
-    return PlainTextResponse(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class StoreCollector(Collector):

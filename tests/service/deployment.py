@@ -34,7 +34,7 @@ class Deployment(ExitStack):
             **backing,
         }
         self.api = self.enter_context(httpx.Client(base_url=f"{self.url}/api/v1", headers=bearer(TOKEN), timeout=60))
-        self.callback(lambda: self.log.exists() and print(self.log.read_text()[-20_000:]))
+        self.callback(lambda: self.log.exists() and print(self.log.read_text()[-10_000:]))
 
     def start(self, command, **settings):
         environment = self.environment | {f"OPBLAME_{name.upper()}": str(value) for name, value in settings.items()}

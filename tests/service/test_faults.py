@@ -100,6 +100,7 @@ def test_a_full_disk_gives_a_clear_error_and_no_half_stored_run(tmp_path):
         service.data.mkdir()
         mount = ["sh", "-c", 'mount -t tmpfs -o size=64m tmpfs "$OPBLAME_DATA" && exec "$@"', "sh"]
         server = service.serve(through=[*private_mounts, *mount])
+        wait_for(service.workers, "the worker")
         disk = Path(f"/proc/{server.pid}/root{service.data}")
 
         def fill():

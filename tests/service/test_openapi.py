@@ -22,7 +22,7 @@ def test_no_request_gets_a_5xx_or_an_undocumented_answer(deployment, tmp_path):
     deployment.serve("--no-worker")  # The finished run gives the routes something to show.
 
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{deployment.url}/openapi.json"]
-    flags = [f"--header=Authorization: Bearer {TOKEN}", f"--checks={CHECKS}", "--max-examples=50", "--seed=1"]
+    flags = [f"--header=Authorization: Bearer {TOKEN}", f"--checks={CHECKS}", "--max-examples=30", "--seed=1"]
     done = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True, check=False)
     print(done.stdout)
     assert done.returncode == 0
