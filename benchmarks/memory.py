@@ -23,8 +23,9 @@ def activations(models: Path, folder: Path) -> None:
         inputs = {name: np.tile(array, (batch // 2, 8)) for name, array in inputs_for(source).items()}
         np.savez(folder / "inputs.npz", **inputs)  # type: ignore[arg-type]
         largest = 2 * batch * 12 * 256 * 256 * 4  # The attention scores, once as input and once as output.
+        peak = peak_bytes(folder, [*VERIFY, source])
         print(
-            f"MiniLM at {batch}x256: {peak_bytes(folder, [*VERIFY, source]) / MB:.0f} MB; its largest op holds {largest / MB:.0f} MB",
+            f"MiniLM at {batch}x256: {peak / MB:.0f} MB; its largest op holds {largest / MB:.0f} MB",
             flush=True,
         )
 

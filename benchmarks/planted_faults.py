@@ -41,8 +41,9 @@ def main() -> int:
         named += len(blamed)
         innocent += len(blamed - faults.keys())
         missed = {node: kind for node, kind in faults.items() if node not in blamed}
+        label = f"{seed} {source.name}{' renamed' * renamed} {report.seconds} s"
         print(
-            f"{seed} {source.name}{' renamed' * renamed} {report.seconds} s: missed {missed}, innocent {sorted(blamed - faults.keys())}",
+            f"{label}: missed {missed}, innocent {sorted(blamed - faults.keys())}",
             flush=True,
         )
     for kind, count in planted.most_common():

@@ -53,8 +53,10 @@ def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
                 values |= _evaluate(model, node, inputs)
             except TooSlow:
                 reason = f"onnx.reference is too slow at {node.op_type}"
+            except NotImplementedError:
+                reason = f"onnx.reference lacks {node.op_type}"
             except Exception as error:
-                reason = f"onnx.reference can't compute {node.op_type}: {str(error).splitlines()[:1]}"[:300]
+                reason = f"onnx.reference fails at {node.op_type}: {' '.join(str(error).split())}"[:300]
         if reason:
             lost |= dict.fromkeys(node.output, reason)
         uses.subtract(needed)

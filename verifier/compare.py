@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -97,7 +98,9 @@ def deviations(want: Array, got: Array, tolerance: Tolerance, floor: float) -> t
     """Each element's error, and the error allowed. NaN equals NaN; against anything else its error is infinite."""
     if want.dtype.kind == "U":
         return (want != got).astype(np.float32), np.zeros(want.shape, np.float32)
-    wide = np.complex128 if want.dtype.kind == "c" else np.float32 if _fits_float32(want, got) else np.float64
+    wide: type[Any] = (
+        np.complex128 if want.dtype.kind == "c" else np.float32 if _fits_float32(want, got) else np.float64
+    )
     a, b = want.astype(wide, copy=False), got.astype(wide, copy=False)
     with np.errstate(all="ignore"):
         errors = np.abs(a - b)
@@ -107,6 +110,7 @@ def deviations(want: Array, got: Array, tolerance: Tolerance, floor: float) -> t
         elif not np.isfinite(errors).all():
             settled = (a == b) | (np.isnan(a) & np.isnan(b)) | (tolerance.finite_only & ~np.isfinite(a))
             errors = np.where(settled, 0, np.where(np.isnan(errors), np.inf, errors))
+            errors = np.where(np.isfinite(a) & np.isfinite(b), np.nan_to_num(errors), errors)
             room = np.where(np.isfinite(room), room, floor)
         if tolerance.masks_equal and want.dtype.kind != "c":
             errors = np.where((a <= -floats.SURE_MASK) & (b <= floats.MASK_BELOW), 0, errors)

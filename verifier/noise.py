@@ -46,12 +46,18 @@ class Noise:
 
     def explains(self, piece: Piece, feeds: Mapping[str, Tensor], wrong: Mapping[str, "Mismatch"]) -> bool:
         spreads: dict[str, Array] = {}
+        unstable: dict[str, Array] = {}
         for clean, *noisy in self._trials(replace(piece, outputs=tuple(wrong)), feeds):
             for name, mismatch in wrong.items():
                 for run in noisy:
                     if run[name].shape == clean[name].shape == mismatch.expected.shape:
-                        spreads[name] = np.maximum(spreads.get(name, 0), _movement(clean[name], run[name]))
-            if all(name in spreads and mismatch.within(spreads[name]) for name, mismatch in wrong.items()):
+                        moved = _movement(clean[name], run[name])
+                        unstable[name] = unstable.get(name, False) | np.isinf(moved)
+                        spreads[name] = np.maximum(spreads.get(name, 0), np.nan_to_num(moved, posinf=0))
+            if all(
+                name in spreads and mismatch.within(spreads[name], int(unstable[name].sum()))
+                for name, mismatch in wrong.items()
+            ):
                 return True
         return False
 
@@ -80,21 +86,26 @@ class Mismatch:
     actual: Tensor
     tolerance: Tolerance
 
-    def within(self, spread: Array) -> bool:
+    def within(self, spread: Array, unstable: int) -> bool:
         """Whether the n-th largest excess error is within the n-th largest movement, for every n.
 
         Noise tips other elements over a threshold than the target's rounding did, so elements can't be paired.
-        Ranked, one unstable element excuses one wrong element and no more.
+        Ranked, one unstable element excuses one wrong element and no more. The `unstable` ones, which noise turns
+        into or out of NaN or infinity, excuse only that.
         """
         want, got = self.expected.array().reshape(-1), self.actual.array().reshape(-1)
         floor, typical = self.tolerance.floor(want), rms(want) if floats.is_float(want.dtype) else 0
         excesses, movements = [], []
+        lost = 0
         for a, b, moved in zip(chunks(want), chunks(got), chunks(spread), strict=True):
             errors, room = deviations(a, b, self.tolerance, floor)
             with np.errstate(all="ignore"):
                 scale = room + self.tolerance.relative * typical if self.tolerance.relative else np.ones_like(room)
-                excesses.append(((errors - room) / scale)[errors > room])
-                movements.append((MARGIN * moved / scale)[moved > 0])
+                lost += int(np.isinf(errors).sum())
+                excesses.append(((errors - room).astype(np.float64) / scale)[(errors > room) & np.isfinite(errors)])
+                movements.append((MARGIN * moved.astype(np.float64) / scale)[moved > 0])
+        if lost > unstable:
+            return False
         excess, movement = np.sort(np.concatenate(excesses)), np.sort(np.concatenate(movements))
         return excess.size <= movement.size and bool((excess <= movement[movement.size - excess.size :]).all())
 
@@ -175,5 +186,6 @@ class _Injector:
             size = (HALF_ULPS if coarse else SUM_ULPS) * eps * rms(like.array())
             moved = carving.emit("Add", [moved, carving.emit("Mul", [signs, constant("sum", size)])])
         # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
-        is_mask = carving.emit("Less", [value, constant("mask", max(-1e30, -floats.largest(dtype) / 2))])
+        least_mask = constant("mask", min(1e30, floats.largest(dtype) / 2))
+        is_mask = carving.emit("Greater", [carving.emit("Abs", [value]), least_mask])
         return carving.emit("Where", [is_mask, value, moved])

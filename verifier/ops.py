@@ -23,6 +23,9 @@ EXACT = MOVING | _ops(
 ROUNDED_ONCE = _ops("Add Sub Mul Div Sqrt Pow Reciprocal LeakyRelu PRelu QuantizeLinear DequantizeLinear")
 """Element-wise ops whose error is a few units in the last place of each element."""
 
+ARITHMETIC = _ops("Add Sub Mul Div Sqrt Reciprocal")
+"""Ops that IEEE 754 defines, so that on the same inputs no kernel has a reason to differ."""
+
 SATURATING = _ops(
     "Sigmoid Tanh Erf Softplus Gelu Elu Selu Celu Mish Swish HardSigmoid HardSwish Sin Cos Log LogSoftmax Acos Acosh "
     "Asinh Atanh Sinh LSTM GRU RNN"

@@ -27,11 +27,9 @@ def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, n
     """Returns the folder's name, which is empty where nothing could be cut out."""
     label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
     folder = root / f"{number}-{finding.target}-{label}"
-    nodes = [node.name for node in fault.among or fault.nodes]
+    nodes = [node.name for node in fault.among or fault.nodes or chain.model.nodes]
     allowed = fault.worst.allowed if fault.worst else None
-    if not (
-        chain.program and fault.eager and nodes and chain.program.write_reproducer(nodes, fault.eager, folder, allowed)
-    ):
+    if not (chain.program and fault.eager and chain.program.write_reproducer(nodes, fault.eager, folder, allowed)):
         if not fault.evidence:
             return ""
         folder.mkdir(parents=True, exist_ok=True)

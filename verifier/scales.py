@@ -49,6 +49,8 @@ class Scales:
             return Difference(0)
         if self.noise.rounded and any(_is_swamped(mismatch, self.noise_limit) for mismatch in wrong.values()):
             return worst
+        if self._is_plain_arithmetic(piece, also):
+            return worst
         return worst.excused() if self.noise.explains(piece, self.feeds, wrong) else worst
 
     def tolerance(self, piece: Piece, output: str, dtype: DType, also: tuple[str, ...] = ()) -> Tolerance:
@@ -91,6 +93,12 @@ class Scales:
         if name in self.graph.weights:
             return weight_array(self.graph.weights[name], self.folder)
         return (self.feeds.get(name) or self.noise.shapes[name]).array()
+
+    def _is_plain_arithmetic(self, piece: Piece, also: tuple[str, ...]) -> bool:
+        inexact = [node for node in piece.nodes if node.op not in ops.EXACT]
+        if self.noise.rounded or len(inexact) != 1 or inexact[0].op not in ops.ARITHMETIC or _inexact(also) > 1:
+            return False
+        return inexact[0] is piece.nodes[-1] and not floats.is_half(self.graph.dtype(inexact[0].outputs[0]))
 
     def _can_read(self, name: str) -> bool:
         return name in self.graph.weights or name in self.feeds or name in self.noise.shapes

@@ -196,21 +196,22 @@ class TargetStage:
         return fault
 
     def _pass_on_warnings(self, check: OpCheck, whole: Outcome) -> None:
-        graph = check.panel.graph
-        nodes = {node.key if isinstance(whole, Run) else node.name: node for node in graph.nodes}
-        for key, text in () if check.page.probe else whole.warnings if isinstance(whole, Run) else check.warnings:
-            if not text.startswith(FELL_BACK):
-                named: Sequence[Node] = [nodes[key]] if key in nodes else []
-                fault = Fault(
-                    "warning",
-                    "convert",
-                    "dtype" if "float64" in text.lower() or "double" in text.lower() else "values",
-                    tuple(named),
-                    text,
-                )
-                fault.topic = "float64" if fault.kind == "dtype" else f"warns {[node.op for node in named]} {text[:24]}"
-                fault.layers = whole.layers.get(key, []) if isinstance(whole, Run) else []
-                check.page.faults.append(replace(fault, evidence=self._whole(check) if not named else None))
+        """Cutting a graph can make a parser rename inputs, so the untouched model's warnings are preferred."""
+        graph, runs = check.panel.graph, isinstance(whole, Run)
+        nodes = {node.key if runs else node.name: node for node in graph.nodes}
+        units = {unit.nodes[-1]: unit for unit in check.panel.units}
+        warnings = whole.warnings if isinstance(whole, Run) else [w for w in check.warnings if "renamed" not in w[1]]
+        for key, text in () if check.page.probe else warnings:
+            if text.startswith(FELL_BACK):
+                continue
+            if not (node := nodes.get(key)):
+                self.book.notes.append(f"{check.title} warns: {text}")
+                continue
+            fault = Fault("warning", "convert", "dtype" if "float64" in text else "values", (node,), text)
+            fault.topic = "float64" if fault.kind == "dtype" else f"warning {text[:32]}"
+            fault.layers = whole.layers.get(key, []) if isinstance(whole, Run) else []
+            fault.evidence = check.evidence(units[node]) if node in units else self._whole(check)
+            check.page.faults.append(fault)
 
 
 def _test(check: OpCheck, runner: Runner, piece: Piece) -> Symptom | None:

@@ -106,7 +106,9 @@ class _Tracer:
             if not (failure := self._attempt(runner, [node], piece)):
                 return
             failures[runner.runtime.spec.name] = failure
-            if not self.patient and failure.phase != "build":
+            # The last resort takes any index, so it must not decide what two others have rejected.
+            both_reject = "fails at" in failure.message and any(other.phase == "run" for other in failures.values())
+            if both_reject or (not self.patient and failure.phase != "build"):
                 break
         self.trace.refusals[node] = failures
         if self.patient and not self.trace.rejects_inputs(node):

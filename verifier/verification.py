@@ -99,6 +99,8 @@ class Verification:
                     book.not_checked.append(f"{draw.name}: PyTorch rejects these inputs: {traced}")
                 return traced
             values = traced
+            for fault in self.ledger.book(ONNX).faults:
+                fault.eager = fault.eager or (traced if fault.stage == "export" else None)
         feeds = chain.feeds(values)
         wholes = wholes or self._start_targets(feeds, probe)
         panels: dict[Graph, Panel] = {}
@@ -153,7 +155,7 @@ class Verification:
         if not chain.program and has_halves(chain.model):
             page = Page(book, draw.name, probe)
             check_overflows(panels[chain.model], page)
-            found = bool(page.faults)
+            found = page.has_error
             page.close()
         for stage in self.stages:
             link, page = stage.link, Page(book, draw.name, probe)
@@ -168,7 +170,7 @@ class Verification:
                 self._try_unoptimised(page, values)
             elif link.stage == "precision" and source and not link.tf32 and not probe:
                 self._try_keeping(page, link, source.values)
-            found |= bool(page.faults)
+            found |= page.has_error
             page.close()
         return found
 

@@ -1,0 +1,91 @@
+"""What is no fault passes, and what was not checked does not."""
+
+import numpy as np
+import pytest
+
+from opblame.verifier.targets import survey
+from tests import models
+from tests.models import normal, parse
+from tests.verifier.checks import blamed, statuses, verify
+
+
+def test_a_wrong_reference_is_outvoted():
+    report = verify(
+        parse("g (float[2,3,4] x) => (float[2,3,4] y) { y = Softmax<axis = 1>(x) }", 11), {"x": normal(2, 3, 4)}
+    )
+    assert (report.verdict, blamed(report, "warning")) == ("pass", [["y"]])
+    assert "onnx.reference" in report.findings[0].message
+
+
+def test_a_runtime_is_not_its_own_judge():
+    graph = 'g (float[1,1,7] x) => (float[1,1,7] y) { y = MaxPool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3]>(x) }'
+    report = verify(parse(graph), {"x": normal(1, 1, 7)})
+    assert [(finding.nodes, finding.kind) for finding in report.findings] == [(["y"], "shape")]
+
+
+def test_an_op_that_only_the_target_knows_is_not_checked():
+    graph = "g (float[2,4] x) => (float[2,4] y) { i = com.microsoft.Inverse(s) s = MatMul(x, w) y = Concat<axis = 1>(i, i) }"
+    report = verify(parse(graph, w=normal(4, 2)), {"x": normal(2, 4)})
+    assert report.verdict == "incomplete"
+    assert statuses(report, "onnxruntime") == {"s": "agrees", "i": "not_checked", "y": "agrees"}
+
+
+def test_the_ops_behind_an_unknown_one_are_still_checked():
+    graph = "g (float[3,3] x) => (float[3,3] y) { u = local.Unheard(x) t = Trilu(u) y = Sin(t) }"
+    report = verify(parse(graph), {"x": normal(3, 3)}, "tensorrt-network")
+    assert sorted(blamed(report)) == [["t"], ["u"]]
+    assert statuses(report, "tensorrt-network")["y"] == "downstream"
+
+
+def test_inputs_that_the_model_rejects_give_no_pass():
+    model = parse("g (int64[2] at) => (float[2] y) { y = Gather(table, at) }", table=normal(3))
+    report = verify(model, {"at": np.array([0, 7])})
+    assert (report.verdict, report.findings) == ("incomplete", [])
+    assert "Gather" in report.samples[0].rejected
+
+
+def test_results_that_are_all_nan_prove_nothing():
+    report = verify(parse("g (float[2] x) => (float[2] y) { y = Log(x) }"), {"x": np.float32([-1, -2])})
+    assert report.verdict == "incomplete"
+
+
+def test_random_ops_are_no_fault_and_hide_none():
+    graph = """g (int32[3] a, int32[3] b) => (float[3] y) <int32 one = {1}> {
+        n = Neg(a) d = Div(one, n) m = Mul(d, b) f = Cast<to = 1>(m) r = RandomNormalLike(f) y = Add(f, r)
+    }"""
+    report = verify(parse(graph), {"a": np.int32([2, 3, 1]), "b": np.int32([8, 9, 5])})
+    assert blamed(report) == [["d", "m"]]
+    assert statuses(report, "onnxruntime")["r"] == "not_checked"
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "tensorrt-network"])
+def test_rounding_may_tip_a_threshold_and_cancel(target):
+    graph = """g (float[64,64] x) => (float[64,64] y, float[64,64] z) <float big = {10000}> {
+        h = MatMul(x, w) s = Sigmoid(h) m = Mul(s, big) y = Floor(m) a = Add(h, big) z = Sub(a, big)
+    }"""
+    report = verify(parse(graph, w=normal(64, 64, seed=1) / 8), {"x": normal(64, 64)}, target)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+def test_an_output_that_is_an_input_or_a_constant():
+    graph = "g (float[2] x) => (float[2] x, float[2] c, float[2] y) { c = Constant<value = float[2] {1, 2}>() y = Sin(x) dead = Cos(x) }"
+    report = verify(parse(graph), {"x": normal(2)})
+    assert report.verdict == "pass"
+    assert statuses(report, "onnxruntime") == {"y": "agrees", "dead": "not_checked"}
+
+
+def test_sequences_are_checked_with_the_op_that_reads_them():
+    graph = (
+        "g (float[4,2] x) => (float[4,2] y) { s = SplitToSequence(x) j = ConcatFromSequence<axis = 0>(s) y = Sin(j) }"
+    )
+    report = verify(parse(graph), {"x": normal(4, 2)})
+    assert (report.verdict, set(statuses(report, "onnxruntime").values())) == ("pass", {"agrees"})
+
+
+def test_gpu_targets_never_pass_without_a_gpu(tmp_path):
+    problems = {state.name: state.problem for state in survey()}
+    assert not problems["onnxruntime"]
+    for target in ("tensorrt", "onnxruntime-cuda"):
+        report = verify(models.healthy(tmp_path), {"x": normal(2, 8)}, target)
+        assert report.verdict == ("incomplete" if problems[target] else "pass")
+    assert blamed(verify(models.trilu(tmp_path), {"x": normal(4, 4)}, "tensorrt")) == [["mask"]]
