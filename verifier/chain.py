@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opblame.converters.tensors import Values
-from opblame.verifier.book import Page
 from opblame.verifier.errors import InputError
 from opblame.verifier.faults import Fault
 from opblame.verifier.formats import model_format
@@ -54,11 +53,6 @@ class Chain:
                 self.space, link, values if link.source is self.model else feeds[link.source]
             )
         return feeds
-
-    def open(self, page: Page) -> None:
-        page.faults += self.faults
-        page.book.notes += self.notes
-        page.book.not_checked += self.not_checked
 
 
 def feeds_across(space: Workspace, link: Link, values: Values) -> Values:

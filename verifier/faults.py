@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from opblame.converters.runtimes import Failure
-from opblame.converters.tensors import Tensor
+from opblame.converters.tensors import Tensor, Values
 from opblame.verifier.compare import Tolerance
 from opblame.verifier.graph import Node, Piece
 from opblame.verifier.report import Element, Kind, Severity, Stage
@@ -40,7 +40,7 @@ class Fault:
     topic: str = ""
     """Faults on one topic are reported as one."""
     sample: str = ""
-    eager: Mapping[str, Tensor] | None = None
+    eager: Values | None = None
     """The tensors of the PyTorch program, for a fault in exporting it."""
     among: tuple[Node, ...] = ()
     """The part of that program which shows the fault."""

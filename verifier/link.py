@@ -30,6 +30,11 @@ class Link:
         """The derived graph computes in a coarser float type than its source."""
         return self.tf32 or (has_halves(self.derived) and not (self.source.is_onnx and has_halves(self.source)))
 
+    @property
+    def closeness(self) -> float:
+        """The relative noise up to which a derived tensor is taken for one of the source."""
+        return 1e-2 if self.rounded or self.quantised else 1e-4
+
     @cached_property
     def quantised(self) -> bool:
         return any(node.op in ops.QUANTISING for node in self.derived.nodes) and not any(

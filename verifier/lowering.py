@@ -38,7 +38,7 @@ def lower(space: Workspace, graph: Graph, precision: Precision, keep: Collection
         model.graph.initializer.append(as_weight(name, tensor, space.folder))
     derived = make_graph(model, space.write_model(model.SerializeToString()))
     by_name = {node.name: node for node in graph.nodes}
-    origins = {
+    origins: dict[Node, tuple[Node, ...]] = {
         node: (by_name[name],) for node in derived.nodes if (name := lowering.causes.get(node.name, "")) in by_name
     }
     same = {value.name: value.name for value in graph.inputs}, {name: name for name in graph.outputs}
@@ -133,7 +133,10 @@ class _Lowering:
 
     def finish(self) -> onnx.ModelProto:
         used = {*self.graph.outputs, *(name for node in self.model.graph.node for name in reads(node))}
-        weights = [*self.graph.weights.values(), numpy_helper.from_array(np.float32(TF32_SPLIT)[...], "opblame:split")]
+        weights = [
+            *self.graph.weights.values(),
+            numpy_helper.from_array(np.array(TF32_SPLIT, np.float32), "opblame:split"),
+        ]
         self.model.graph.initializer.extend(weight for weight in weights if weight.name in used)
         return self.model
 

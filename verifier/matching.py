@@ -160,7 +160,8 @@ class Matcher:
             return not other or other.op != maker.op, distances[at], abs((other.index if other else -1) - place)
 
         near = sorted(
-            (at for at in np.flatnonzero(distances <= 3 * self.closeness) if names[at] not in self._taken), key=rank
+            (at for at in np.flatnonzero(distances <= 3 * self.closeness).tolist() if names[at] not in self._taken),
+            key=rank,
         )
         return next((names[at] for at in near[:3] if self._is_close(names[at], value)), "")
 

@@ -21,10 +21,10 @@ class Options(BaseModel):
     shapes: dict[str, list[list[NonNegativeInt]]] = {}
     """Input name to the shapes at which to generate it."""
     edges: bool = False
-    seed: int = Field(0, ge=0)
-    atol: float | None = Field(None, ge=0)
-    rtol: float | None = Field(None, ge=0)
-    search_seconds: float = Field(120, ge=0)
+    seed: int = Field(default=0, ge=0)
+    atol: float | None = Field(default=None, ge=0)
+    rtol: float | None = Field(default=None, ge=0)
+    search_seconds: float = Field(default=120, ge=0)
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
 
 

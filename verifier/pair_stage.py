@@ -149,7 +149,8 @@ class _Check:
         regions = self.regions
         if not piece.nodes or isinstance(regions.outcomes[piece], Failure):
             return ""
-        backers, against = [], 1
+        backers: list[str] = []
+        against = 1
         for runner in regions.panel.runners:
             if runner.runtime.spec.name != regions.by[piece] and against < 2 and not backers:
                 outcome = runner.run_piece(piece, regions.feeds)

@@ -33,11 +33,10 @@ class Ruling:
 class Panel:
     """The references' answers for one graph on one sample."""
 
-    def __init__(self, space: Workspace, graph: Graph, feeds: Values, probe: bool, patient: bool, tf32: bool) -> None:
+    def __init__(self, space: Workspace, graph: Graph, feeds: Values, probe: bool, tf32: bool) -> None:
         self.graph = graph
         self.feeds = feeds
         self.probe = probe
-        self.patient = patient
         self.tf32 = tf32
         installed = [name for name in JUDGES if SPECS[name].installed]
         self.runners = [Runner(space, space.runtime(name), graph, wide=True) for name in installed]
@@ -47,7 +46,7 @@ class Panel:
         self._trace()
 
     def _trace(self) -> None:
-        self.trace: Trace = trace(self.runners, self.feeds, self._prefer, self.patient)
+        self.trace: Trace = trace(self.runners, self.feeds, self._prefer, patient=not self.probe)
         self.values = self.trace.values
         self.units = [unit for unit in self.graph.units(self.values) if unit.nodes[-1] in self.trace.by]
         self.scales = Scales(

@@ -14,11 +14,12 @@ from opblame.converters.tensors import type_name
 from opblame.verifier import screening, targets
 from opblame.verifier.chain import Chain, build_chain
 from opblame.verifier.formats import model_format
+from opblame.verifier.graph_stages import Progress
 from opblame.verifier.inputs import Draw, generate, probes, read_inputs
 from opblame.verifier.options import Options
 from opblame.verifier.report import Finding, ModelInfo, Report, Sample, Verdict
 from opblame.verifier.reproducers import write_reproducer
-from opblame.verifier.verification import Progress, Verification
+from opblame.verifier.verification import Verification
 from opblame.verifier.workspace import Workspace
 
 Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
@@ -47,7 +48,7 @@ def verify_files(
                 space.start(space.runtime(name).child.describe)
         progress(f"{'Loading and exporting' if kind == 'pt2' else 'Loading'} {model.name}")
         chain = build_chain(space, model, converted, options.precision)
-        notes: list[str] = []
+        notes = list(chain.notes)
         draws = _draws(chain, inputs, options, notes)
         verification = Verification(chain, chosen, options, progress)
         verification.engine = saved = engine and space.folder / "model.engine"

@@ -20,8 +20,6 @@ from opblame.verifier.scales import Scales, has_overflowed
 from opblame.verifier.search import Joiner
 from opblame.verifier.workspace import Workspace
 
-CLOSENESS = 1e-4
-HALF_CLOSENESS = 1e-2
 ROUNDS = 20
 GROSS = 0.01
 
@@ -36,8 +34,7 @@ class Regions:
         self.hints = hints
         self.space = panel.runners[0].space
         fixed = {name: twin for name, twin in (link.inputs | link.outputs).items() if twin in source}
-        coarse = link.rounded or link.quantised
-        self.matcher = Matcher(*skeletons, source, HALF_CLOSENESS if coarse else CLOSENESS, fixed | dict(link.inputs))
+        self.matcher = Matcher(*skeletons, source, link.closeness, fixed | dict(link.inputs))
         self.anchors = self.matcher.anchors
         self.fed: Values = {}
         """The source's tensors, under the derived graph's names and in its types."""

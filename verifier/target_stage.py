@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from opblame.converters.runtimes import Failure, Outcome, Run
 from opblame.converters.tensors import Values
@@ -139,9 +140,7 @@ class TargetStage:
             if dynamic and (found or known or check.page.has_error):
                 break
             runner = replace(check.runner, dynamic=dynamic)
-            search = Search(
-                Joiner(check.panel.graph, check.panel.units), lambda p, r=runner: _test(check, r, p), self.budget
-            )  # type: ignore[misc]
+            search = Search(Joiner(check.panel.graph, check.panel.units), partial(_test, check, runner), self.budget)
             for group in search.groups(units):
                 found = True
                 check.page.faults.append(self._fault(check, *self._without_bystanders(check, runner, group)))

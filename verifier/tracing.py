@@ -128,8 +128,10 @@ class _Tracer:
         for name in piece.outputs:
             dims = graph.declared[name].tensor_type.shape.dim if name in graph.declared else []
             declared = [dim.dim_value or sizes.get(dim.dim_param) for dim in dims]
-            shape = tuple(size or 0 for size in declared) if declared and all(declared) else like and like.shape
-            dtype = graph.dtype(name) or (like and like.dtype)
+            shape = (
+                tuple(size or 0 for size in declared) if declared and all(declared) else like.shape if like else None
+            )
+            dtype = graph.dtype(name) or (like.dtype if like else None)
             if shape is not None and dtype is not None and dtype.kind not in "OU":
                 array = random.uniform(0.1, 1, shape) if floats.is_float(dtype) else np.zeros(shape)
                 values |= self.runners[0].space.store({name: np.asarray(array).astype(dtype)})

@@ -11,7 +11,7 @@ def load(path: Path) -> Any:
     import onnx
 
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        model = onnx.ModelProto.FromString(memoryview(content))
+        model = onnx.ModelProto.FromString(memoryview(content))  # type: ignore[arg-type]
     for index, node in enumerate(model.graph.node):
         node.name = node.name or f"#{index}"
     return model

@@ -27,7 +27,9 @@ MISTAKES = {
         {"embed"},
     ),
     "a wrong shape": (
-        "g (float[1,3,0] x) => (float[n,0] y) <int64[2] right = {{3, 0}}, int64[3] wrong = {{0, 0, 0}}> {{ t = Tanh(x) {} y = Neg(drop) }}",
+        """g (float[1,3,0] x) => (float[n,0] y) <int64[2] right = {{3, 0}}, int64[3] wrong = {{0, 0, 0}}> {{
+            t = Tanh(x) {} y = Neg(drop)
+        }}""",
         "drop = Reshape<allowzero = 1>(t, right)",
         "drop = Reshape(t, wrong)",
         {"x": normal(1, 3, 0)},
@@ -48,7 +50,9 @@ MISTAKES = {
         {"embed"},
     ),
     "a mask with the wrong sign": (
-        "g (float[2,3] x) => (float[2,3] y) <float[3] mask = {{0, 0, -3.4028235e38}}> {{ t = Tanh(x) {} y = Softmax(hide) }}",
+        """g (float[2,3] x) => (float[2,3] y) <float[3] mask = {{0, 0, -3.4028235e38}}> {{
+            t = Tanh(x) {} y = Softmax(hide)
+        }}""",
         "hide = Add(t, mask)",
         "hide = Sub(t, mask)",
         {"x": normal(2, 3)},
@@ -170,7 +174,9 @@ def test_int8_ops_are_ranked_by_their_noise(tmp_path):
 
 
 def test_a_size_baked_in_shows_at_another_size(tmp_path):
-    graph = "g (float[n,4] x) => (float[m] y) <int64[1] any = {{-1}}, int64[1] four = {{4}}> {{ flat = Reshape(x, {}) y = Sin(flat) }}"
+    graph = """g (float[n,4] x) => (float[m] y) <int64[1] any = {{-1}}, int64[1] four = {{4}}> {{
+        flat = Reshape(x, {}) y = Sin(flat)
+    }}"""
     converted = save(tmp_path, "converted.onnx", parse(graph.format("four")))
     assert blamed(verify(parse(graph.format("any")), converted=converted)) == [["flat"]]
 

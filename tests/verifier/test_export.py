@@ -70,7 +70,9 @@ class Small(torch.nn.Module):
 
 
 def test_a_users_own_export_is_checked_against_the_program(tmp_path):
-    graph = "g (float[2,4] input) => (float[2,4] out) <float c = {3}> { a = Tanh(input) b = Mul(a, c) d = Softmax<axis = 0>(b) out = Sqrt(d) }"
+    graph = """g (float[2,4] input) => (float[2,4] out) <float c = {3}> {
+        a = Tanh(input) b = Mul(a, c) d = Softmax<axis = 0>(b) out = Sqrt(d)
+    }"""
     report = verify(Small(), (torch.from_numpy(normal(2, 4)),), converted=save(tmp_path, "own.onnx", parse(graph)))
     assert [(finding.nodes, finding.onnx_nodes) for finding in report.findings] == [(["softmax"], ["d"])]
 

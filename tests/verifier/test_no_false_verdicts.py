@@ -18,13 +18,17 @@ def test_a_wrong_reference_is_outvoted():
 
 
 def test_a_runtime_is_not_its_own_judge():
-    graph = 'g (float[1,1,7] x) => (float[1,1,7] y) { y = MaxPool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3]>(x) }'
+    graph = """g (float[1,1,7] x) => (float[1,1,7] y) {
+        y = MaxPool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3]>(x)
+    }"""
     report = verify(parse(graph), {"x": normal(1, 1, 7)})
     assert [(finding.nodes, finding.kind) for finding in report.findings] == [(["y"], "shape")]
 
 
 def test_an_op_that_only_the_target_knows_is_not_checked():
-    graph = "g (float[2,4] x) => (float[2,4] y) { i = com.microsoft.Inverse(s) s = MatMul(x, w) y = Concat<axis = 1>(i, i) }"
+    graph = """g (float[2,4] x) => (float[2,4] y) {
+        i = com.microsoft.Inverse(s) s = MatMul(x, w) y = Concat<axis = 1>(i, i)
+    }"""
     report = verify(parse(graph, w=normal(4, 2)), {"x": normal(2, 4)})
     assert report.verdict == "incomplete"
     assert statuses(report, "onnxruntime") == {"s": "agrees", "i": "not_checked", "y": "agrees"}
@@ -68,7 +72,9 @@ def test_rounding_may_tip_a_threshold_and_cancel(target):
 
 
 def test_an_output_that_is_an_input_or_a_constant():
-    graph = "g (float[2] x) => (float[2] x, float[2] c, float[2] y) { c = Constant<value = float[2] {1, 2}>() y = Sin(x) dead = Cos(x) }"
+    graph = """g (float[2] x) => (float[2] x, float[2] c, float[2] y) {
+        c = Constant<value = float[2] {1, 2}>() y = Sin(x) dead = Cos(x)
+    }"""
     report = verify(parse(graph), {"x": normal(2)})
     assert report.verdict == "pass"
     assert statuses(report, "onnxruntime") == {"y": "agrees", "dead": "not_checked"}

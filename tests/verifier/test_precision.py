@@ -6,7 +6,8 @@ from tests.verifier.checks import assert_reproduces, blamed, verify
 from tests.verifier.test_converted import IMAGES, network
 
 NORM = """g ({0}[2,8] x) => ({0}[2,8] y) {{
-    n = Neg(x) square = Mul(n, n) mean = ReduceMean<axes = [-1]>(square) root = Sqrt(mean) unit = Div(n, root) y = Tanh(unit)
+    n = Neg(x) square = Mul(n, n) mean = ReduceMean<axes = [-1]>(square) root = Sqrt(mean)
+    unit = Div(n, root) y = Tanh(unit)
 }}"""
 LARGE = 400 * normal(2, 8)
 
@@ -60,6 +61,8 @@ def test_an_epsilon_that_underflows_makes_a_nan():
 
 
 def test_a_mask_that_becomes_minus_infinity_is_no_fault():
-    graph = "g (float[2,3] x) => (float[2,3] y) <float[3] mask = {0, 0, -3.4028235e38}> { hide = Add(x, mask) y = Softmax(hide) }"
+    graph = """g (float[2,3] x) => (float[2,3] y) <float[3] mask = {0, 0, -3.4028235e38}> {
+        hide = Add(x, mask) y = Softmax(hide)
+    }"""
     report = verify(parse(graph), {"x": np.float32([[1, 2, -40], [0.5, 1, -50]])}, precision="fp16")
     assert (report.verdict, report.findings) == ("pass", [])

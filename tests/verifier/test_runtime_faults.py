@@ -25,7 +25,9 @@ class Case:
 CASES = {
     "a fusion that changes the result": Case(
         "onnxruntime",
-        "g (int32[3] a, int32[3] b) => (int32[3] y) <int32 one = {1}> { n = Neg(a) d = Div(one, n) m = Mul(d, b) y = Neg(m) }",
+        """g (int32[3] a, int32[3] b) => (int32[3] y) <int32 one = {1}> {
+            n = Neg(a) d = Div(one, n) m = Mul(d, b) y = Neg(m)
+        }""",
         {"a": np.int32([2, 3, 1]), "b": np.int32([8, 9, 5])},
         ["d", "m"],
         "optimize",
@@ -33,7 +35,9 @@ CASES = {
     ),
     "a fusion that throws": Case(
         "onnxruntime",
-        "g (int32[3] x) => (int32[3] y) <int32 lo = {-1}, int32 hi = {5}> { n = Neg(x) r = Relu(n) c = Clip(r, lo, hi) y = Neg(c) }",
+        """g (int32[3] x) => (int32[3] y) <int32 lo = {-1}, int32 hi = {5}> {
+            n = Neg(x) r = Relu(n) c = Clip(r, lo, hi) y = Neg(c)
+        }""",
         {"x": np.int32([-9, 3, -1])},
         ["r", "c"],
         "optimize",
@@ -58,7 +62,9 @@ CASES = {
     ),
     "an op refused at run time": Case(
         "onnxruntime",
-        'g (float[1,1,7] x) => (float[1,1,7] y) { c = Conv<auto_pad = "SAME_UPPER", dilations = [2]>(x, w) y = Neg(c) }',
+        """g (float[1,1,7] x) => (float[1,1,7] y) {
+            c = Conv<auto_pad = "SAME_UPPER", dilations = [2]>(x, w) y = Neg(c)
+        }""",
         {"x": normal(1, 1, 7)},
         ["c"],
         "execute",
@@ -90,7 +96,9 @@ CASES = {
     ),
     "a softmax that is none": Case(
         "openvino",
-        "g (float[3,3] x) => (float[3,3] y) <int64[1] last = {1}> { e = Exp(x) s = ReduceSum<keepdims = 0>(e, last) d = Div(e, s) y = Neg(d) }",
+        """g (float[3,3] x) => (float[3,3] y) <int64[1] last = {1}> {
+            e = Exp(x) s = ReduceSum<keepdims = 0>(e, last) d = Div(e, s) y = Neg(d)
+        }""",
         {"x": normal(3, 3)},
         ["e", "s", "d"],
         "optimize",
@@ -104,7 +112,9 @@ CASES = {
     ),
     "a wrong shape from the parser": Case(
         "tensorrt-network",
-        "g (float[1,1,2,2] x) => (float[1,1,1,1] y) { p = MaxPool<kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>(x) y = Sin(p) }",
+        """g (float[1,1,2,2] x) => (float[1,1,1,1] y) {
+            p = MaxPool<kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>(x) y = Sin(p)
+        }""",
         {"x": normal(1, 1, 2, 2)},
         ["p"],
         "convert",
@@ -166,7 +176,8 @@ def test_fault_inside_a_branch_names_the_enclosing_node():
 
 def test_fused_fault_inside_a_loop_names_the_enclosing_node():
     graph = """g (int32[3] a, int32[3] b) => (int32[3] y) <int64 turns = {1}, bool go = {1}> {
-        loop = Loop(turns, go, b) <body = body (int64 i, bool on, int32[3] v) => (bool still, int32[3] w) <int32 one = {1}> {
+        loop = Loop(turns, go, b) <body = body (int64 i, bool on, int32[3] v) => (bool still, int32[3] w)
+            <int32 one = {1}> {
             still = Identity(on) n = Neg(a) d = Div(one, n) m = Mul(d, v) w = Neg(m)
         }>
         y = Neg(loop)
