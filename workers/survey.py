@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from opblame.verifier.options import GPU_TARGETS, TARGETS, Options, Target
+from opblame.verifier.options import GPU_TARGETS, TARGETS, Target, make_options
 from opblame.verifier.targets import TargetState, runtime_settings, state_of
 from opblame.verifier.workspace import Workspace
 from opblame.workers.cell import Cell
@@ -20,7 +20,7 @@ def state(space: Workspace, name: Target) -> TargetState:
 
 
 def main(cell: Cell) -> None:
-    with Workspace(runtime_settings(Options())) as space:
+    with Workspace(runtime_settings(make_options())) as space:
         pending = [space.start(partial(state, space, name)) for name in TARGETS]
         cell.report.write_text(json.dumps([asdict(each.result()) for each in pending]), encoding="utf-8")
 

@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import closing, contextmanager
 
 import pytest
@@ -8,6 +9,9 @@ from opblame.store.settings import read_settings
 from tests.service.backing import S3, Postgres
 from tests.service.deployment import Deployment
 from tests.service.desk import Desk
+
+# A shell ignores SIGINT in a background job, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

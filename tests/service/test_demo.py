@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.service.deployment import is_gone, kill_tree
+from tests.service.waiting import HUNG_SECONDS
 
 
 @pytest.mark.slow
@@ -41,5 +42,5 @@ def test_the_demo_prints_verdicts_and_a_link_that_leads_to_the_guilty_op(tmp_pat
 
     children = demo.children(recursive=True)
     os.killpg(demo.pid, signal.SIGINT)  # As a terminal does on Ctrl-C.
-    assert demo.wait() == 0
+    assert demo.wait(HUNG_SECONDS) == 0
     assert all(map(is_gone, children))

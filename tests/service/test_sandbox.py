@@ -19,7 +19,7 @@ from opblame.workers.machine import why_unusable
 from opblame.workers.sandbox import make_sandbox
 from tests import models
 from tests.service.deployment import TOKEN, Deployment
-from tests.service.waiting import wait_for
+from tests.service.waiting import HUNG_SECONDS, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def worker(service):
 
         def started(**settings):
             process = service.worker(**settings)
-            running.callback(process.wait)
+            running.callback(process.wait, HUNG_SECONDS)
             running.callback(process.terminate)
             return process
 

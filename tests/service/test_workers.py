@@ -15,9 +15,9 @@ from opblame.workers.sandbox import make_sandbox
 from opblame.workers.supervise import new_cell, supervise
 from tests import models
 from tests.service.deployment import OPBLAME, Deployment, freeze_job, is_gone, job_of
-from tests.service.waiting import wait_for
+from tests.service.waiting import HUNG_SECONDS, wait_for
 
-TIMEOUT = {"OPBLAME_WORKER_TIMEOUT_SECONDS": "3"}
+TIMEOUT = {"OPBLAME_WORKER_TIMEOUT_SECONDS": "5"}
 
 
 @pytest.fixture(scope="module")
@@ -75,14 +75,14 @@ def test_a_killed_workers_run_is_taken_over(shared, crew, start):
 def test_sigterm_finishes_the_run_in_hand_and_takes_no_other(shared, crew, start):
     for spare in crew(1)[1:]:
         spare.terminate()
-        spare.wait()
+        spare.wait(HUNG_SECONDS)
     [worker], first = crew(1), start()
     _, job = freeze_job(worker)
     second = start("second")
     worker.terminate()
     wait_for(lambda: shared.workers()[0]["draining"], "the worker to drain")
     job.resume()
-    assert worker.wait() == 0
+    assert worker.wait(HUNG_SECONDS) == 0
     assert (shared.run(first)["verdict"], shared.run(second)["status"], shared.workers()) == ("pass", "queued", [])
     shared.api.post(f"/runs/{second}/cancel")
 
@@ -93,7 +93,7 @@ def test_a_drain_that_takes_too_long_hands_the_run_back(deployment, tmp_path):
     worker, run_id = deployment.worker(drain_seconds=1), deployment.upload(models.healthy(tmp_path))
     freeze_job(worker)
     worker.terminate()
-    assert (worker.wait(), deployment.run(run_id)["status"]) == (0, "queued")
+    assert (worker.wait(HUNG_SECONDS), deployment.run(run_id)["status"]) == (0, "queued")
     deployment.worker()
     assert deployment.report(run_id)["verdict"] == "pass"
 
@@ -157,11 +157,11 @@ def test_submit_rides_out_a_restart_and_cancels_on_ctrl_c(deployment, tmp_path):
     patient, interrupted = submit("--target=onnxruntime"), submit("--target=tensorrt")
     wait_for(lambda: "Waiting for a GPU worker" in deployment.log.read_text(), "submit to say what it waits for")
     interrupted.send_signal(signal.SIGINT)
-    assert (interrupted.wait(), deployment.api.get("/runs").json()[0]["status"]) == (130, "cancelled")
+    assert (interrupted.wait(HUNG_SECONDS), deployment.api.get("/runs").json()[0]["status"]) == (130, "cancelled")
     server.kill()
-    server.wait()
+    server.wait(HUNG_SECONDS)
     deployment.serve()
-    assert patient.wait() == 0
+    assert patient.wait(HUNG_SECONDS) == 0
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@ import time
 
 import pytest
 
+HUNG_SECONDS = 180
 
-def wait_for(condition, what, seconds=180, pause=0.05):
+
+def wait_for(condition, what, seconds=HUNG_SECONDS, pause=0.05):
     """Return the condition's first true value. The limit only ends a test that has hung."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
