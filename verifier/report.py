@@ -3,10 +3,11 @@
 Stored reports must open in every later release, so keys are only ever added, and with a default.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 
+from opblame.verifier.fingerprints import fingerprints
 from opblame.verifier.options import Precision
 
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -60,6 +61,12 @@ class Finding(BaseModel):
     """A change that was tried and cured the fault."""
     reproducer: str = ""
     """The name of its folder, where reproducers were written."""
+    fingerprint: str = Field(default="", pattern=r"^[0-9a-f]{0,64}$")
+    """The same for the same fault after retraining and re-export, and unique in a report. The report fills it in."""
+    change: Literal["", "new", "known"] = ""
+    """Against `Report.baseline`, where there is one."""
+    waived: str = ""
+    """The reason of the waiver that keeps it from failing the command. The verdict takes no notice of waivers."""
 
 
 class OpResult(BaseModel):
@@ -118,6 +125,16 @@ class ModelInfo(BaseModel):
     converted: str = ""
 
 
+class Baseline(BaseModel):
+    """The earlier run that a report was compared with, and those of its findings that the report lacks."""
+
+    name: str
+    """A file's name or a run's address."""
+    fixed: list[Finding] = []
+    not_checked: list[Finding] = []
+    """The report can't show that these are gone."""
+
+
 class Report(BaseModel):
     format: Literal[1] = 1
     verdict: Verdict
@@ -133,3 +150,11 @@ class Report(BaseModel):
     environment: dict[str, str] = {}
     """Versions and hardware."""
     seconds: float = 0
+    baseline: Baseline | None = None
+
+    @model_validator(mode="after")
+    def _fill_fingerprints(self) -> Self:
+        if not all(finding.fingerprint for finding in self.findings):
+            for finding, fingerprint in zip(self.findings, fingerprints(self), strict=True):
+                finding.fingerprint = fingerprint
+        return self
