@@ -1,5 +1,4 @@
 # The API, PostgreSQL, an S3 server and workers on one machine. docs/operating.md says how to start it.
-name: opblame
 
 x-unprivileged: &unprivileged
   restart: unless-stopped
