@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from benchmarks.processes import Command, peak_bytes, seconds
 from benchmarks.real_models import fetch, inputs_for
+from benchmarks.speed import RUN_ONNX
 
 VERIFY: Command = ["opblame", "verify", "--inputs=inputs.npz", "--target=onnxruntime"]
 MB = 2**20
@@ -23,10 +24,9 @@ def activations(models: Path, folder: Path) -> None:
         inputs = {name: np.tile(array, (batch // 2, 8)) for name, array in inputs_for(source).items()}
         np.savez(folder / "inputs.npz", **inputs)  # type: ignore[arg-type]
         largest = 2 * batch * 12 * 256 * 256 * 4  # The attention scores, once as input and once as output.
-        peak = peak_bytes(folder, [*VERIFY, source])
+        peak, alone = (peak_bytes(folder, run) / MB for run in ([*VERIFY, source], ["python", "-c", RUN_ONNX, source]))
         print(
-            f"MiniLM at {batch}x256: {peak / MB:.0f} MB; its largest op holds {largest / MB:.0f} MB",
-            flush=True,
+            f"MiniLM at {batch}x256: {peak:.0f} MB. Largest op: {largest / MB:.0f} MB. ONNX Runtime alone: {alone:.0f} MB"
         )
 
 

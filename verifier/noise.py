@@ -165,6 +165,7 @@ class _Injector:
             or not floats.is_float(dtype)
             or dtype.itemsize < 2
             or like is None
+            or not like.size
             or name in self.graph.static
         ):
             return value
@@ -174,7 +175,9 @@ class _Injector:
         slot = f"opblame:noise{len(self.slots)}"
         self.slots[slot] = replace(self.pools["0"], shape=like.shape)
         to = onnx.helper.np_dtype_to_tensor_dtype(wide)
-        signs = carving.emit("Cast", [carving.feed(slot, self.slots[slot])], to=to)
+        # Reading the value's shape keeps the runtime from casting all the noise, at once, before it starts.
+        shaped = carving.emit("Reshape", [carving.feed(slot, self.slots[slot]), carving.emit("Shape", [value])])
+        signs = carving.emit("Cast", [shaped], to=to)
 
         def constant(label: str, number: float) -> str:
             carving.model.graph.initializer.append(numpy_helper.from_array(np.array(number, wide), f"{slot}:{label}"))

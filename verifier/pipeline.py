@@ -17,7 +17,7 @@ from opblame.verifier.formats import model_format
 from opblame.verifier.graph_stages import Progress
 from opblame.verifier.inputs import Draw, generate, probes, read_inputs
 from opblame.verifier.options import Options
-from opblame.verifier.report import Finding, ModelInfo, Report, Sample, Verdict
+from opblame.verifier.report import ONNX, Finding, ModelInfo, Report, Sample, Verdict
 from opblame.verifier.reproducers import write_reproducer
 from opblame.verifier.verification import Verification
 from opblame.verifier.workspace import Workspace
@@ -120,6 +120,13 @@ def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> 
 def _findings(verification: Verification, repro: Path | None, progress: Progress) -> list[Finding]:
     ledger = verification.ledger
     faults = [(book, fault) for book in ledger.books.values() for fault in book.faults]
+    # That references dispute what a node became is beside the point once that is known to be wrong.
+    wrong = set(ledger.own(ledger.books[ONNX].blamed(errors_only=True) if ONNX in ledger.books else ()))
+    faults = [
+        (book, f)
+        for book, f in faults
+        if not (f.topic.startswith("disputed") and wrong.issuperset(ledger.own(f.nodes)))
+    ]
     faults.sort(key=lambda each: each[1].severity != "error")
     findings = [ledger.finding(book, fault) for book, fault in faults]
     for number, (finding, (_, fault)) in enumerate(zip(findings, faults, strict=True), 1):

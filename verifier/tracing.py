@@ -14,7 +14,7 @@ from opblame.verifier.graph import Axis, Graph, Node, Piece, in_order, weight_si
 from opblame.verifier.runner import SLICE_BYTES, SLICE_NODES, Runner
 from opblame.verifier.weights import weight_array
 
-FIRST_SLICE_NODES = 32
+FIRST_SLICE_NODES = 16
 
 
 @dataclass
@@ -61,7 +61,7 @@ class _Tracer:
     largest: int = 0
 
     def slices(self) -> Iterator[list[Node]]:
-        """Sizes are unknown before a run, so each output is taken to be as large as the largest so far."""
+        """Sizes are unknown before a run, so each output is taken to be twice the largest so far."""
         graph = self.trace.graph
         self.largest = max((tensor.nbytes for tensor in self.trace.values.values()), default=0)
         batch: list[Node] = []
@@ -69,7 +69,7 @@ class _Tracer:
         for node in graph.nodes:
             if node in graph.live and any(map(graph.is_tensor, node.outputs)):
                 batch.append(node)
-                size += 0 if node.outputs[0] in graph.static else self.largest
+                size += 0 if node.outputs[0] in graph.static else 2 * self.largest
                 size += sum(weight_size(graph.weights[name]) for name in node.inputs if name in graph.weights)
                 if size > SLICE_BYTES or len(batch) >= most:
                     yield batch

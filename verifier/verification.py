@@ -27,7 +27,7 @@ from opblame.verifier.torch_stage import check_on_device
 SCREEN_BYTES = 16 * 2**20
 """Of weights and activations. A larger model's probes are judged by their outputs first."""
 SERIAL_BYTES = 2**29
-"""Of weights. A larger model is in one runtime's memory at a time."""
+"""Likewise. A larger model is in one runtime's memory at a time."""
 
 
 class Verification:
@@ -88,7 +88,6 @@ class Verification:
                 return traced
             values = traced
         feeds = chain.feeds(values)
-        wholes = wholes or self._start_targets(feeds, probe)
         panels: dict[Graph, Panel] = {}
         rejected = ""
         if not chain.program:
@@ -103,6 +102,7 @@ class Verification:
         weights = max(graph.weight_bytes for graph in feeds)
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
+        wholes = wholes or self._start_targets(feeds, probe)
         after_fault = self.graphs.check(draw, values, feeds, panels)
         if self.targets and chain.deployed:
             panel = panels[chain.deployed]
@@ -127,7 +127,7 @@ class Verification:
             if self.engine and target.runner.runtime.spec.name == "tensorrt":
                 target, self.engine = replace(target, runner=target.runner.using(save_engine=str(self.engine))), None
             wholes.append(self.space.start(partial(target.run_untouched, feeds[graph], probe)))
-            if graph.weight_bytes > SERIAL_BYTES:
+            if self._size > SERIAL_BYTES:
                 wholes[-1].result()
         return wholes
 
