@@ -1,0 +1,1 @@
+"""GitHub, GitLab and outgoing webhooks."""
