@@ -8,10 +8,13 @@ if TYPE_CHECKING:
     from opblame.verifier.options import Options
     from opblame.verifier.report import Report
 
+CONFIG_NAME = "opblame.toml"
+
 
 def add_verification_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an .onnx or .pt2 file")
+    add("model", type=Path, nargs="?", metavar="MODEL", help=f"an .onnx or .pt2 file (default: all in {CONFIG_NAME})")
+    add("--config", type=Path, metavar="FILE", help=f"models, settings and waivers (with no MODEL: ./{CONFIG_NAME})")
     add(
         "--target",
         action="append",
@@ -36,33 +39,44 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
     add("--atol", type=float, help="judge the model's outputs by this absolute tolerance, not the derived one")
     add("--rtol", type=float, help="likewise, relative to each expected value")
     add("--search-seconds", type=float, metavar="S", help="time per target for narrowing fused faults (default: 120)")
-    add("--json", type=Path, metavar="FILE", help="write the report here")
-    add("--repro", type=Path, metavar="DIR", help="write a reproducer for each finding here")
-    add("--save-engine", type=Path, metavar="FILE", help="keep the engine, if the tensorrt target passes")
+
+    add = parser.add_argument_group("gate").add_argument
+    add(
+        "--fail-on",
+        choices=["error", "new"],
+        default="error",
+        help="any error, or only one that the baseline lacks (default: error)",
+    )
+    add("--name", help="what waivers and baselines know MODEL by (default: its file's name)")
+
+    add = parser.add_argument_group("files to write").add_argument
+    add("--json", type=Path, metavar="FILE", help="the whole report")
+    add("--junit", type=Path, metavar="FILE", help="JUnit XML, for a CI server's list of tests")
+    add("--markdown", type=Path, metavar="FILE", help="a summary that fits a pull request's comment")
+    add("--html", type=Path, metavar="FILE", help="a page that needs no other file")
+    add("--repro", type=Path, metavar="DIR", help="a reproducer for each finding")
+    add("--save-engine", type=Path, metavar="FILE", help="the engine, if the tensorrt target passes")
+
+
+def option_flags(args: Namespace) -> dict[str, object]:
+    """The verification's options that were given as flags."""
+    from opblame.verifier.options import parse_shapes
+
+    values = {name: getattr(args, name) for name in ("precision", "seed", "atol", "rtol", "search_seconds")}
+    values |= {"targets": args.target, "shapes": parse_shapes(args.shape) or None, "edges": args.edges or None}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def options_from(args: Namespace) -> "Options":
-    from opblame.verifier.options import make_options, parse_shapes
+    from opblame.plan import make_plan
 
-    return make_options(
-        targets=args.target,
-        precision=args.precision,
-        shapes=parse_shapes(args.shape),
-        edges=args.edges,
-        seed=args.seed,
-        atol=args.atol,
-        rtol=args.rtol,
-        search_seconds=args.search_seconds,
-    )
+    return make_plan(args).checks[0].options
 
 
 def conclude(report: "Report", args: Namespace) -> int:
-    """Print the report, write the files asked for, and return the exit status."""
-    from opblame import terminal
-    from opblame.verifier.report import EXIT_STATUS
+    from opblame.batch import check_destinations, run_plan
+    from opblame.gate import Verified
+    from opblame.plan import make_plan
 
-    terminal.show(report)
-    if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(report.model_dump_json(indent=1), encoding="utf-8")
-    return EXIT_STATUS[report.verdict]
+    check_destinations(plan := make_plan(args), args)
+    return run_plan(plan, args, lambda _: Verified(report))

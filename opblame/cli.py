@@ -1,10 +1,12 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from opblame import __version__
-from opblame.arguments import add_verification_arguments, conclude, options_from
+from opblame.arguments import add_verification_arguments
 from opblame.service_commands import add_service_commands
 from opblame.verifier.errors import InputError
 
@@ -18,8 +20,9 @@ def make_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"opblame {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    verify = commands.add_parser("verify", help="verify a model on this machine")
+    verify = commands.add_parser("verify", help="verify models on this machine")
     add_verification_arguments(verify)
+    verify.add_argument("--baseline", type=Path, metavar="FILE", help="the --json of an earlier run, to compare with")
     verify.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
     verify.set_defaults(run=_verify)
 
@@ -30,12 +33,14 @@ def make_parser() -> ArgumentParser:
 
 def main(argv: list[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.
     try:
         status: int = args.run(args)
     except (InputError, OSError) as error:
-        from opblame.terminal import plain
+        from opblame.terminal import complain
 
-        print(f"opblame: {plain(str(error))}", file=sys.stderr)
+        complain(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
@@ -43,21 +48,9 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _verify(args: Namespace) -> int:
-    from opblame.terminal import Progress
-    from opblame.verifier.pipeline import verify_files
+    from opblame.verify_command import verify
 
-    with Progress() as progress:
-        report = verify_files(
-            args.model,
-            options_from(args),
-            inputs=args.inputs,
-            converted=args.converted,
-            repro=args.repro,
-            engine=args.save_engine,
-            progress=progress,
-            verbose=args.verbose,
-        )
-    return conclude(report, args)
+    return verify(args)
 
 
 def _doctor(_: Namespace) -> int:

@@ -1,20 +1,26 @@
-"""The report and progress as text for a terminal."""
+"""Reports and progress as text for a terminal or a CI log."""
 
+import os
+import re
 import sys
-from collections import Counter
-from typing import TextIO
 
-from opblame.verifier.report import Finding, Report
+from opblame import wording
+from opblame.gate import Outcome, Summary
+from opblame.verifier.report import Report
 
 FINDINGS_SHOWN = 25
-NAMES_SHOWN = 10
-NOISY_OPS_SHOWN = 5
-COLOURS = {"pass": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}
+COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}
+LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=\[)")
+"""GitHub's runner obeys a line of the log that starts with `::` or holds `##[`."""
 
 
 def plain(text: str) -> str:
-    """Spell out control characters, since node names and runtimes' messages are untrusted."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Untrusted text, made harmless to a terminal and to a CI runner."""
+    return LOG_COMMAND.sub(r"\g<0>\\", wording.plain(text))
+
+
+def complain(message: str) -> None:
+    print(plain(f"opblame: {message}"), file=sys.stderr)
 
 
 class Progress:
@@ -38,66 +44,62 @@ class Progress:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def render(report: Report, colour: bool = False) -> str:
-    def badge(word: str) -> str:
-        return f"\x1b[1;{COLOURS[word]}m{word.upper()}\x1b[0m" if colour else word.upper()
-
-    counts = Counter(finding.severity for finding in report.findings)
-    summary = ", ".join(_count(counts[severity], severity) for severity in ("error", "warning"))
-    lines = [f"{badge(report.verdict)}  {plain(report.model.name)}: {summary} ({report.seconds:.1f} s)"]
-    for finding in report.findings[:FINDINGS_SHOWN]:
-        title, *details = map(plain, _finding(finding))
-        lines += ["", f"{badge(finding.severity)}  {title}", *(f"  {line}" for line in details)]
-    if len(report.findings) > FINDINGS_SHOWN:
-        lines += ["", f"{len(report.findings) - FINDINGS_SHOWN} more findings are in the JSON report (--json FILE)."]
-    return "\n".join([*lines, "", *map(plain, [*_targets(report), *_noise(report), *report.notes])])
-
-
-def show(report: Report, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
-    print(render(report, colour=stream.isatty()), file=stream)
+def render(outcome: Outcome, colour: bool = False) -> str:
+    lines = [_headline(outcome, colour)]
+    findings = outcome.findings()
+    for finding in findings[:FINDINGS_SHOWN]:
+        mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
+        title = plain(f"{wording.subject(finding)}  [{wording.place(finding)}]")
+        details = [finding.message, *(f"{label}: {text}" for label, text in wording.details(finding).items())]
+        lines += ["", f"{_badge(finding.severity, colour)}{mark}  {title}", *(plain(f"  {line}") for line in details)]
+    if len(findings) > FINDINGS_SHOWN:
+        lines += ["", f"{len(findings) - FINDINGS_SHOWN} more findings are in the full report (--html or --json FILE)."]
+    if report := outcome.report:
+        lines += ["", *map(plain, [*_targets(report), *_noise(report), *_baseline(report), *report.notes])]
+    return "\n".join(lines)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def show(outcome: Outcome, spaced: bool = False) -> None:
+    print(render(outcome, _has_colour()), end="\n\n" if spaced else "\n", flush=True)
 
 
-def _names(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
+def show_summary(summary: Summary) -> None:
+    for outcome in summary.models if len(summary.models) > 1 else []:
+        print(_headline(outcome, _has_colour(), width=len("incomplete")))
+    for notice in summary.notices:
+        print(f"{_badge('warning', _has_colour())}  {plain(notice)}")
 
 
-def _finding(finding: Finding) -> list[str]:
-    ops = _names(list(dict.fromkeys(finding.ops)))
-    what = f"{ops} at {_names(finding.nodes)}" if finding.nodes else "the whole model"
-    details = {
-        "module": finding.module,
-        "source": finding.source,
-        "onnx": _names(finding.onnx_nodes),
-        "layers": _names(finding.layers),
-        "inputs": finding.sample,
-        "remedy": finding.remedy,
-        "repro": finding.reproducer,
-    }
-    return [
-        f"{what}  [{finding.target}, {finding.stage} stage]",
-        finding.message,
-        *(f"{label}: {text}" for label, text in details.items() if text),
-    ]
+def _has_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def _badge(word: str, colour: bool) -> str:
+    return f"\x1b[1;{COLOURS[word]}m{word.upper()}\x1b[0m" if colour else word.upper()
+
+
+def _headline(outcome: Outcome, colour: bool, width: int = 0) -> str:
+    badge = _badge(outcome.result, colour) + " " * (width - len(outcome.result))
+    seconds = f" ({outcome.report.seconds:.1f} s)" if outcome.report else ""
+    return f"{badge}  {plain(outcome.name)}: {wording.tally(outcome)}{seconds}"
 
 
 def _targets(report: Report) -> list[str]:
     lines = []
     for target in report.targets:
-        statuses = Counter(op.status.replace("_", " ") for op in report.ops if op.target == target.name)
-        tally = ", ".join(f"{status} {number}" for status, number in statuses.items())
+        tally = wording.op_tally(report, target.name)
         lines.append(f"{target.name}: {target.verdict}" + (f" (ops: {tally})" if tally else ""))
         lines += [f"  not checked: {reason}" for reason in target.not_checked]
-        lines += [f"  {note}" for note in target.notes]
+        lines += [f"  {note}" for note in [*wording.wrong_outputs(report, target.name), *target.notes]]
     return lines
 
 
 def _noise(report: Report) -> list[str]:
-    noisy = sorted((op.noise_db, op.op, op.node) for op in report.ops if op.noise_db is not None)
-    rows = [f"  {db:5.1f} dB  {op} at {node}" for db, op, node in noisy[:NOISY_OPS_SHOWN]]
-    return ["Ops that add the most quantisation noise (signal to noise):", *rows] if rows else []
+    rows = [f"  {row}" for row in wording.noise(report)]
+    return [f"{wording.NOISE_HEADING}:", *rows] if rows else []
+
+
+def _baseline(report: Report) -> list[str]:
+    rows = [f"  {fate}: {wording.subject(each)}  [{wording.place(each)}]" for fate, each in wording.departed(report)]
+    more = [f"  and {len(rows) - FINDINGS_SHOWN} more"] if len(rows) > FINDINGS_SHOWN else []
+    return [f"Compared with {report.baseline.name}", *rows[:FINDINGS_SHOWN], *more] if report.baseline else []

@@ -1,6 +1,10 @@
 """Reports built by hand, for tests that need no run."""
 
+from datetime import date
+
+from opblame.gate import Verified, judge, summarise
 from opblame.verifier.report import Finding, ModelInfo, OpResult, Report, TargetResult
+from opblame.waivers import Waiver
 
 TARGET = "onnxruntime"
 
@@ -28,3 +32,14 @@ def report(*findings, not_checked=(), name="net.onnx", **keys):
     keys.setdefault("targets", [TargetResult(name=TARGET, verdict=verdict, not_checked=list(not_checked))])
     model = ModelInfo(name=name, format="onnx", nodes=len(keys["ops"]))
     return Report(verdict=verdict, findings=list(findings), model=model, **keys)
+
+
+TODAY = date(2030, 6, 15)
+
+
+def summary(*reports, waivers=(), baseline=None, fail_on="error", url=""):
+    waivers = [Waiver(**{"reason": "Reported", **keys}) for keys in waivers]
+    outcomes = [
+        judge(each.model.name, Verified(each, url, baseline, "main.json"), waivers, fail_on, TODAY) for each in reports
+    ]
+    return summarise(outcomes, waivers, True, TODAY)

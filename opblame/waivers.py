@@ -1,0 +1,83 @@
+"""A waiver keeps a finding from failing the command, for a stated reason and perhaps until a date."""
+
+from datetime import date
+from typing import Annotated, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from opblame.verifier.fingerprints import DIGITS
+from opblame.verifier.options import TARGETS
+from opblame.verifier.report import ONNX, Finding, Kind, Stage
+
+T = TypeVar("T")
+Several = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+"""A list, or one text on its own."""
+
+
+class Waiver(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    reason: str = Field(min_length=1)
+    expires: date | None = None
+    """The last day on which it holds."""
+    fingerprint: str | None = None
+    ops: Several[str] | None = Field(default=None, min_length=1)
+    nodes: Several[str] | None = Field(default=None, min_length=1)
+    model: str | None = None
+    target: str | None = None
+    stage: Stage | None = None
+    kind: Kind | None = None
+
+    @field_validator("expires", mode="before")
+    @classmethod
+    def _is_a_day(cls, value: object) -> date:
+        try:
+            return date.fromisoformat(str(value).strip())
+        except ValueError:
+            raise ValueError("write a day as YYYY-MM-DD, such as 2031-01-31") from None
+
+    @field_validator("fingerprint")
+    @classmethod
+    def _is_a_fingerprint(cls, text: str) -> str:
+        if len(text) != DIGITS or text.lower().strip("0123456789abcdef"):
+            raise ValueError(f"a fingerprint has {DIGITS} hex digits; copy it from the finding")
+        return text.lower()
+
+    @field_validator("target")
+    @classmethod
+    def _is_a_target(cls, text: str) -> str:
+        if text not in (ONNX, *TARGETS):
+            raise ValueError(f"a finding's target is one of {', '.join((ONNX, *TARGETS))}")
+        return text
+
+    @model_validator(mode="after")
+    def _is_not_blanket(self) -> Self:
+        if not (self.fingerprint or self.ops or self.nodes):
+            raise ValueError("say which findings it is for, with `fingerprint`, `ops` or `nodes`")
+        return self
+
+    def has_expired(self, today: date) -> bool:
+        return self.expires is not None and self.expires < today
+
+    def matches(self, model: str, finding: Finding) -> bool:
+        """Every op or node of a finding must be listed, or a waiver for Add would hide any fusion that holds one."""
+        single = [
+            (self.model, model),
+            (self.fingerprint, finding.fingerprint),
+            (self.target, finding.target),
+            (self.stage, finding.stage),
+            (self.kind, finding.kind),
+        ]
+        several = [(self.ops, finding.ops), (self.nodes, finding.nodes)]
+        return all(wanted in (None, actual) for wanted, actual in single) and all(
+            wanted is None or (actual and set(actual) <= set(wanted)) for wanted, actual in several
+        )
+
+    @property
+    def subject(self) -> str:
+        words = [self.fingerprint, *(self.ops or []), *(self.nodes or [])]
+        return ", ".join(filter(None, words)) + (f" in {self.model}" if self.model else "")
+
+    @property
+    def excuse(self) -> str:
+        return self.reason + (f" (until {self.expires})" if self.expires else "")

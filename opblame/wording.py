@@ -1,0 +1,102 @@
+"""The words that the terminal, JUnit, Markdown and HTML share. Each of them escapes these in its own way."""
+
+import math
+from collections import Counter
+
+from opblame.gate import Outcome
+from opblame.verifier.report import Finding, OutputResult, Report
+
+NAMES_SHOWN = 10
+NOISY_OPS_SHOWN = 5
+NOISE_HEADING = "Ops that add the most quantisation noise (signal to noise)"
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, since node names and runtimes' messages are untrusted."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def names(each: list[str]) -> str:
+    more = f" and {len(each) - NAMES_SHOWN} more" if len(each) > NAMES_SHOWN else ""
+    return ", ".join(each[:NAMES_SHOWN]) + more
+
+
+def tally(outcome: Outcome) -> str:
+    """Such as `2 errors (1 new, 1 waived), 0 warnings, 1 fixed`. Holds no untrusted text."""
+    if not (report := outcome.report):
+        return "not verified"
+    parts = []
+    for severity in ("error", "warning"):
+        found = [finding for finding in report.findings if finding.severity == severity]
+        marks = ", ".join(f"{number} {mark}" for mark, number in Counter(filter(None, map(standing, found))).items())
+        parts.append(count(len(found), severity) + (f" ({marks})" if marks else ""))
+    if report.baseline and report.baseline.fixed:
+        parts.append(f"{len(report.baseline.fixed)} fixed")
+    return ", ".join(parts)
+
+
+def standing(finding: Finding) -> str:
+    return "waived" if finding.waived else finding.change
+
+
+def ops(finding: Finding) -> str:
+    return names(list(dict.fromkeys(finding.ops))) if finding.nodes else "the whole model"
+
+
+def subject(finding: Finding) -> str:
+    return f"{ops(finding)} at {names(finding.nodes)}" if finding.nodes else ops(finding)
+
+
+def place(finding: Finding) -> str:
+    return f"{finding.target}, {finding.stage} stage"
+
+
+def details(finding: Finding) -> dict[str, str]:
+    labelled = {
+        "waived": finding.waived,
+        "module": finding.module,
+        "source": finding.source,
+        "onnx": names(finding.onnx_nodes),
+        "layers": names(finding.layers),
+        "inputs": finding.sample,
+        "remedy": finding.remedy,
+        "repro": finding.reproducer,
+        "fingerprint": finding.fingerprint,
+    }
+    return {label: text for label, text in labelled.items() if text}
+
+
+def departed(report: Report) -> list[tuple[str, Finding]]:
+    """The baseline's findings that the report lacks, each with what became of it."""
+    if not report.baseline:
+        return []
+    fixed = [("fixed", finding) for finding in report.baseline.fixed]
+    return fixed + [("not checked again", finding) for finding in report.baseline.not_checked]
+
+
+def op_tally(report: Report, target: str) -> str:
+    statuses = Counter(op.status.replace("_", " ") for op in report.ops if op.target == target)
+    return ", ".join(f"{status} {number}" for status, number in statuses.items())
+
+
+def wrong_outputs(report: Report, target: str) -> list[str]:
+    wrong = [output for output in report.outputs if output.target == target and not output.agrees]
+    more = [f"{len(wrong) - NAMES_SHOWN} more outputs differ"] if len(wrong) > NAMES_SHOWN else []
+    return [f"output {output.name} differs: {tolerance(output)}" for output in wrong[:NAMES_SHOWN]] + more
+
+
+def tolerance(output: OutputResult) -> str:
+    if output.atol_needed is None or output.rtol_needed is None:
+        return "no tolerance applies to a wrong shape, type or integer"
+    needed = {"--atol": float(output.atol_needed), "--rtol": float(output.rtol_needed)}
+    flags = [f"{flag} {value:g}" for flag, value in needed.items() if math.isfinite(value)]
+    return f"it would pass with {' or '.join(flags)}" if flags else "no tolerance would pass a NaN or an infinity"
+
+
+def noise(report: Report) -> list[str]:
+    noisy = sorted((op.noise_db, op.op, op.node) for op in report.ops if op.noise_db is not None)
+    return [f"{db:5.1f} dB  {op} at {node}" for db, op, node in noisy[:NOISY_OPS_SHOWN]]
