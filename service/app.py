@@ -6,8 +6,8 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from opblame.service import dashboard, health, problems, sign_in
-from opblame.service.api import files, findings, runs, tokens, workers
+from opblame.service import dashboard, health, problems, sign_in, webhook_pages
+from opblame.service.api import files, findings, runs, tokens, webhooks, workers
 from opblame.service.middleware import Observed
 from opblame.store.access import digest
 from opblame.store.core import Store
@@ -28,8 +28,9 @@ def make_app(store: Store, admin_token: str) -> FastAPI:
     registry.register(health.StoreCollector(store))
     ProcessCollector(registry=registry)
 
-    for routes in (runs, findings, files, workers, tokens, health, sign_in, dashboard):
+    for routes in (runs, findings, files, workers, tokens, webhooks, health, sign_in, dashboard, webhook_pages):
         app.include_router(routes.router)
+    app.include_router(webhooks.signed)
     app.mount("/static", StaticFiles(packages=[("opblame.service", "static")]))
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
     app.add_middleware(Observed, registry=registry)

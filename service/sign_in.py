@@ -39,6 +39,11 @@ def _reader(request: Request, caller: Visitor) -> Caller:
 Reader = Annotated[Caller, Depends(_reader)]
 
 
+def signed_in_router() -> APIRouter:
+    """For pages. A route that changes anything must also ask for a `Writer`."""
+    return APIRouter(include_in_schema=False, max_body_size=MAX_FORM_BYTES, dependencies=[Depends(_reader)])
+
+
 def _check_csrf(request: Request, csrf: Annotated[str, Form()] = "") -> None:
     secret = request.cookies.get(COOKIE)
     if not secret or not hmac.compare_digest(access.digest(csrf), access.digest(csrf_token(secret))):

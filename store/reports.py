@@ -5,19 +5,21 @@ import math
 from sqlalchemy import insert, literal, select
 from sqlalchemy.orm import Session
 
-from opblame.store.tables import Base, FindingOp, FindingRow, OpRow, StoredReport
+from opblame.store import origins
+from opblame.store.tables import Base, FindingOp, FindingRow, OpRow, Run, StoredReport
 from opblame.verifier.report import Number, Report
 
 OP_CHARACTERS = 200
 """An op's name is the user's text, and PostgreSQL limits the size of an index entry."""
 
 
-def save(session: Session, run_id: str, report: Report) -> None:
+def save(session: Session, run: Run, report: Report) -> None:
+    run.baseline = origins.baseline(session, run)
     findings = list(enumerate(report.findings))
     rows: dict[type[Base], list[dict[str, object]]] = {
         StoredReport: [{"document": report.model_dump_json()}],
         FindingRow: [
-            finding.model_dump(include={"severity", "target", "stage", "kind"})
+            finding.model_dump(include={"severity", "target", "stage", "kind", "fingerprint"})
             | {"position": position, "document": finding.model_dump(mode="json")}
             for position, finding in findings
         ],
@@ -34,14 +36,15 @@ def save(session: Session, run_id: str, report: Report) -> None:
     }
     for table, values in rows.items():
         if values:
-            session.connection().execute(insert(table), [{"run_id": run_id, **value} for value in values])
+            session.connection().execute(insert(table), [{"run_id": run.id, **value} for value in values])
 
 
-def copy(session: Session, source_id: str, run_id: str) -> None:
+def copy(session: Session, source: Run, run: Run) -> None:
+    run.baseline = origins.baseline(session, run)
     for table in (StoredReport, FindingRow, FindingOp, OpRow):
         columns = table.__table__.columns
-        values = [literal(run_id) if column.name == "run_id" else column for column in columns]
-        session.execute(insert(table).from_select(columns.keys(), select(*values).where(table.run_id == source_id)))
+        values = [literal(run.id) if column.name == "run_id" else column for column in columns]
+        session.execute(insert(table).from_select(columns.keys(), select(*values).where(table.run_id == source.id)))
 
 
 def _magnitude(error: Number | None) -> float | None:

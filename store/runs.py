@@ -9,16 +9,17 @@ given up for dead, or whose run was cancelled, can change nothing.
 import hashlib
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from secrets import token_hex
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from opblame.store import files, reports
+from opblame.store import files, origins, reports
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError, QueueFullError
+from opblame.store.origins import Origin
 from opblame.store.queues import able
 from opblame.store.tables import ACTIVE, OUTPUT_ROLES, Role, Run, RunFile, RunStatus, Worker, now
 from opblame.verifier.options import Options
@@ -43,6 +44,7 @@ class Submission:
     save_engine: bool = False
     idempotency_key: str | None = None
     rerun_of: str | None = None
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def digest(self) -> str:
@@ -59,10 +61,13 @@ def check_room(store: Store, session: Session) -> None:
 
 def submit(store: Store, session: Session, submission: Submission, uploads: Sequence[files.Upload] = ()) -> Run:
     project, options = submission.project, submission.options
+    model = next(file for file in submission.files if file.role == "model")
+    request = {"request_digest": submission.digest, **submission.origin.columns(model.name)}
     lock_project(session, project)
     if key := submission.idempotency_key:
-        earlier = session.scalar(select(Run).filter_by(project=project, idempotency_key=key))
-        if earlier and earlier.request_digest != submission.digest:
+        used = select(Run).filter_by(project=project, idempotency_key=key)
+        earlier = session.scalar(used)
+        if earlier and not session.scalar(used.filter_by(**request)):
             raise ConflictError("This Idempotency-Key was used for other files or options. Send a new one.")
         if earlier:
             return earlier
@@ -70,7 +75,6 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
     for upload in uploads:
         files.keep(session, project, upload)
 
-    model = next(file for file in submission.files if file.role == "model")
     needs = [*(options.targets or ["onnxruntime"]), *([PT2] if model.name.lower().endswith(".pt2") else [])]
     run = Run(
         id=token_hex(8),
@@ -81,11 +85,13 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
         options=options.model_dump(mode="json"),
         save_engine=submission.save_engine,
         needs=sorted(set(needs)),
-        request_digest=submission.digest,
         idempotency_key=submission.idempotency_key,
         rerun_of=submission.rerun_of,
         status="queued",
+        created_at=now(),
+        **request,
     )
+    run.baseline = origins.baseline(session, run)
     session.add(run)
     for file in submission.files:
         _attach(session, run, file)
@@ -100,7 +106,9 @@ def rerun(store: Store, session: Session, run: Run) -> Run:
     """A new run of the same files and options, which reuses no report."""
     given = [File(file.role, file.name, file.sha256) for file in run.files if file.role not in OUTPUT_ROLES]
     options = Options.model_validate(run.options)
-    return submit(store, session, Submission(run.project, given, options, run.save_engine, rerun_of=run.id))
+    origin = Origin.model_construct(**{name: getattr(run, name) for name in Origin.model_fields})
+    again = Submission(run.project, given, options, run.save_engine, rerun_of=run.id, origin=origin)
+    return submit(store, session, again)
 
 
 def cancel(session: Session, run: Run) -> None:
@@ -130,7 +138,7 @@ def held(session: Session, run_id: str, job: str) -> Run | None:
 def finish(
     session: Session, run: Run, report: Report, fingerprint: str, outputs: Sequence[tuple[File, files.Upload]] = ()
 ) -> None:
-    reports.save(session, run.id, report)
+    reports.save(session, run, report)
     for file, upload in outputs:
         files.keep(session, run.project, upload)
         _attach(session, run, file)
@@ -180,7 +188,7 @@ def _reuse(session: Session, run: Run, fingerprints: Collection[str]) -> bool:
     outputs = [File(file.role, file.name, file.sha256) for file in source.files if file.role in OUTPUT_ROLES]
     if any(files.use(session, run.project, file.sha256) is None for file in outputs):
         return False
-    reports.copy(session, source.id, run.id)
+    reports.copy(session, source, run)
     for file in outputs:
         _attach(session, run, file)
     run.verdict, run.errors, run.warnings, run.reused_from = source.verdict, source.errors, source.warnings, source.id

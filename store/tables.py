@@ -142,6 +142,7 @@ class Run(Base):
         UniqueConstraint("project", "idempotency_key"),
         Index(None, "project", "created_at"),
         Index(None, "project", "request_digest"),
+        Index(None, "project", "name", "on_default_branch", "created_at"),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -156,6 +157,16 @@ class Run(Base):
     request_digest: Mapped[str]
     idempotency_key: Mapped[str | None]
     rerun_of: Mapped[str | None]
+
+    name: Mapped[str]
+    repository: Mapped[str | None]
+    commit: Mapped[str | None]
+    branch: Mapped[str | None]
+    default_branch: Mapped[str | None]
+    pull_request: Mapped[int | None]
+    on_default_branch: Mapped[bool]
+    baseline: Mapped[str | None]
+    """Looked up when the run is submitted, and for good when it gets its report."""
 
     status: Mapped[RunStatus] = mapped_column(index=True)
     progress: Mapped[str] = mapped_column(default="")
@@ -209,6 +220,7 @@ class FindingRow(Base):
     target: Mapped[str]
     stage: Mapped[Stage]
     kind: Mapped[Kind]
+    fingerprint: Mapped[str]
     document: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 

@@ -61,6 +61,14 @@ def upgrade() -> None:
         sa.Column("request_digest", sa.Text(), nullable=False),
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("rerun_of", sa.Text(), nullable=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("repository", sa.Text(), nullable=True),
+        sa.Column("commit", sa.Text(), nullable=True),
+        sa.Column("branch", sa.Text(), nullable=True),
+        sa.Column("default_branch", sa.Text(), nullable=True),
+        sa.Column("pull_request", sa.Integer(), nullable=True),
+        sa.Column("on_default_branch", sa.Boolean(), nullable=False),
+        sa.Column("baseline", sa.Text(), nullable=True),
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("progress", sa.Text(), nullable=False),
         sa.Column("queue", sa.Text(), nullable=True),
@@ -83,6 +91,11 @@ def upgrade() -> None:
     op.create_index("ix_runs_created_at", "runs", ["created_at"])
     op.create_index("ix_runs_project_created_at", "runs", ["project", "created_at"])
     op.create_index("ix_runs_project_request_digest", "runs", ["project", "request_digest"])
+    op.create_index(
+        "ix_runs_project_name_on_default_branch_created_at",
+        "runs",
+        ["project", "name", "on_default_branch", "created_at"],
+    )
     op.create_index("ix_runs_status", "runs", ["status"])
     op.create_table(
         "tokens",
@@ -123,6 +136,7 @@ def upgrade() -> None:
         sa.Column("target", sa.Text(), nullable=False),
         sa.Column("stage", sa.Text(), nullable=False),
         sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("document", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["reports.run_id"], name="fk_findings_run_id"),
         sa.PrimaryKeyConstraint("run_id", "position", name="pk_findings"),

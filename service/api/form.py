@@ -13,6 +13,7 @@ from opblame.service.api.bodies import Multipart, Part
 from opblame.service.api.schemas import ProjectName
 from opblame.store.access import Caller
 from opblame.store.files import Files, Upload
+from opblame.store.origins import Origin
 from opblame.store.runs import File, Submission
 from opblame.store.tables import Role
 from opblame.verifier.errors import InputError
@@ -27,7 +28,7 @@ STORED = re.compile(r"sha256:([0-9a-f]{64})/(.+)", re.DOTALL)
 FilePart = Annotated[File, WithJsonSchema({"type": "string", "format": "binary"})]
 
 
-class RunForm(BaseModel):
+class RunForm(Origin, BaseModel):
     """In place of any file, send the text `sha256:HASH/NAME` to use one that the project holds."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, protected_namespaces=())
@@ -135,4 +136,5 @@ def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> S
         **form.model_dump(include={"precision", "edges", "seed", "atol", "rtol", "search_seconds"}),
     )
     project = project_for(caller, form.project)
-    return Submission(project, [*source, *converted, *form.inputs], options, form.save_engine, idempotency_key)
+    files = [*source, *converted, *form.inputs]
+    return Submission(project, files, options, form.save_engine, idempotency_key, origin=form)

@@ -27,6 +27,16 @@ class Run(View):
     id: str
     project: str
     model: str
+    """The file's name."""
+    name: str
+    """The model's name across runs."""
+    repository: str | None
+    commit: str | None
+    branch: str | None
+    default_branch: str | None
+    pull_request: int | None
+    baseline: str | None
+    """The last earlier run with a report of this name, project, repository and precision on the default branch."""
     status: RunStatus
     verdict: Verdict | None
     """Set once the status is `done`."""

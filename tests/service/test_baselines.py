@@ -1,0 +1,57 @@
+"""Where a run comes from, and which run is its baseline."""
+
+import pytest
+
+from tests.service.desk import report_of
+
+MAIN = {"repository": "acme/nets", "branch": "main", "default_branch": "main"}
+PULL = MAIN | {"branch": "wider", "pull_request": 7, "commit": "c0ffee"}
+
+
+def test_a_run_and_its_rerun_keep_their_origin(desk):
+    run = desk.start(**PULL)
+    again = desk.api.post(f"/runs/{run['id']}/rerun").json()
+    for each in (desk.get(run), again):
+        assert each.items() >= (PULL | {"name": "model.onnx", "baseline": None}).items()
+
+
+def test_the_baseline_is_the_last_earlier_report_on_the_default_branch(desk):
+    first = desk.finish(desk.start(**MAIN), report_of())
+    second = desk.start(**MAIN)
+    run = desk.start(**PULL)
+    assert run["baseline"] == first["id"]
+    desk.finish(second, report_of())
+    desk.finish(desk.start(**MAIN), report_of())
+    desk.finish(run, report_of())
+    assert [desk.get(each)["baseline"] for each in (first, second, run)] == [None, first["id"], second["id"]]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"name": "other.onnx"},
+        {"project": "speech"},
+        {"repository": "acme/else"},
+        {"precision": "fp16"},
+        {"branch": "wider"},
+        {"pull_request": 3},
+        {"branch": "", "default_branch": ""},
+    ],
+    ids=str,
+)
+def test_no_other_run_is_a_baseline(desk, other):
+    desk.finish(desk.start(**MAIN | other), report_of())
+    assert desk.start(**PULL)["baseline"] is None
+
+
+def test_a_reused_report_gets_its_own_baseline(desk):
+    desk.announce()
+    first = desk.finish(desk.start(**MAIN), report_of())
+    run = desk.start(**PULL)
+    assert (run["reused_from"], run["baseline"], run["branch"]) == (first["id"], first["id"], "wider")
+
+
+def test_an_idempotency_key_is_for_one_origin(desk):
+    key = {"Idempotency-Key": "once"}
+    assert desk.start(headers=key, **PULL)["id"] == desk.start(headers=key, **PULL)["id"]
+    assert desk.post(headers=key, **MAIN).status_code == 409
