@@ -25,9 +25,7 @@ def activations(models: Path, folder: Path) -> None:
         np.savez(folder / "inputs.npz", **inputs)  # type: ignore[arg-type]
         largest = 2 * batch * 12 * 256 * 256 * 4  # The attention scores, once as input and once as output.
         peak, alone = (peak_bytes(folder, run) / MB for run in ([*VERIFY, source], ["python", "-c", RUN_ONNX, source]))
-        print(
-            f"MiniLM at {batch}x256: {peak:.0f} MB. Largest op: {largest / MB:.0f} MB. ONNX Runtime alone: {alone:.0f} MB"
-        )
+        print(f"MiniLM at {batch}x256: {peak:.0f} MB; largest op {largest / MB:.0f}; ONNX Runtime alone {alone:.0f}")
 
 
 def large_model(folder: Path) -> None:

@@ -102,6 +102,9 @@ class Child:
         if not line.endswith(b"\n"):
             status = process.wait()
             self._stop()
+            status = (
+                128 - status if 128 < status < 128 + signal.SIGRTMIN else status
+            )  # As a sandbox passes on a signal.
             if status == -signal.SIGKILL:
                 raise UnavailableError("its process was killed from outside, most likely for lack of memory")
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"

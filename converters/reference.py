@@ -94,7 +94,7 @@ def _evaluate(model: onnx.ModelProto, node: onnx.NodeProto, inputs: dict[str, An
     wrapper = helper.make_model(graph, opset_imports=model.opset_import, functions=model.functions)
     try:
         with _cpu_limit(NODE_CPU_SECONDS), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            evaluator = ReferenceEvaluator(wrapper)
+            evaluator: Any = ReferenceEvaluator(wrapper)
             if node.op_type in BOXING and size > CHUNK:
                 ((name, array),) = inputs.items()
                 parts = np.array_split(array.reshape(-1), size // CHUNK)

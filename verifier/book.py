@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from opblame.verifier.compare import Difference
+from opblame.converters.tensors import Tensor
+from opblame.verifier.compare import Difference, largest_error
 from opblame.verifier.faults import Fault
 from opblame.verifier.graph import Node, in_order
 from opblame.verifier.report import OutputResult
@@ -26,6 +27,7 @@ class Book:
     faults: list[Fault] = field(default_factory=list)
     measured: dict[Node, Difference] = field(default_factory=dict)
     missed: dict[Node, tuple[Gap, str]] = field(default_factory=dict)
+    accumulated: dict[Node, float] = field(default_factory=dict)
     noise_db: dict[Node, float] = field(default_factory=dict)
     outputs: dict[str, OutputResult] = field(default_factory=dict)
     not_checked: list[str] = field(default_factory=list)
@@ -74,6 +76,13 @@ class Page:
             if not known or difference.score > known.score:
                 self.book.measured[node] = difference
 
+    def spread(self, nodes: Iterable[Node], expected: Tensor, actual: Tensor | None) -> None:
+        """Record the error of a tensor that was computed from the model's inputs, with nothing put right on the way."""
+        if actual and actual.shape == expected.shape and not self.probe:
+            error = largest_error(expected, actual)
+            for node in nodes:
+                self.book.accumulated[node] = max(error, self.book.accumulated.get(node, 0))
+
     def miss(self, nodes: Iterable[Node], reason: str, gap: Gap = Gap.SERIOUS) -> None:
         for node in () if self.probe else nodes:
             if node not in self.book.missed or gap > self.book.missed[node][0]:
@@ -92,7 +101,9 @@ class Page:
             fault = replace(fault, sample=self.sample)
             if self.probe:
                 ops = sorted({node.op for node in fault.nodes})
-                fault = replace(fault, severity="warning", topic=f"probe {fault.stage} {ops}")
+                fault = replace(
+                    fault, severity="warning", topic=f"probe {fault.stage} {fault.stage == 'precision' or ops}"
+                )
             elif self.tolerated and fault.severity == "error" and fault.kind in ("values", "nan"):
                 message = f"{fault.message}; the outputs are within the tolerance that you set"
                 fault = replace(fault, severity="warning", message=message)

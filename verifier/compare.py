@@ -145,6 +145,11 @@ def relative_noise(expected: Tensor, actual: Tensor) -> float:
     return math.sqrt(total / want.size) / (signal or math.ulp(0)) if total else 0.0
 
 
+def largest_error(expected: Tensor, actual: Tensor) -> float:
+    pairs = zip(chunks(expected.array().reshape(-1)), chunks(actual.array().reshape(-1)), strict=True)
+    return max((float(deviations(a, b, Tolerance(masks_equal=True), 0)[0].max()) for a, b in pairs), default=0)
+
+
 def chunks(flat: Array) -> Iterator[Array]:
     return (flat[start : start + CHUNK] for start in range(0, flat.size, CHUNK))
 

@@ -98,6 +98,7 @@ class Ledger:
         by_gap = sorted(self.gaps(book).items(), key=lambda item: item[1][0])
         missed = {own: reason for node, (_, reason) in by_gap for own in self.own([node])}
         noise = {own: db for node, db in book.noise_db.items() for own in self.own([node])}
+        spread = {own: error for node, error in book.accumulated.items() for own in self.own([node])}
         rows = []
         for node in self.model.nodes:
             reason = missed.get(node, "")
@@ -116,6 +117,7 @@ class Ledger:
                     status=status,
                     error=number_of(difference.error) if difference and difference.error is not None else None,
                     allowed=difference.allowed if difference else None,
+                    accumulated=number_of(spread[node]) if node in spread else None,
                     noise_db=noise.get(node),
                     reason="" if node in doubted else reason,
                     signature=self.signatures.get(node, ""),

@@ -98,6 +98,8 @@ class _Check:
                 self.page.measure(nodes, Difference(0))
             else:
                 self._accuse(piece, nodes)
+            for name in piece.outputs:
+                self.page.spread(nodes[-1:], regions.expected[name], regions.panel.values.get(name))
         if overruled:
             regions.panel.overrule(overruled)
         if not self.source_panel:

@@ -78,6 +78,8 @@ class OpResult(BaseModel):
     status: Status
     error: Number | None = None
     allowed: float | None = None
+    accumulated: Number | None = None
+    """The largest error in its results when errors are left to spread. Known for `onnx`, and where an op is wrong."""
     noise_db: float | None = None
     """Signal to quantisation noise that this op adds, for a quantised `converted` file. Lower is worse."""
     reason: str = ""

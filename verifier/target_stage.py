@@ -18,6 +18,7 @@ from opblame.verifier.panel import Panel
 from opblame.verifier.report import Stage
 from opblame.verifier.runner import Runner
 from opblame.verifier.search import OUT_OF_TIME, Budget, Group, Joiner, Search, shrink
+from opblame.verifier.tracing import trace
 
 SMALL_QUANTISATION_NOISE = 0.25
 
@@ -56,6 +57,10 @@ class TargetStage:
         )
         check.run()
         self._pass_on_warnings(check, whole)
+        if runs and page.has_error and not (page.probe or spec.gpu or self.book.accumulated):
+            spread = trace([check.runner], panel.feeds, {}, patient=False).values
+            for unit in panel.units:
+                page.spread(unit.nodes[-1:], panel.values[unit.outputs[0]], spread.get(unit.outputs[0]))
         if isinstance(whole, Run):
             self._explain_outputs(check, whole)
         else:

@@ -40,7 +40,7 @@ class Library:
         except TypeError as error:  # How the bindings report a null builder.
             raise UnavailableError(
                 f"{self.flavour} {self.trt.__version__} does not start: it needs a GPU that it supports and a recent "
-                "driver. TensorRT-RTX parses and builds with no GPU: pip install 'opblame[tensorrt-rtx]'"
+                "driver. TensorRT-RTX parses and builds with no GPU. In a clone, run: pip install '.[tensorrt-rtx]'"
             ) from error
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
@@ -130,7 +130,7 @@ def load() -> Library:
     installed = [module for module in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(module)]
     if not installed:
         raise UnavailableError(
-            "TensorRT is not installed. Run pip install 'opblame[tensorrt]' on a machine with a GPU, "
-            "or pip install 'opblame[tensorrt-rtx]' on any machine."
+            "TensorRT is not installed. In a clone, run pip install '.[tensorrt]' on a machine with a GPU, "
+            "or pip install '.[tensorrt-rtx]' on any machine."
         )
     return Library(installed[0] if gpu_name() else installed[-1])
