@@ -1,6 +1,7 @@
 """Reads `opblame.toml`. Any mistake stops the command, since a misspelt key would leave something unchecked."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,12 +77,12 @@ def read_config(path: Path) -> Config:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 1024**2} MiB, so it is hardly an opblame.toml.")
     try:
-        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        config = Config.model_validate(tomllib.loads(text))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8, which TOML requires. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = " Write paths with /." if "'\\'" in str(error) or "hex value" in str(error) else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise InputError(f"{path} is not valid TOML: {error}.{_show_line(text, str(error))}") from None
     except ValidationError as error:
         # A misspelt key also shows as a missing one.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
@@ -95,6 +96,14 @@ def read_config(path: Path) -> Config:
             known = _suggest(waiver.model or "", titles)
             raise InputError(f"{path}: [[waivers]] number {number}: no model is called {waiver.model!r}. {known}")
     return config
+
+
+def _show_line(text: str, message: str) -> str:
+    """With escapes, so that a curly quote or a no-break space shows."""
+    if not (place := re.search(r"at line (\d+)", message)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1][:120]
+    return f" The line is {line!a}." + (" Write paths with /." if "\\" in line else "")
 
 
 def _explain(error: Mapping[str, Any]) -> str:

@@ -80,6 +80,7 @@ def test_another_spelling_gives_the_same_plan(content):
         ('["openvino"]', "[]", "at least 1 item"),
         ("atol = 1", "atol = true", "atol = 'True'"),
         ("atol = 1", "atol = 0,001", "line 15"),
+        ("seed = 1", "seed =\xa01", r"The line is 'seed =\xa01'"),
         ("ids=2x32", "2x32", "NAME=DIMS"),
         ("out/b.onnx", r"out\b.onnx", "write paths with /"),
         ("out/a.onnx", r"out\model.onnx", "Write paths with /"),
