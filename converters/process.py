@@ -19,6 +19,8 @@ Confine = Callable[[list[str], Path], list[str]]
 
 CHILD = Path(__file__).with_name("child.py")
 START_SECONDS = 300
+QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
+"""Children run side by side, and BLAS threads that wait for a core spin and starve the others."""
 
 
 class CrashError(Exception):
@@ -70,13 +72,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=None if self.verbose else subprocess.DEVNULL,
             cwd=self.folder,
-            # Idle BLAS threads spin, which starves the other children on a small machine.
-            env={
-                "OPENBLAS_THREAD_TIMEOUT": "4",
-                **os.environ,
-                "ORT_DISABLE_TELEMETRY": "1",
-                "TMPDIR": str(self.folder),
-            },
+            env={**QUIET_BLAS, **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(self.folder)},
             process_group=0,
         )
         try:

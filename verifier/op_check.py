@@ -1,11 +1,12 @@
 """Checks each op of a graph on a target, with the reference's own tensors as its inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
-from opblame.converters.runtimes import SPECS, Failure, Run
+from opblame.converters.runtimes import SPECS, Failure, Outcome, Run
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import floats
 from opblame.verifier.book import Gap, Page
@@ -35,12 +36,13 @@ class OpCheck:
     warnings: list[tuple[str, str]] = field(default_factory=list)
     refused: set[Node] = field(default_factory=set)
 
-    def run(self) -> None:
+    def run(self, ready: Mapping[Piece, Outcome]) -> None:
+        """`ready` has the outcomes of units that were run ahead."""
+        units = list(filter(self._is_checkable, self.panel.units))
+        fresh = self.runner.run_pieces([unit for unit in units if unit not in ready], self.panel.values)
         suspects: dict[Piece, tuple[Run, Difference]] = {}
         failures: dict[Piece, Failure] = {}
-        for unit, outcome in self.runner.run_pieces(
-            list(filter(self._is_checkable, self.panel.units)), self.panel.values
-        ):
+        for unit, outcome in chain(((unit, ready[unit]) for unit in units if unit in ready), fresh):
             if isinstance(outcome, Failure):
                 failures[unit] = outcome
             elif self._is_complete(unit, outcome):

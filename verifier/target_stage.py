@@ -1,6 +1,7 @@
 """Checks a graph on one target: untouched, then op by op, then in groups where that does not explain it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -45,7 +46,15 @@ class TargetStage:
     def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
         return (self._without_builder() if probe else self.runner).run_untouched(feeds)
 
-    def check(self, panel: Panel, page: Page, whole: Outcome, after_fault: bool) -> None:
+    def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
+        """Run the units while the references are still being asked."""
+        outcome = whole.result()
+        runs = isinstance(outcome, Run) and not outcome.unavailable
+        return dict(self._without_builder().run_pieces(units, values)) if runs else {}
+
+    def check(
+        self, panel: Panel, page: Page, whole: Outcome, ready: Mapping[Piece, Outcome], after_fault: bool
+    ) -> None:
         if isinstance(whole, Run) and whole.unavailable:
             page.not_checked(whole.unavailable)
             return
@@ -55,7 +64,7 @@ class TargetStage:
         check = OpCheck(
             self._without_builder() if runs else self.runner, panel, scales, page, runs, page.probe or after_fault
         )
-        check.run()
+        check.run(ready)
         self._pass_on_warnings(check, whole)
         if runs and page.has_error and not (page.probe or spec.gpu or self.book.accumulated):
             spread = trace([check.runner], panel.feeds, {}, patient=False).values

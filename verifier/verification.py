@@ -24,6 +24,9 @@ from opblame.verifier.target_stage import TargetStage
 from opblame.verifier.targets import NETWORK_NOTE, state_of
 from opblame.verifier.torch_stage import check_on_device
 
+Wholes = dict[str, Future[Outcome]]
+"""The untouched model's outcome, by target."""
+
 SCREEN_BYTES = 16 * 2**20
 """Of weights and activations. A larger model's probes are judged by their outputs first."""
 SERIAL_BYTES = 2**29
@@ -61,7 +64,11 @@ class Verification:
             book.notes.append("It lacks bfloat16 kernels on the CPU, so it computed each op in float32 and rounded.")
         if self.options.precision == "tf32" and not runtime.spec.gpu:
             book.notes.append("TF32 exists only on GPUs. Its rounding was simulated in the onnx stage.")
-        self.targets.append(TargetStage(Runner(self.space, runtime, graph, wide), book, self.options))
+        self.targets.append(
+            TargetStage(
+                Runner(self.space, runtime, graph, wide).using(float64=_may_hold_doubles(graph)), book, self.options
+            )
+        )
 
     def check(self, draw: Draw) -> str:
         """Returns why the reference rejected the sample, if it did."""
@@ -69,15 +76,15 @@ class Verification:
         if probe and _is_out_of_range(chain, draw):
             return "its values do not fit in float16"
         values = self.space.store(draw.arrays)
-        wholes = None
+        wholes: Wholes = {}
         if probe and self._size > SCREEN_BYTES and not chain.has_holes and not self.on_cuda:
             self.progress(f"Running {draw.name}")
             if isinstance(reference := screening.reference_outputs(chain, values), str):
                 return reference
             feeds = chain.feeds(values)
-            wholes = self._start_targets(feeds, probe)
+            self._start_targets(feeds, probe, wholes)
             witness = bool(chain.program) or any(t.runner.runtime.spec.family != "ort" for t in self.targets)
-            if screening.all_agree(chain, feeds, reference, [whole.result() for whole in wholes], witness):
+            if screening.all_agree(chain, feeds, reference, [whole.result() for whole in wholes.values()], witness):
                 return ""
 
         self.progress(f"Running the reference on {draw.name}")
@@ -88,6 +95,8 @@ class Verification:
                 return traced
             values = traced
         feeds = chain.feeds(values)
+        if not probe:  # A build takes longest. The others wait until the activations are known to leave them room.
+            self._start_targets(feeds, probe, wholes, family="tensorrt")
         panels: dict[Graph, Panel] = {}
         rejected = ""
         if not chain.program:
@@ -102,17 +111,10 @@ class Verification:
         weights = max(graph.weight_bytes for graph in feeds)
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
-        wholes = wholes or self._start_targets(feeds, probe)
+        self._start_targets(feeds, probe, wholes)
         after_fault = self.graphs.check(draw, values, feeds, panels)
         if self.targets and chain.deployed:
-            panel = panels[chain.deployed]
-            self.progress(f"Asking a second reference about each op, on {draw.name}")
-            panel.audit()
-            for target, whole in zip(self.targets, wholes, strict=True):
-                self.progress(f"Checking each op on {target.book.name}, on {draw.name}")
-                page = Page(target.book, draw.name, probe)
-                target.check(panel, page, whole.result(), after_fault)
-                page.close()
+            self._check_targets(draw, panels[chain.deployed], wholes, after_fault)
         if self.on_cuda and chain.program:
             self.progress(f"Checking each op on torch-cuda, on {draw.name}")
             page = Page(self.ledger.book("torch-cuda"), draw.name, probe)
@@ -120,16 +122,41 @@ class Verification:
             page.close()
         return rejected
 
-    def _start_targets(self, feeds: dict[Graph, Values], probe: bool) -> list[Future[Outcome]]:
-        wholes = []
+    def _check_targets(self, draw: Draw, panel: Panel, wholes: Wholes, after_fault: bool) -> None:
+        ahead = {
+            target.book.name: self.space.start(
+                partial(target.run_ahead, wholes[target.book.name], panel.units, panel.values)
+            )
+            for target in self.targets
+            if self._size < SERIAL_BYTES and not target.runner.runtime.spec.gpu
+        }
+        self.progress(f"Asking a second reference about each op, on {draw.name}")
+        if panel.audit():  # The reference was outvoted somewhere, so the units behind that have new inputs.
+            ahead = {}
         for target in self.targets:
-            graph = target.runner.graph
-            if self.engine and target.runner.runtime.spec.name == "tensorrt":
-                target, self.engine = replace(target, runner=target.runner.using(save_engine=str(self.engine))), None
-            wholes.append(self.space.start(partial(target.run_untouched, feeds[graph], probe)))
-            if self._size > SERIAL_BYTES:
-                wholes[-1].result()
-        return wholes
+            name = target.book.name
+            self.progress(f"Checking each op on {name}, on {draw.name}")
+            page = Page(target.book, draw.name, draw.origin == "probe")
+            target.check(
+                panel, page, wholes[name].result(), ahead.pop(name).result() if name in ahead else {}, after_fault
+            )
+            page.close()
+
+    def _start_targets(self, feeds: dict[Graph, Values], probe: bool, wholes: Wholes, family: str = "") -> None:
+        """Start the untouched model on each target that has not got it yet, or on those of one family."""
+        for target in self.targets:
+            name, runner = target.book.name, target.runner
+            if name not in wholes and family in ("", runner.runtime.spec.family):
+                if self.engine and runner.runtime.spec.name == "tensorrt":
+                    target, self.engine = replace(target, runner=runner.using(save_engine=str(self.engine))), None
+                wholes[name] = self.space.start(partial(target.run_untouched, feeds[runner.graph], probe))
+                if max(self._size, runner.graph.weight_bytes) > SERIAL_BYTES:
+                    wholes[name].result()
+
+
+def _may_hold_doubles(graph: Graph) -> bool:
+    nested = any(len(list(graph.inner_protos(node))) > 1 for node in graph.nodes)
+    return nested or any(graph.dtype(name) == floats.FLOAT64 for name in graph.types)
 
 
 def _is_out_of_range(chain: Chain, draw: Draw) -> bool:

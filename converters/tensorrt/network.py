@@ -1,6 +1,7 @@
 """The `tensorrt-network` target: NVIDIA's parser and builder, then the parsed network evaluated on the CPU.
 
-Settings: `compile` (False skips the builder), `tf32`, `plugins` and `timing_cache`.
+Settings: `compile` (False skips the builder), `float64` (False where the model has none), `tf32`,
+`plugins` and `timing_cache`.
 """
 
 from dataclasses import replace

@@ -88,7 +88,7 @@ def parse(library: Library, model: Path, settings: Settings, edited: bytes | Non
         for name, tensor in inputs.items()
         if tensor.name != name
     ]
-    warnings = [*trace.warnings(), *renamed, *float64.warnings(model)]
+    warnings = [*trace.warnings(), *renamed, *(float64.warnings(model) if settings.get("float64", True) else ())]
     parsed = Parsed(library, model, network, parser, trace, inputs, warnings, layers={})
     for index, layer in enumerate(network):
         if key := parsed.owner(index):
