@@ -2,11 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from opblame.verifier.options import Options
-    from opblame.verifier.report import Report
 
 CONFIG_NAME = "opblame.toml"
 
@@ -65,18 +60,3 @@ def option_flags(args: Namespace) -> dict[str, object]:
     values = {name: getattr(args, name) for name in ("precision", "seed", "atol", "rtol", "search_seconds")}
     values |= {"targets": args.target, "shapes": parse_shapes(args.shape) or None, "edges": args.edges or None}
     return {name: value for name, value in values.items() if value is not None}
-
-
-def options_from(args: Namespace) -> "Options":
-    from opblame.plan import make_plan
-
-    return make_plan(args).checks[0].options
-
-
-def conclude(report: "Report", args: Namespace) -> int:
-    from opblame.batch import check_destinations, run_plan
-    from opblame.gate import Verified
-    from opblame.plan import make_plan
-
-    check_destinations(plan := make_plan(args), args)
-    return run_plan(plan, args, lambda _: Verified(report))

@@ -16,7 +16,7 @@ from opblame.verifier.report import Report
 
 CHUNK_BYTES = 1024**2
 PATIENCE_SECONDS = 300
-"""How long a server that has answered before may be away."""
+"""How long a server may be away."""
 BUSY = (429, 502, 503, 504)
 FASTEST_POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.1, 2.0
 
@@ -31,11 +31,14 @@ class Attachment:
 
 
 class Client:
-    def __init__(self, server: str, token: str, project: str | None, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, server: str, token: str, project: str | None, progress: Callable[[str], None], patient: bool = False
+    ) -> None:
+        """Unless `patient`, a server that has never answered is taken for a wrong address, and not waited for."""
         self.server = server.rstrip("/")
         self.progress = progress
         self._project = {"project": project} if project else {}
-        self._has_answered = False
+        self._patient = patient
         if not (token.isascii() and token.isprintable()):
             raise InputError("OPBLAME_TOKEN holds characters that no token has. Copy it again.")
         try:
@@ -128,16 +131,17 @@ class Client:
                 response = request()
             except httpx.TransportError as error:
                 problem = f"Can't reach {self.server}: {str(error).rstrip('.') or type(error).__name__}."
-                if not self._has_answered:
+                if not self._patient:
                     raise InputError(f"{problem} Check --server, or start one with `opblame serve`.") from None
             else:
-                self._has_answered = True
+                self._patient = True
                 if response.is_success or response.status_code == allowed:
                     return response
                 problem = self._refusal(response)
                 if response.status_code not in BUSY:
                     raise InputError(problem)
             if time.monotonic() > deadline:
+                self._patient = False  # Or every further model would wait as long again.
                 raise InputError(problem)
             self.progress(f"{problem} Trying again")
             time.sleep(SLOWEST_POLL_SECONDS)

@@ -10,7 +10,7 @@ DEFAULT_PORT = 8000
 
 
 def add_service_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
-    submit = commands.add_parser("submit", help="verify a model on a server, with the token in OPBLAME_TOKEN")
+    submit = commands.add_parser("submit", help="verify models on a server, with the token in OPBLAME_TOKEN")
     add_verification_arguments(submit)
     submit.add_argument(
         "--server",
@@ -20,6 +20,12 @@ def add_service_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
     )
     submit.add_argument("--project", metavar="NAME", help="for the admin token; any other has its own")
     submit.add_argument("-v", "--verbose", action="store_true", help="show each request")
+    origin = submit.add_argument_group("origin", "Each defaults to what GitHub Actions or GitLab CI says.")
+    origin.add_argument("--repository", metavar="OWNER/NAME")
+    origin.add_argument("--commit", metavar="SHA")
+    origin.add_argument("--branch", metavar="NAME")
+    origin.add_argument("--pull-request", type=int, metavar="NUMBER")
+    origin.add_argument("--default-branch", metavar="NAME", help="the model's last run there is the baseline")
     submit.set_defaults(run=_submit)
 
     serve = commands.add_parser("serve", help="run the API, the dashboard and a worker")

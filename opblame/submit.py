@@ -2,16 +2,21 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 import zipfile
 from argparse import Namespace
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opblame.arguments import conclude, options_from
+from opblame.batch import check_destinations, run_plan
 from opblame.client import Attachment, Client, Fields
+from opblame.gate import Verified
+from opblame.origin import read_origin
+from opblame.plan import Check, make_plan
 from opblame.terminal import Progress, plain
 from opblame.verifier.errors import InputError
 from opblame.verifier.formats import check_is_content, external_files
@@ -20,32 +25,73 @@ from opblame.workers.archives import is_archive
 
 
 def submit(args: Namespace) -> int:
-    fields = form_fields(options_from(args), save_engine=bool(args.save_engine))
-    files = attachments(args.model, args.converted, args.inputs)
+    plan = make_plan(args)
+    check_destinations(plan, args)
     if not (token := os.environ.get("OPBLAME_TOKEN", "").strip()):
         raise InputError("Set OPBLAME_TOKEN. `opblame serve` keeps its admin token in opblame-data/token.")
     if args.verbose:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
+    pipeline = read_origin(os.environ)
+    origin = {key: value if (flag := getattr(args, key)) is None else flag for key, value in asdict(pipeline).items()}
+    if args.fail_on == "new" and not origin["default_branch"]:
+        raise InputError("--fail-on new compares with the default branch. Name it with --default-branch.")
 
-    with Progress() as progress, closing(Client(args.server, token, args.project, progress)) as client:
-        run = client.start(files, fields)
-        link = plain(f"{client.server}/runs/{run['id']}")
+    progress = Progress()
+    client = Client(args.server, token, args.project, progress, patient=bool(pipeline.repository))
+    runs = Runs(client, progress, [(key, str(value)) for key, value in origin.items() if value])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # That is how a CI runner cancels a job.
+    with closing(client):
         try:
-            run = client.wait(run)
+            for check in plan.checks:
+                runs.start(check)
+            return run_plan(plan, args, runs.finish)
         except KeyboardInterrupt:
-            client.cancel(run["id"])
+            runs.cancel()
             raise
-        if run["status"] != "done":
-            raise InputError(run["error"] or f"The run was cancelled: {link}")
-        report = client.report(run["id"])
-        _download(client, run, args.repro, args.save_engine)
-    if not args.repro:
-        for finding in report.findings:
-            finding.reproducer = ""
-    status = conclude(report, args)
-    sys.stdout.flush()
-    print(f"{'An earlier report was reused' if run['reused_from'] else 'Stored'}: {link}", file=sys.stderr)
-    return status
+
+
+class Runs:
+    """All are started before any is awaited, so that the server's workers can share them."""
+
+    def __init__(self, client: Client, progress: Progress, origin: Fields) -> None:
+        self._client, self._progress, self._origin = client, progress, origin
+        self._open: dict[str, dict[str, Any]] = {}
+        self._refused: dict[str, Exception] = {}
+
+    def start(self, check: Check) -> None:
+        fields = [("name", check.name), *self._origin, *form_fields(check.options, save_engine=bool(check.engine))]
+        try:
+            with self._progress:
+                files = attachments(check.model, check.converted, check.inputs)
+                self._open[check.name] = self._client.start(files, fields)
+        except (InputError, OSError) as error:
+            self._refused[check.name] = error
+
+    def finish(self, check: Check) -> Verified:
+        if check.name in self._refused:
+            raise self._refused[check.name]
+        client = self._client
+        with self._progress:
+            run = client.wait(self._open[check.name])
+            del self._open[check.name]
+            link = self._link(run["id"])
+            if run["status"] != "done":
+                raise InputError(run["error"] or f"The run was cancelled: {link}")
+            report = client.report(run["id"])
+            baseline = client.report(run["baseline"]) if run.get("baseline") else None
+            _download(client, run, check.repro, check.engine)
+        if not check.repro:
+            for finding in report.findings:
+                finding.reproducer = ""
+        print(plain(f"{'An earlier report was reused' if run['reused_from'] else 'Stored'}: {link}"), file=sys.stderr)
+        return Verified(report, link, baseline, self._link(run["baseline"]) if baseline else "")
+
+    def cancel(self) -> None:
+        for run in self._open.values():
+            self._client.cancel(run["id"])
+
+    def _link(self, run_id: str) -> str:
+        return f"{self._client.server}/runs/{run_id}"
 
 
 def form_fields(options: Options, save_engine: bool = False) -> Fields:

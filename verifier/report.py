@@ -22,8 +22,6 @@ Number = float | int | Literal["nan", "inf", "-inf"]
 ONNX = "onnx"
 """The `target` of what happens before any runtime: the export, `--converted` and `--precision`."""
 
-EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
-
 
 class Element(BaseModel):
     """The element of a tensor that is furthest beyond its allowed error."""
