@@ -1,7 +1,4 @@
-"""opblame beside its peers, as whole processes: `python -m benchmarks.speed FOLDER [faults] [export] [tensorrt]`.
-
-Polygraphy's `debug reduce` needs `pip install onnx_graphsurgeon`.
-"""
+"""opblame beside its peers, as whole processes: `python -m benchmarks.speed FOLDER [faults] [export] [tensorrt]`."""
 
 import json
 import sys

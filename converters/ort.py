@@ -74,7 +74,7 @@ def program_of(session: Any) -> Program:
     def run(feeds: Feeds) -> Result:
         given = {name: feeds[name] for name in wanted if name in feeds}
         try:
-            if any(array.dtype.kind == "U" for array in given.values()):  # An OrtValue can't be made from strings.
+            if not names or any(array.dtype.kind == "U" for array in given.values()):  # No OrtValue takes strings.
                 arrays = session.run(
                     names, {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in given.items()}
                 )

@@ -49,9 +49,10 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
 
     def run(feeds: Feeds) -> Result:
         request = compiled.create_infer_request()
-        for port in compiled.inputs:
+        for index, port in enumerate(compiled.inputs):
             # Where OpenVINO removes a no-op, the input's port takes the name of that op's output.
             names = [port.get_node().get_friendly_name(), *port.get_names()]
+            names += list(feeds)[index : index + 1] if len(feeds) == len(compiled.inputs) else []
             if not (name := next((name for name in names if name in feeds), "")):
                 raise UnavailableError(f"it renamed an input to {names[0]}")
             request.set_tensor(port, _to_tensor(feeds[name], port.get_element_type()))

@@ -109,6 +109,8 @@ def deviations(want: Array, got: Array, tolerance: Tolerance, floor: float) -> t
             errors = np.where(want != got, np.maximum(errors, 1), 0)  # Past 2^53, a double can't tell them apart.
         elif not np.isfinite(errors).all():
             settled = (a == b) | (np.isnan(a) & np.isnan(b)) | (tolerance.finite_only & ~np.isfinite(a))
+            if floats.is_float(got.dtype):  # The lowest finite number stands for minus infinity in a mask.
+                settled |= np.maximum(a, b) <= -floats.largest(got.dtype)
             errors = np.where(settled, 0, np.where(np.isnan(errors), np.inf, errors))
             errors = np.where(np.isfinite(a) & np.isfinite(b), np.nan_to_num(errors), errors)
             room = np.where(np.isfinite(room), room, floor)
@@ -164,7 +166,7 @@ def number_of(value: object) -> Number:
 
 def _same_bits(a: Array, b: Array) -> bool:
     unit = np.uint64 if a.nbytes % 8 == 0 else np.uint8
-    return bool(np.array_equal(a.view(unit), b.view(unit)))
+    return bool(np.array_equal(a.view(np.uint8).view(unit), b.view(np.uint8).view(unit)))
 
 
 def _native(array: Array) -> "np.dtype[np.generic]":

@@ -10,16 +10,19 @@ from opblame.converters.runtimes import SPECS, Failure, Outcome, Run
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import floats
 from opblame.verifier.book import Gap, Page
-from opblame.verifier.compare import Difference, compare
+from opblame.verifier.compare import Difference, Tolerance, compare
 from opblame.verifier.faults import Evidence, Fault, describe_failure, kind_of
 from opblame.verifier.graph import Node, Piece, in_order
-from opblame.verifier.panel import Panel, Ruling
+from opblame.verifier.panel import JUDGES, Panel, Ruling
 from opblame.verifier.report import Stage
 from opblame.verifier.runner import Runner, has_all
 from opblame.verifier.scales import Scales, has_overflowed, is_all_nan
 from opblame.verifier.search import Joiner
 
 FELL_BACK = "fell back: "
+FLOAT64_TOPIC = "float64"
+FLOAT32_SHARE = 1e-5
+"""Of an op's largest operand: the error that passing it through float32 explains."""
 
 
 @dataclass
@@ -54,7 +57,15 @@ class OpCheck:
         self.panel.consult(list(suspects))
         wrong = {name for unit in suspects for name in unit.outputs}
         for unit, (outcome, difference) in suspects.items():
-            if any(name in wrong and _is_past_int32(self.panel.values[name]) for name in unit.inputs):
+            large = [
+                n
+                for n in (*unit.inputs, *unit.outputs)
+                if n in self.panel.values and _is_past_int32(self.panel.values[n])
+            ]
+            if large and self.panel.graph.static.issuperset(unit.outputs):
+                # A slice's "to the end" is such a number. Inside the model it is folded, and the outputs will tell.
+                self._accept(unit, Difference(0))
+            elif any(name in wrong and name in large for name in unit.inputs):
                 self.page.miss(unit.nodes, "its input is an integer that the target lost upstream", Gap.HARMLESS)
             else:
                 self._accuse(unit, outcome, difference)
@@ -106,7 +117,8 @@ class OpCheck:
             self.page.miss(unit.nodes, f"no reference but {self.title} itself can compute it", Gap.UNLESS_CHECKED)
         else:
             self.page.measure(unit.nodes, difference)
-            if ruling.differs_from and not self.page.probe:
+            # The tie-break is only asked for another target's sake once the first two references agree.
+            if ruling.differs_from and not self.page.probe and not set(JUDGES[:2]) <= set(ruling.sides_with):
                 other = self.panel.answer(unit, ruling.differs_from[0])
                 assert other
                 self._dispute(unit, ruling, other, values)
@@ -115,24 +127,32 @@ class OpCheck:
         node = unit.nodes[-1]
         ruling = self.panel.rule(unit, run.outputs, self.runner.runtime.spec.family, agrees_with_trace=False)
         self.page.measure(unit.nodes, difference)
-        if node not in self.panel.vouched and (ruling.majority is None or ruling.backed):
-            if not self.page.probe:
-                self._dispute(unit, ruling, self.panel.values, run.outputs)
-            return
         fault = Fault(
             "error", self._stage(unit, ruling), difference.kind, (node,), difference.message, difference.worst
         )
         fault.evidence, fault.layers = self.evidence(unit), run.layers.get(node.name, [])
-        is_double = any(
-            self.panel.values[name].dtype == floats.FLOAT64
-            for name in (*unit.inputs, *unit.outputs)
-            if name in self.panel.values
-        )
-        if is_double and self.scales.within_precision(unit, self.panel.values, run.outputs, floats.FLOAT32):
-            fault.severity = "error" if difference.kind == "dtype" else "warning"
-            fault.kind, fault.topic = "dtype", "float64"
-            fault.message = f"{self.title} computes float64 in float32: {difference.message}"
-        self.page.faults.append(fault)
+        if self._is_narrowed(unit, run):  # It becomes an error if the model's outputs show it.
+            message = f"{self.title} computes float64 in float32: {difference.message}"
+            self.page.faults.append(
+                replace(fault, severity="warning", kind="dtype", topic=FLOAT64_TOPIC, message=message)
+            )
+        elif node in self.panel.vouched or (ruling.majority is not None and not ruling.backed):
+            self.page.faults.append(fault)
+        elif not self.page.probe:
+            self._dispute(unit, ruling, self.panel.values, run.outputs)
+
+    def _is_narrowed(self, unit: Piece, run: Run) -> bool:
+        values = self.panel.values
+        doubles = [
+            values[n].array()
+            for n in (*unit.inputs, *unit.outputs)
+            if n in values and values[n].dtype == floats.FLOAT64
+        ]
+        if not doubles or self.runner.runtime.spec.family == "ort":
+            return False
+        room = FLOAT32_SHARE * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in doubles)
+        tolerance = Tolerance(absolute=room + floats.smallest_normal(floats.FLOAT32), same_dtype=False)
+        return all(compare(name, values[name], run.outputs[name], tolerance).agrees for name in unit.outputs)
 
     def _dispute(self, unit: Piece, ruling: Ruling, expected: Values, actual: Values) -> None:
         node = unit.nodes[-1]

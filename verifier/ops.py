@@ -28,7 +28,7 @@ ARITHMETIC = _ops("Add Sub Mul Div Sqrt Reciprocal")
 
 SATURATING = _ops(
     "Sigmoid Tanh Erf Softplus Gelu Elu Selu Celu Mish Swish HardSigmoid HardSwish Sin Cos Log LogSoftmax Acos Acosh "
-    "Asinh Atanh Sinh LSTM GRU RNN"
+    "Asinh Atanh Sinh LSTM GRU RNN SoftmaxCrossEntropyLoss"
 )
 """Ops that kernels approximate to an absolute error, however small the result."""
 

@@ -17,6 +17,7 @@ from opblame.verifier.formats import model_format
 from opblame.verifier.graph_stages import Progress
 from opblame.verifier.inputs import Draw, generate, probes, read_inputs
 from opblame.verifier.options import Options
+from opblame.verifier.panel import JUDGES
 from opblame.verifier.report import ONNX, Finding, ModelInfo, Report, Sample, Verdict
 from opblame.verifier.reproducers import write_reproducer
 from opblame.verifier.verification import Verification
@@ -43,11 +44,10 @@ def verify_files(
     kind = model_format(model)
     with Workspace(targets.runtime_settings(options), verbose, confine) as space:
         chosen = targets.choose(space, options, is_program=kind == "pt2")
-        for name in ("onnxruntime-plain", "onnx-reference", *chosen):
-            if name != "torch-cuda":
-                space.start(space.runtime(name).child.describe)
+        _wake(space, [name for name in chosen if name != "torch-cuda"])
         progress(f"{'Loading and exporting' if kind == 'pt2' else 'Loading'} {model.name}")
         chain = build_chain(space, model, converted, options.precision)
+        _wake(space, JUDGES[:2])
         notes = list(chain.notes)
         draws = _draws(chain, inputs, options, notes)
         verification = Verification(chain, chosen, options, progress)
@@ -90,6 +90,11 @@ def verify_files(
             environment=_environment(chain),
             seconds=round(time.monotonic() - started, 2),
         )
+
+
+def _wake(space: Workspace, runtimes: Sequence[str]) -> None:
+    for name in runtimes:
+        space.start(space.runtime(name).child.describe)
 
 
 def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Draw]:

@@ -74,11 +74,10 @@ class Scales:
 
     def within_precision(self, piece: Piece, expected: Mapping[str, Tensor], actual: Values, dtype: DType) -> bool:
         """Whether the results would be right if the piece were meant to compute in `dtype`."""
-        tolerance = replace(tolerance_for([node.op for node in piece.nodes], dtype), same_dtype=False)
-        return all(
-            floats.is_float(expected[name].dtype) and compare(name, expected[name], actual[name], tolerance).agrees
-            for name in piece.outputs
+        tolerance = replace(
+            tolerance_for([*(node.op for node in piece.nodes), "Cast in", "Cast out"], dtype), same_dtype=False
         )
+        return all(compare(name, expected[name], actual[name], tolerance).agrees for name in piece.outputs)
 
     def why_open(self, piece: Piece) -> str:
         for node in piece.nodes:

@@ -1,5 +1,6 @@
 """Checks a graph on one target: untouched, then op by op, then in groups where that does not explain it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,13 @@ from opblame.verifier.book import Book, Page
 from opblame.verifier.compare import Difference, relative_noise
 from opblame.verifier.faults import Evidence, Fault, describe_failure, kind_of
 from opblame.verifier.graph import Node, Piece
-from opblame.verifier.op_check import FELL_BACK, OpCheck, is_parser_fault
+from opblame.verifier.op_check import FELL_BACK, FLOAT64_TOPIC, OpCheck, is_parser_fault
 from opblame.verifier.options import Options
 from opblame.verifier.outputs import judge_outputs, sets_tolerance
 from opblame.verifier.panel import Panel
 from opblame.verifier.report import Stage
 from opblame.verifier.runner import Runner
+from opblame.verifier.scales import Scales
 from opblame.verifier.search import OUT_OF_TIME, Budget, Group, Joiner, Search, shrink
 from opblame.verifier.tracing import trace
 
@@ -66,6 +68,8 @@ class TargetStage:
         )
         check.run(ready)
         self._pass_on_warnings(check, whole)
+        if self.options.precision in floats.HALVES:  # The user asked for the precision, not for each of our casts.
+            check.scales = _unrounded(scales)
         if runs and page.has_error and not (page.probe or spec.gpu or self.book.accumulated):
             spread = trace([check.runner], panel.feeds, {}, patient=False).values
             for unit in panel.units:
@@ -96,6 +100,13 @@ class TargetStage:
             if name not in whole.outputs and not self.book.missed:
                 page.not_checked(f"the output {name}: {whole.why_missing(name)}")
         difference = judge_outputs(page, self.options, check.scales, piece, values, whole.outputs)
+        narrowed = [fault for fault in page.faults if fault.topic == FLOAT64_TOPIC]
+        if narrowed and (
+            difference.kind == "dtype"
+            or not check.scales.within_precision(piece, values, whole.outputs, floats.FLOAT32)
+        ):
+            for fault in narrowed:
+                fault.severity = "error"
         if difference.agrees and comparable:
             page.tolerated = sets_tolerance(self.options)
             return
@@ -201,7 +212,7 @@ class TargetStage:
             fault.kind, fault.worst = symptom.difference.kind, symptom.difference.worst
             fault.message = f"{lead}: {symptom.difference.message}"
             fault.layers = [layer for node in nodes for layer in symptom.run.layers.get(node.name, [])]
-            if fault.kind == "values" and _only_skips_rounding(check, group.piece, symptom.run):
+            if fault.kind in ("values", "nan") and _only_skips_rounding(check, group.piece, symptom.run):
                 fault.severity, fault.topic = "warning", "rounding"
                 fault.message += f". {check.title} rounds elsewhere than the model says, which runtimes do on purpose"
         if not group.smallest:
@@ -221,7 +232,7 @@ class TargetStage:
                 self.book.notes.append(f"{check.title} warns: {text}")
                 continue
             fault = Fault("warning", "convert", "dtype" if "float64" in text else "values", (node,), text)
-            fault.topic = "float64" if fault.kind == "dtype" else f"warning {text[:32]}"
+            fault.topic = FLOAT64_TOPIC if fault.kind == "dtype" else f"warning {text[:32]}"
             fault.layers = whole.layers.get(key, []) if isinstance(whole, Run) else []
             fault.evidence = check.evidence(units[node]) if node in units else self._whole(check)
             check.page.faults.append(fault)
@@ -240,13 +251,16 @@ def _test(check: OpCheck, runner: Runner, piece: Piece) -> Symptom | None:
 
 def _only_skips_rounding(check: OpCheck, piece: Piece, run: Run) -> bool:
     """Whether the group casts to half precision or quantises, and is off by no more than that does."""
-    values = check.panel.values
+    values, graph = check.panel.values, check.panel.graph
     piece = replace(piece, outputs=tuple(name for name in piece.outputs if name in run.outputs))
-    for node in piece.nodes:
-        if node.op in ops.CASTS and floats.is_half(dtype := check.panel.graph.dtype(node.outputs[0])):
-            assert dtype
-            return check.scales.within_precision(piece, values, run.outputs, dtype)
+    if any(floats.is_half(graph.dtype(name)) for node in piece.nodes for name in node.outputs):
+        return replace(_unrounded(check.scales), probe=True).weigh(piece, values, run.outputs).agrees
     quantises = any(node.op in ops.QUANTISING for node in piece.nodes)
     return quantises and all(
         relative_noise(values[n], run.outputs[n]) < SMALL_QUANTISATION_NOISE for n in piece.outputs
     )
+
+
+def _unrounded(scales: Scales) -> Scales:
+    """Scales that also accept results for which a rounding to half precision was left out."""
+    return replace(scales, noise=replace(scales.noise, rounded=True), noise_limit=math.inf)
