@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 import httpx
 from pydantic import BaseModel
 
-from opblame.integrations.provider import Artifact, Build, Commit, Id, Name, Provider, Status, shorten
+from opblame.integrations.provider import Artifact, Commit, Id, Name, Number, Pipeline, Provider, Status, shorten
 
 DESCRIPTION_CHARACTERS = 140
 
@@ -20,7 +20,7 @@ class _Repository(BaseModel):
 
 
 class _PullRequest(BaseModel):
-    number: Id
+    number: Number
 
 
 class _WorkflowRun(BaseModel):
@@ -76,7 +76,7 @@ class GitHub(Provider):
         return hmac.compare_digest(expected.encode(), headers.get("x-hub-signature-256", "").encode())
 
     @staticmethod
-    def read_event(headers: Mapping[str, str], body: bytes) -> Build | None:
+    def read_event(headers: Mapping[str, str], body: bytes) -> Pipeline | None:
         if headers.get("x-github-event") != "workflow_run":
             return None
         if body.startswith(b"payload="):  # The content type that GitHub's form suggests.
@@ -89,7 +89,7 @@ class GitHub(Provider):
         workflow = event.workflow.name if event.workflow else run.name or ""  # `run-name` changes the run's own.
         pull_request = next(filter(None, run.pull_requests), None) if run.event.startswith("pull_request") else None
         context = f"opblame / {shorten(workflow, 150)} ({shorten(run.event, 50)})"
-        return Build(
+        return Pipeline(
             id=run.id,
             attempt=run.run_attempt,
             repository=event.repository.full_name,
@@ -105,8 +105,8 @@ class GitHub(Provider):
             succeeded=run.conclusion == "success",
         )
 
-    async def artifacts(self, build: Build) -> list[Artifact]:
-        path = f"/repos/{self.repository}/actions/runs/{build.id}/artifacts"
+    async def artifacts(self, pipeline: Pipeline) -> list[Artifact]:
+        path = f"/repos/{self.repository}/actions/runs/{pipeline.id}/artifacts"
         listed = await self._pages(path, lambda page: _Artifacts.model_validate_json(page).artifacts)
         # The list may hold those of earlier attempts too.
         latest = {each.name: each for each in sorted(listed, key=lambda each: each.id)}
@@ -122,14 +122,14 @@ class GitHub(Provider):
             for each in latest.values()
         ]
 
-    async def post_status(self, build: Build, status: Status) -> None:
+    async def post_status(self, pipeline: Pipeline, status: Status) -> None:
         fields = {
             "state": status.state,
-            "context": build.context,
+            "context": pipeline.context,
             "description": shorten(status.description, DESCRIPTION_CHARACTERS),
             "target_url": status.url,
         }
-        await self._post(f"/repos/{self.repository}/statuses/{build.commit}", fields)
+        await self._post(f"/repos/{self.repository}/statuses/{pipeline.commit}", fields)
 
     def _download_path(self, artifact: Artifact) -> str:
         return f"/repos/{self.repository}/actions/artifacts/{artifact.id}/zip"

@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, BaseModel, TypeAdapter
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
 
 from opblame.integrations.errors import RefusedError
-from opblame.integrations.provider import Artifact, Build, Commit, Id, Name, Provider, State, Status, shorten
+from opblame.integrations.provider import Artifact, Commit, Id, Name, Number, Pipeline, Provider, State, Status, shorten
 
 DESCRIPTION_CHARACTERS = 255
 STATES: dict[State, str] = {"pending": "pending", "success": "success", "failure": "failed", "error": "failed"}
@@ -38,7 +38,7 @@ class _Job(BaseModel):
         return bool(self.artifacts_file and self.artifacts_file.filename)
 
 
-class _Pipeline(BaseModel):
+class _Attributes(BaseModel):
     id: Id
     name: Name | None = None
     ref: Name
@@ -49,7 +49,7 @@ class _Pipeline(BaseModel):
 
 
 class _MergeRequest(BaseModel):
-    iid: Id
+    iid: Number
     source_branch: Name
     source_project_id: Id | None
     target_project_id: Id
@@ -61,7 +61,7 @@ class _Project(BaseModel):
 
 
 class _Event(BaseModel):
-    object_attributes: _Pipeline
+    object_attributes: _Attributes
     merge_request: _MergeRequest | None = None
     project: _Project
     builds: list[_Job] = []
@@ -85,7 +85,7 @@ class GitLab(Provider):
         return hmac.compare_digest(secret.encode(), headers.get("x-gitlab-token", "").encode())
 
     @staticmethod
-    def read_event(headers: Mapping[str, str], body: bytes) -> Build | None:
+    def read_event(headers: Mapping[str, str], body: bytes) -> Pipeline | None:
         if headers.get("x-gitlab-event") != "Pipeline Hook":
             return None
         event = _Event.model_validate_json(body)
@@ -94,7 +94,7 @@ class GitLab(Provider):
             return None
         from_fork = bool(request and request.source_project_id != request.target_project_id)
         branch = request.source_branch if request else None if pipeline.tag else pipeline.ref
-        return Build(
+        return Pipeline(
             id=pipeline.id,
             # Our status becomes a part of the pipeline, which then ends again, as failed if we say so. So the jobs
             # tell whether anything is new, a retried one having a new id, and whether the pipeline itself succeeded.
@@ -111,27 +111,27 @@ class GitLab(Provider):
             from_fork=from_fork,
         )
 
-    async def artifacts(self, build: Build) -> list[Artifact]:
-        jobs = await self._pages(f"{self._project}/pipelines/{build.id}/jobs", TypeAdapter(list[_Job]).validate_json)
+    async def artifacts(self, pipeline: Pipeline) -> list[Artifact]:
+        jobs = await self._pages(f"{self._project}/pipelines/{pipeline.id}/jobs", TypeAdapter(list[_Job]).validate_json)
         found = []
         for job in sorted(jobs, key=lambda job: job.id):
             # The latest artifacts of a branch are kept past their date, so that counts only once the file is gone.
             lapsed = job.erased_at or (job.artifacts_expire_at and job.artifacts_expire_at < datetime.now(UTC))
-            if job.has_archive or lapsed or job.id == build.attempt:
+            if job.has_archive or lapsed or job.id == pipeline.attempt:
                 size = job.artifacts_file.size or 0 if job.artifacts_file else 0
                 found.append(Artifact(job.id, job.name, "artifacts.zip", size, expired=not job.has_archive))
         return found
 
-    async def post_status(self, build: Build, status: Status) -> None:
+    async def post_status(self, pipeline: Pipeline, status: Status) -> None:
         fields = {
             "state": STATES[status.state],
-            "name": build.context,
+            "name": pipeline.context,
             "description": shorten(status.description, DESCRIPTION_CHARACTERS),
             "target_url": status.url,
-            "pipeline_id": build.id,
+            "pipeline_id": pipeline.id,
         }
         try:
-            await self._post(f"{self._project}/statuses/{build.commit}", fields)
+            await self._post(f"{self._project}/statuses/{pipeline.commit}", fields)
         except RefusedError as error:
             if not (status.state == "pending" and "Cannot transition" in str(error)):  # It is pending already.
                 raise

@@ -18,6 +18,7 @@ from opblame.integrations.errors import ArtifactError, RefusedError, RemoteError
 T = TypeVar("T")
 State = Literal["pending", "success", "failure", "error"]
 Id = Annotated[int, Field(ge=0, lt=2**63)]
+Number = Annotated[int, Field(ge=1, lt=2**31)]
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 Name = Annotated[str, StringConstraints(max_length=1000)]
 
@@ -31,8 +32,8 @@ RATE_LIMIT_SECONDS = 60
 """GitHub's advice for a limit that comes with no time."""
 
 
-class Build(BaseModel):
-    """A workflow run or a pipeline that has ended."""
+class Pipeline(BaseModel):
+    """A GitHub workflow run or a GitLab pipeline that has ended."""
 
     id: int
     attempt: int
@@ -42,7 +43,7 @@ class Build(BaseModel):
     context: str
     """The name of its commit status."""
     slot: str
-    """Builds with the same slot write over each other's status."""
+    """Pipelines with the same slot write over each other's status."""
     commit: str
     branch: str | None
     default_branch: str | None
@@ -92,14 +93,14 @@ class Provider(ABC):
 
     @staticmethod
     @abstractmethod
-    def read_event(headers: Mapping[str, str], body: bytes) -> Build | None:
+    def read_event(headers: Mapping[str, str], body: bytes) -> Pipeline | None:
         """None for an event of any other kind. Raises ValidationError."""
 
     @abstractmethod
-    async def artifacts(self, build: Build) -> list[Artifact]: ...
+    async def artifacts(self, pipeline: Pipeline) -> list[Artifact]: ...
 
     @abstractmethod
-    async def post_status(self, build: Build, status: Status) -> None: ...
+    async def post_status(self, pipeline: Pipeline, status: Status) -> None: ...
 
     @abstractmethod
     def _download_path(self, artifact: Artifact) -> str: ...

@@ -13,9 +13,9 @@ from dataclasses import astuple, dataclass, field
 from secrets import token_hex
 
 from sqlalchemy import func, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, object_session
 
-from opblame.store import files, origins, reports
+from opblame.store import files, origins, reports, webhook_deliveries
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError, QueueFullError
@@ -168,6 +168,9 @@ def retry(store: Store, session: Session, run: Run, cause: str) -> None:
 
 def _end(run: Run, status: RunStatus) -> None:
     run.status, run.progress, run.finished_at = status, "", now()
+    session = object_session(run)
+    assert session
+    webhook_deliveries.announce(session, run)
 
 
 def _attach(session: Session, run: Run, file: File) -> None:

@@ -1,15 +1,32 @@
 """The `OPBLAME_*` settings of the service. docs/operating.md describes each."""
 
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ByteSize, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    HttpUrl,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from opblame.verifier.errors import InputError
 
 GIB = 1024**3
 Size = Annotated[ByteSize, Field(gt=0)]
+
+
+def _networks(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return [ip_network(text, strict=False) for text in value.replace(",", " ").split()]
 
 
 class Settings(BaseSettings):
@@ -37,6 +54,9 @@ class Settings(BaseSettings):
     worker_timeout_seconds: PositiveFloat = 30
     keep_files_days: float = Field(default=30, gt=0, le=36_500)
     tensorrt_timing_cache: Path | None = None
+
+    public_url: HttpUrl | None = None
+    private_networks: Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_networks)] = []
 
 
 def read_settings(data: Path | None = None) -> Settings:

@@ -9,6 +9,7 @@ from opblame.store import runs
 from opblame.store.core import Store
 from opblame.store.queues import VERIFY, able, queue_of
 from opblame.store.tables import ACTIVE, Blob, Run, RunFile, SignIn, Worker, now
+from opblame.store.webhook_tables import Check, Delivery
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def place_waiting(store: Store) -> None:
 
 
 def sweep(store: Store) -> None:
-    """Delete files that no run has used for the retention period, and leftovers. Runs and reports stay."""
+    """Delete files that no run has used for the retention period, old webhook logs and leftovers. Reports stay."""
     stale = now() - LEFTOVERS_LAST
     expired = now() - timedelta(days=store.settings.keep_files_days)
     needed = exists().where(
@@ -61,6 +62,8 @@ def sweep(store: Store) -> None:
         session.execute(unlist.values(sha256=None, used_at=stale))
         session.execute(delete(SignIn).where(SignIn.expires_at < now()))
         session.execute(delete(Worker).where(Worker.alive_until < stale))
+        for log_table in (Check, Delivery):
+            session.execute(delete(log_table).where(log_table.due_at.is_(None), log_table.created_at < expired))
         keys = session.scalars(select(Blob.key).where(Blob.sha256.is_(None), Blob.used_at <= stale)).all()
     store.files.discard(keys)
 

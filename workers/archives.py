@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,7 @@ from opblame.workers.names import MAX_FILES, check_distinct, relative_name
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MODEL_SUFFIXES = (".onnx", ".pt2")
 INPUT_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".json")
+ARRAY_SUFFIXES = (".npz", ".npy", ".pt")
 MAX_RATIO = 200
 """Trained weights shrink by a tenth or so, and pruned ones by their sparsity. Only filler shrinks this much."""
 ALWAYS_ALLOWED_BYTES = 256 * 1024**2
@@ -47,25 +49,54 @@ def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES)
 
 
+def in_test_data(name: PurePosixPath) -> bool:
+    return bool(re.fullmatch(r"test_data_set_\d+", name.parent.name))
+
+
+def is_input(name: PurePosixPath) -> bool:
+    is_named_so = name.name.lower().startswith("input") or name.parent.name == "inputs"
+    return in_test_data(name) or (is_named_so and name.suffix.lower() in INPUT_SUFFIXES)
+
+
 def unpack(archive: Path, folder: Path, max_bytes: int) -> Contents:
+    with explained(archive.name):
+        return _sort_out(extract(archive, folder, allowance(archive, max_bytes)), folder)
+
+
+def allowance(archive: Path, max_bytes: int) -> int:
+    return min(max_bytes, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * archive.stat().st_size))
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn whatever goes wrong with the archive into an InputError that names it."""
     try:
-        names = _extract(archive, folder, max_bytes)
-        return _sort_out(names, folder)
+        yield
     except InputError as error:
-        raise InputError(f"{archive.name}: {error}") from None
+        raise InputError(f"{name}: {error}") from None
     except (*UNREADABLE, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # The gzip and bz2 readers raise theirs with no number.
             raise
         cause = str(error).partition("\n")[0].rstrip(":")
-        raise InputError(f"{archive.name} can't be unpacked: {cause}. Pack it again, with no password.") from None
+        raise InputError(f"{name} can't be unpacked: {cause}. Pack it again, with no password.") from None
 
 
-def _extract(archive: Path, folder: Path, max_bytes: int) -> list[PurePosixPath]:
-    allowed = min(max_bytes, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * archive.stat().st_size))
+def holds(archive: Path, suffixes: tuple[str, ...], allowed: int) -> bool:
+    with _open(archive) as opened:
+        for member in _members(opened):
+            name = PurePosixPath(member.name.replace("\\", "/"))
+            if name.name.lower().endswith(suffixes) and not member.is_folder and not _is_litter(name):
+                return True
+            # A tar has no index, so to list it is to unpack it.
+            if isinstance(opened, tarfile.TarFile) and opened.offset > allowed:
+                raise InputError(f"It unpacks to more than the {allowed} bytes allowed.")
+    return False
+
+
+def extract(archive: Path, folder: Path, allowed: int) -> list[PurePosixPath]:
     wanted: list[tuple[PurePosixPath, Member]] = []
     total = 0
-    zipped = archive.suffix.lower() == ".zip"
-    with zipfile.ZipFile(archive) if zipped else tarfile.open(archive) as opened:
+    with _open(archive) as opened:
         # Everything is checked before anything is written. Both readers stop at a member's declared size.
         for count, member in enumerate(_members(opened), 1):
             total += max(member.size, 0)
@@ -90,6 +121,10 @@ def _extract(archive: Path, folder: Path, max_bytes: int) -> list[PurePosixPath]
     return [name for name, _ in wanted]
 
 
+def _open(archive: Path) -> zipfile.ZipFile | tarfile.TarFile:
+    return zipfile.ZipFile(archive) if archive.name.lower().endswith(".zip") else tarfile.open(archive)
+
+
 def _members(archive: zipfile.ZipFile | tarfile.TarFile) -> Iterator[Member]:
     if isinstance(archive, zipfile.ZipFile):
         for entry in archive.infolist():
@@ -110,14 +145,6 @@ def _sort_out(names: list[PurePosixPath], folder: Path) -> Contents:
     if len(models) != 1:
         found = ", ".join(map(str, models[:5])) or "none"
         raise InputError(f"It must hold exactly one .onnx or .pt2 file, and holds {found}.")
-    inputs: set[PurePosixPath] = set()
-    unused = []
-    for name in sorted(names):
-        suffix = name.suffix.lower()
-        if re.fullmatch(r"test_data_set_\d+", name.parent.name):
-            inputs.add(name.parent)
-        elif suffix in INPUT_SUFFIXES and (name.name.lower().startswith("input") or name.parent.name == "inputs"):
-            inputs.add(name)
-        elif suffix in (".npz", ".npy", ".pt"):
-            unused.append(str(name))
+    inputs = {name.parent if in_test_data(name) else name for name in names if is_input(name)}
+    unused = [str(name) for name in sorted(names) if not is_input(name) and name.suffix.lower() in ARRAY_SUFFIXES]
     return Contents(folder / models[0], [folder / name for name in sorted(inputs)], unused)

@@ -129,7 +129,7 @@ class Verification:
             for role, path in wanted.items():
                 if result := open_result(path):
                     with result:
-                        upload = asyncio.run(self.store.files.put(_chunks(result, settings.run_disk_bytes)))
+                        upload = asyncio.run(self.store.files.put(chunks(result, settings.run_disk_bytes)))
                     outputs.append((runs.File(role, path.name, upload.sha256), upload))
             fingerprint = self.bench.worker.fingerprint
             self._settle(
@@ -196,7 +196,7 @@ class Verification:
                 time.sleep(RETRY_SECONDS)
 
 
-async def _chunks(file: BinaryIO, max_bytes: int) -> AsyncIterator[bytes]:
+async def chunks(file: BinaryIO, max_bytes: int) -> AsyncIterator[bytes]:
     while chunk := file.read(files.CHUNK_BYTES):
         if file.tell() > max_bytes:  # A sparse file takes no room until it is copied.
             raise InputError("The run's results pass its limit on disk (OPBLAME_RUN_DISK_BYTES).")

@@ -1,4 +1,4 @@
-"""A worker's life: it announces itself, takes one run at a time, looks after its peers' leavings and drains."""
+"""A worker's life: it announces itself, takes runs and webhooks' tasks, looks after its peers' leavings and drains."""
 
 import logging
 import math
@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
 from secrets import token_hex
 from threading import Event, Thread, Timer
+from typing import Any
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 from sqlalchemy import delete
@@ -22,6 +24,9 @@ from opblame.store.logs import configure_logs
 from opblame.store.queues import APPLICATION, APPLICATION_VERSION, VERIFY, queue_of
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker
+from opblame.workers.checks import Announcer, Fetcher, Reporter
+from opblame.workers.deliveries import Courier
+from opblame.workers.lanes import Lane
 from opblame.workers.machine import choose_sandbox, describe
 from opblame.workers.quarters import move_in
 from opblame.workers.verification import Bench, Verification
@@ -31,6 +36,9 @@ log = logging.getLogger(__name__)
 BEATS_PER_TIMEOUT = 6
 SWEEP_SECONDS = 3600
 HAND_BACK_SECONDS = 15
+LANE_POLL_SECONDS = 1
+COURIERS = 3
+"""So that one slow endpoint does not hold up the others."""
 
 
 class Shutdown:
@@ -107,6 +115,9 @@ def _work(bench: Bench, shutdown: Shutdown) -> None:
             upkeep.replace_failed_jobs(store)
             upkeep.place_waiting(store)
 
+    lanes = [
+        _repeat(partial(lane.work_off, shutdown.drain), LANE_POLL_SECONDS, shutdown.drain) for lane in _lanes(bench)
+    ]
     _repeat(lambda: upkeep.sweep(store), SWEEP_SECONDS, shutdown.drain)
     _repeat(look_after_peers, heartbeat.interval, shutdown.drain).join()
 
@@ -115,9 +126,15 @@ def _work(bench: Bench, shutdown: Shutdown) -> None:
     deadline = Timer(settings.drain_seconds, shutdown.abort.set)
     deadline.start()
     DBOS.destroy(workflow_completion_timeout_sec=math.ceil(settings.drain_seconds) + HAND_BACK_SECONDS)
+    for lane in lanes:
+        lane.join()
     deadline.cancel()
     stopped.set()
     beating.join()
+
+
+def _lanes(bench: Bench) -> list[Lane[Any]]:
+    return [Announcer(bench), Fetcher(bench), Reporter(bench), *(Courier(bench) for _ in range(COURIERS))]
 
 
 def _launch(bench: Bench) -> None:

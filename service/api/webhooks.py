@@ -1,9 +1,195 @@
-"""Webhooks, in and out."""
+"""Webhooks, in and out. No route connects to anything: workers do that."""
 
-from fastapi import APIRouter
+from secrets import token_hex
+from typing import Annotated
 
-from opblame.service.api.auth import guarded_router
+from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import ValidationError
+
+from opblame.integrations.outgoing import new_secret
+from opblame.integrations.providers import PROVIDERS
+from opblame.service.api import webhook_schemas as schemas
+from opblame.service.api.auth import TheCaller, guarded_router, project_for
+from opblame.service.context import TheStore
+from opblame.service.problems import documented
+from opblame.store import webhook_checks as checks
+from opblame.store import webhook_deliveries as deliveries
+from opblame.store import webhook_queries as queries
+from opblame.store.access import lock_project
+from opblame.store.core import Store
+from opblame.store.webhook_tables import Check, Delivery, Endpoint, Integration
+from opblame.verifier.errors import InputError
+
+MAX_SETTINGS_BYTES = 64 * 1024
+MAX_EVENT_BYTES = 25 * 1024**2
+"""GitHub's own limit."""
+NOT_SIGNED = "There is no such integration, or the request is not signed with its secret."
 
 router = guarded_router("webhooks")
-signed = APIRouter(prefix="/api/v1", tags=["webhooks"])
-"""For routes that check a signature in place of a token."""
+signed = APIRouter(prefix="/api/v1", include_in_schema=False)
+"""For routes that check a signature in place of a token. Their requests are the providers' to describe."""
+
+
+@signed.post("/integrations/{id}/events", status_code=202, max_body_size=MAX_EVENT_BYTES)
+async def receive_event(id: str, request: Request, store: TheStore) -> schemas.Receipt:
+    """For GitHub and GitLab to call. An event that is of no use gets 202 too, as GitLab disables a hook that fails."""
+
+    def find() -> Integration | None:
+        with store.database.read() as session:
+            return session.get(Integration, id)
+
+    def accept(integration: Integration, body: bytes) -> schemas.Receipt:
+        provider = PROVIDERS[integration.provider]
+        if not provider.is_authentic(integration.secret, request.headers, body):
+            raise HTTPException(401, NOT_SIGNED)
+        try:
+            pipeline = provider.read_event(request.headers, body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"This is no {provider.title} event, at {first['loc']}: {first['msg']}.") from None
+        if not pipeline:
+            return schemas.Receipt(check=None, detail="Ignored: the event is not the end of a pipeline.")
+        with store.database.write() as session:
+            check, is_repeat = checks.receive(session, id, pipeline, _site(request, store))
+        detail = f"Ignored. {check.message}" if check.status == "ignored" else "Accepted."
+        return schemas.Receipt(check=check.id, detail="Already received." if is_repeat else detail)
+
+    if not (integration := await run_in_threadpool(find)):
+        raise HTTPException(401, NOT_SIGNED)
+    return await run_in_threadpool(accept, integration, await request.body())
+
+
+@router.post("/integrations", status_code=201, max_body_size=MAX_SETTINGS_BYTES, responses=documented(400, 413))
+def add_integration(
+    wanted: schemas.IntegrationRequest, request: Request, store: TheStore, caller: TheCaller
+) -> schemas.NewIntegration:
+    """Have a repository's pipelines checked. Give the provider the answer's `url` and `secret`."""
+    made = None if wanted.secret else new_secret()
+    chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project), "secret": wanted.secret or made}
+    integration = Integration(**wanted.model_dump(mode="json") | chosen)
+    with store.database.write() as session:
+        lock_project(session, integration.project)
+        session.add(integration)
+    return schemas.NewIntegration(**dict(show_integration(request, store, integration)), secret=made)
+
+
+@router.get("/integrations")
+def list_integrations(
+    request: Request, store: TheStore, caller: TheCaller, where: Annotated[schemas.ProjectFilter, Query()]
+) -> list[schemas.Integration]:
+    with store.database.read() as session:
+        found = queries.newest(session, caller, Integration, **where.model_dump())
+        return [show_integration(request, store, integration) for integration in found]
+
+
+@router.patch("/integrations/{id}", max_body_size=MAX_SETTINGS_BYTES, responses=documented(400, 404, 413))
+def change_integration(
+    id: str, change: schemas.IntegrationChange, request: Request, store: TheStore, caller: TheCaller
+) -> schemas.Integration:
+    with store.database.write() as session:
+        integration = queries.one(session, caller, Integration, id)
+        for name, value in change.model_dump(mode="json").items():
+            if value is not None:
+                setattr(integration, name, value)
+    return show_integration(request, store, integration)
+
+
+@router.delete("/integrations/{id}", status_code=204, responses=documented(404))
+def delete_integration(id: str, store: TheStore, caller: TheCaller) -> None:
+    """Its checks go with it. Their runs stay."""
+    with store.database.write() as session:
+        session.delete(queries.one(session, caller, Integration, id))
+
+
+@router.get("/checks")
+def list_checks(
+    store: TheStore, caller: TheCaller, where: Annotated[schemas.CheckFilter, Query()]
+) -> list[schemas.Check]:
+    """What became of each pipeline, newest first."""
+    with store.database.read() as session:
+        return list(map(schemas.Check.model_validate, queries.newest(session, caller, Check, **where.model_dump())))
+
+
+@router.get("/checks/{id}", responses=documented(404))
+def get_check(id: str, store: TheStore, caller: TheCaller) -> schemas.Check:
+    with store.database.read() as session:
+        return schemas.Check.model_validate(queries.one(session, caller, Check, id))
+
+
+@router.post("/checks/{id}/retry", status_code=202, responses=documented(404, 409))
+def retry_check(id: str, store: TheStore, caller: TheCaller) -> schemas.Check:
+    """Start again from the artifacts, with the integration's present settings."""
+    with store.database.write() as session:
+        checks.retry(session, check := queries.one(session, caller, Check, id))
+        return schemas.Check.model_validate(check)
+
+
+@router.post("/endpoints", status_code=201, max_body_size=MAX_SETTINGS_BYTES, responses=documented(400, 409, 413))
+def add_endpoint(
+    wanted: schemas.EndpointRequest, request: Request, store: TheStore, caller: TheCaller
+) -> schemas.NewEndpoint:
+    """Have a signed `run.finished` message sent to a URL whenever one of the project's runs ends."""
+    with store.database.write() as session:
+        project = project_for(caller, wanted.project)
+        endpoint = deliveries.add_endpoint(session, project, wanted.url, _site(request, store))
+    return schemas.NewEndpoint.model_validate(endpoint)
+
+
+@router.get("/endpoints")
+def list_endpoints(
+    store: TheStore, caller: TheCaller, where: Annotated[schemas.ProjectFilter, Query()]
+) -> list[schemas.Endpoint]:
+    with store.database.read() as session:
+        found = queries.newest(session, caller, Endpoint, **where.model_dump())
+        return list(map(schemas.Endpoint.model_validate, found))
+
+
+@router.patch("/endpoints/{id}", max_body_size=MAX_SETTINGS_BYTES, responses=documented(400, 404, 413))
+def change_endpoint(id: str, change: schemas.EndpointChange, store: TheStore, caller: TheCaller) -> schemas.Endpoint:
+    with store.database.write() as session:
+        endpoint = queries.one(session, caller, Endpoint, id)
+        endpoint.enabled = change.enabled
+    return schemas.Endpoint.model_validate(endpoint)
+
+
+@router.delete("/endpoints/{id}", status_code=204, responses=documented(404))
+def delete_endpoint(id: str, store: TheStore, caller: TheCaller) -> None:
+    with store.database.write() as session:
+        session.delete(queries.one(session, caller, Endpoint, id))
+
+
+@router.post("/endpoints/{id}/ping", status_code=202, responses=documented(404, 409))
+def ping_endpoint(id: str, store: TheStore, caller: TheCaller) -> schemas.Delivery:
+    with store.database.write() as session:
+        delivery = deliveries.add(session, queries.one(session, caller, Endpoint, id), None)
+    return schemas.Delivery.model_validate(delivery)
+
+
+@router.get("/deliveries")
+def list_deliveries(
+    store: TheStore, caller: TheCaller, where: Annotated[schemas.DeliveryFilter, Query()]
+) -> list[schemas.Delivery]:
+    """Newest first."""
+    with store.database.read() as session:
+        found = queries.newest(session, caller, Delivery, **where.model_dump())
+        return list(map(schemas.Delivery.model_validate, found))
+
+
+@router.post("/deliveries/{id}/redeliver", status_code=202, responses=documented(404, 409))
+def redeliver(id: str, store: TheStore, caller: TheCaller) -> schemas.Delivery:
+    """Send it again now, with the same `webhook-id` and a fresh schedule of retries."""
+    with store.database.write() as session:
+        delivery = queries.one(session, caller, Delivery, id)
+        session.refresh(delivery, with_for_update=True)
+        deliveries.queue(delivery)
+    return schemas.Delivery.model_validate(delivery)
+
+
+def show_integration(request: Request, store: Store, integration: Integration) -> schemas.Integration:
+    url = f"{_site(request, store)}/api/v1/integrations/{integration.id}/events"
+    return schemas.Integration.model_validate(integration).model_copy(update={"url": url})
+
+
+def _site(request: Request, store: Store) -> str:
+    return str(store.settings.public_url or request.base_url).rstrip("/")

@@ -1,0 +1,118 @@
+"""Setting webhooks up, through the API and the dashboard. No worker runs, so nothing is sent."""
+
+import re
+
+import pytest
+from fastapi.testclient import TestClient
+
+from opblame.verifier.errors import InputError
+from tests.integrations.stand_ins import API_TOKEN, connect, standing_in
+from tests.service.deployment import TOKEN
+
+WANTED = {"provider": "github", "repository": "acme/vision", "token": API_TOKEN}
+HOOK = {"url": "https://hooks.test/in"}
+
+
+def signed_in(desk, token=TOKEN):
+    """A browser, and a function that submits a form from it."""
+    browser = TestClient(desk.app, headers={"Accept": "text/html"})
+
+    def submit(path, source="/webhooks", **fields):
+        csrf = re.search(r'name="csrf" value="(\w+)"', browser.get(source).text)[1]
+        return browser.post(path, data={"csrf": csrf} | fields)
+
+    submit("/sign-in?next=/webhooks", "/sign-in", token=token)
+    return browser, submit
+
+
+@pytest.mark.parametrize(
+    ("route", "change", "advice"),
+    [
+        ("integrations", {"repository": "https://github.com/acme/vision"}, "OWNER/NAME"),
+        ("integrations", {"repository": "acme/../user"}, "OWNER/NAME"),
+        ("integrations", {"token": "two\nlines"}, "ASCII"),
+        ("integrations", {"secret": "short"}, "at least 16"),
+        ("integrations", {"base_url": "git.acme.test"}, "https://"),
+        ("integrations", {"options": {"targets": ["tensorrrt"]}}, "tensorrt"),
+        ("integrations", {"allow_fork": True}, "allow_fork"),
+        ("endpoints", {"url": "file:///etc/passwd"}, "https://"),
+        ("endpoints", {"url": "https://me:hunter2@hooks.test"}, "password"),
+        ("endpoints", {"url": "https://hooks.test:99999"}, "https://"),
+        ("endpoints", {"url": "https://xn--a/"}, "not a URL"),
+    ],
+)
+def test_a_bad_setting_is_named_and_not_echoed(desk, route, change, advice):
+    response = desk.api.post(f"/{route}", json=(WANTED if route == "integrations" else HOOK) | change)
+    assert response.status_code == 422
+    assert advice in response.text
+    assert not re.search(f"hunter2|lines|{API_TOKEN}", response.text)
+
+
+def test_a_given_secret_is_not_shown_and_the_server_cannot_be_changed(desk, configure):
+    configure(public_url="https://opblame.test/")
+    made = desk.api.post("/integrations", json=WANTED | {"secret": "s" * 20, "repository": " acme/vision.git"}).json()
+    assert (made["secret"], made["repository"], made["base_url"]) == (None, "acme/vision", "https://api.github.com")
+    assert made["url"] == f"https://opblame.test/api/v1/integrations/{made['id']}/events"
+    assert desk.api.patch(f"/integrations/{made['id']}", json={"base_url": "https://other.test"}).status_code == 422
+
+
+def test_a_bad_network_is_named(open_desk):
+    with pytest.raises(InputError, match="OPBLAME_PRIVATE_NETWORKS"), open_desk({"OPBLAME_PRIVATE_NETWORKS": "yes"}):
+        pass
+
+
+def test_another_project_sees_and_changes_nothing(desk):
+    owner, stranger = desk.member("vision"), desk.member("speech")
+    with standing_in("github") as remote:
+        integration, send = connect(owner, remote)
+        check = send()["check"]
+    endpoint = owner.post("/endpoints", json=HOOK).json()["id"]
+    delivery = owner.post(f"/endpoints/{endpoint}/ping").json()["id"]
+    for listing in ("integrations", "checks", "endpoints", "deliveries"):
+        counts = [len(api.get(f"/{listing}?project=vision").json()) for api in (owner, desk.api, stranger)]
+        assert counts == [1, 1, 0]
+    for method, path, body in [
+        ("PATCH", f"/integrations/{integration['id']}", {}),
+        ("GET", f"/checks/{check}", None),
+        ("POST", f"/checks/{check}/retry", None),
+        ("PATCH", f"/endpoints/{endpoint}", {"enabled": True}),
+        ("POST", f"/endpoints/{endpoint}/ping", None),
+        ("POST", f"/deliveries/{delivery}/redeliver", None),
+        ("DELETE", f"/endpoints/{endpoint}", None),
+        ("DELETE", f"/integrations/{integration['id']}", None),
+    ]:
+        assert stranger.request(method, path, json=body).status_code == 404
+        assert owner.request(method, path, json=body).is_success
+    assert stranger.post("/endpoints", json=HOOK | {"project": "vision"}).status_code == 403
+
+
+def test_the_page_shows_a_secret_once(desk):
+    browser, submit = signed_in(desk)
+    pages = [
+        submit("/webhooks/integrations", **WANTED, targets="onnxruntime, openvino", allow_forks="true", base_url=""),
+        submit("/webhooks/endpoints", **HOOK),
+    ]
+    assert all("whsec_" in page.text and page.headers["cache-control"] == "no-store" for page in pages)
+    [integration], [endpoint] = (desk.api.get(path).json() for path in ("/integrations", "/endpoints"))
+    assert (integration["options"]["targets"], integration["allow_forks"]) == (["onnxruntime", "openvino"], True)
+    assert "Redeliver" in submit(f"/webhooks/endpoints/{endpoint['id']}/ping").text
+    assert not re.search(f"whsec_|{API_TOKEN}", browser.get("/webhooks").text)
+
+
+def test_a_refused_form_keeps_what_was_typed_but_the_token(desk):
+    page = signed_in(desk)[1]("/webhooks/integrations", **WANTED, targets="<trt>")
+    assert page.status_code == 422
+    assert all(text in page.text for text in ('value="acme/vision"', "&lt;trt&gt;", "targets: Input should be"))
+    assert API_TOKEN not in page.text
+
+
+def test_forms_need_a_writer_and_pages_escape(desk):
+    with standing_in("gitlab") as remote:
+        check = connect(desk.api, remote)[1](branch="<b>x", repository="<i>/y")["check"]
+    reader, submit = signed_in(desk, desk.token("default", "read")["token"])
+    for path in ("/webhooks", f"/webhooks/checks/{check}"):
+        assert "&lt;b&gt;x" in (text := reader.get(path).text)
+        assert "<i>/y" not in text
+    assert submit("/webhooks/endpoints", **HOOK).status_code == 403
+    assert signed_in(desk)[0].post("/webhooks/endpoints", data=HOOK).status_code == 403
+    assert desk.api.get("/endpoints").json() == []

@@ -1,0 +1,327 @@
+"""From a provider's event to its commit status. The test plays the verifier, except in the last two."""
+
+import json
+import logging
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from opblame.store import runs, webhook_checks
+from opblame.store.tables import Run
+from opblame.store.webhook_tables import Check
+from opblame.workers import artifacts, inventory
+from tests import models
+from tests.integrations.lanes import Hooks
+from tests.integrations.server import Reply, Server
+from tests.integrations.stand_ins import API_TOKEN, COMMIT, connect, standing_in, zipped
+from tests.service.desk import report_of
+from tests.service.waiting import HUNG_SECONDS, wait_for
+
+only_github = pytest.mark.parametrize("remote", ["github"], indirect=True)
+BLAME = report_of(("norm", "LayerNormalization"))
+
+
+@pytest.fixture(params=["github", "gitlab"])
+def remote(request):
+    with standing_in(request.param) as remote:
+        yield remote
+
+
+@pytest.fixture
+def hooks(desk, configure, tmp_path, monkeypatch):
+    """Artifacts are opened in this process, which spares a Python's start for each."""
+    configure(private_networks="127.0.0.1")
+    monkeypatch.setattr(artifacts, "supervise", lambda words, cell, *_: inventory.main(cell, words[-2], int(words[-1])))
+    return Hooks(desk, tmp_path)
+
+
+def verify(hooks, *reports):
+    hooks.work()
+    for run, report in zip(hooks.desk.api.get("/checks").json()[0]["runs"], reports, strict=True):
+        hooks.desk.finish(run, report)
+    hooks.work()
+
+
+def test_a_fault_is_named_in_the_status(desk, hooks, remote, caplog):
+    caplog.set_level(logging.DEBUG, "opblame")
+    integration, send = connect(desk.api, remote)
+    remote.add("coverage", {"index.html": b""})
+    remote.add("models", {"a.onnx": b"a", "b.pt2": b"b", "b.inputs.npz": b"i"})
+    send(branch="faster")
+    assert not remote.calls
+    verify(hooks, report_of(), BLAME)
+
+    run = desk.row(hooks.only("/checks")["runs"][1])
+    assert remote.states == ["pending", remote.failure]
+    assert remote.statuses[1]["description"] == "LayerNormalization at norm fails in b.pt2 (onnxruntime execute)."
+    assert remote.statuses[1]["target_url"] == f"http://testserver/runs/{run.id}"
+    assert (run.commit, run.branch, run.pull_request, run.needs) == (COMMIT, "faster", 12, ["onnxruntime", "pt2"])
+    shown = repr([vars(record) for record in caplog.records]) + desk.api.get("/integrations").text
+    assert API_TOKEN not in shown
+    assert integration["secret"] not in shown
+
+
+def test_an_unsigned_event_changes_nothing(desk, hooks, remote):
+    integration, _ = connect(desk.api, remote)
+    body = json.dumps(remote.event()).encode()
+    for headers in ({}, remote.headers(body, "whsec_b3RoZXI="), remote.headers(body + b" ", integration["secret"])):
+        assert desk.api.post(integration["url"], content=body, headers=headers).status_code == 401
+    assert desk.api.post(integration["url"], content=bytes(26 * 2**20)).status_code == 413
+    signed_junk = desk.api.post(integration["url"], content=b"[", headers=remote.headers(b"[", integration["secret"]))
+    assert signed_junk.status_code == 422
+    assert desk.count(Check) == 0
+
+
+def test_repeats_are_dropped(desk, hooks, remote):
+    _, send = connect(desk.api, remote)
+    remote.add("models", {"a.onnx": b"a"})
+    with ThreadPoolExecutor(4) as pool:
+        receipts = list(pool.map(lambda _: send(), range(4)))
+    assert sorted(receipt["detail"] for receipt in receipts) == ["Accepted."] + ["Already received."] * 3
+    verify(hooks, BLAME)
+    assert send()["detail"] == "Already received."  # As GitLab sends when our status ends its pipeline again.
+    hooks.work()
+    assert (remote.states, desk.count(Run)) == (["pending", remote.failure], 1)
+
+
+def test_a_pipeline_that_is_run_again_is_checked_again(desk, hooks, remote):
+    _, send = connect(desk.api, remote)
+    remote.add("models", {"a.onnx": b"a"})
+    send()
+    verify(hooks, BLAME)
+    remote.add("models", {"a.onnx": b"mended"})
+    send(attempt=2)
+    verify(hooks, report_of())
+    assert remote.states == ["pending", remote.failure, "pending", "success"]
+
+
+def test_an_earlier_attempt_cannot_write_over_a_later(desk, hooks, remote):
+    _, send = connect(desk.api, remote)
+    remote.add("models", {"a.onnx": b"a"})
+    first = send()["check"]
+    hooks.work()
+    [slow] = hooks.only("/checks")["runs"]
+    remote.add("models", {"a.onnx": b"broken"})
+    send(attempt=2)
+    verify(hooks, BLAME)
+    desk.finish(slow, report_of())
+    assert desk.api.post(f"/checks/{first}/retry").status_code == 409
+    hooks.work()
+    assert remote.states[-1] == remote.failure
+
+
+@pytest.mark.parametrize(
+    ("settings", "event", "reason"),
+    [
+        ({}, {"fork": True}, "fork"),
+        ({}, {"succeeded": False}, "did not succeed"),
+        ({}, {"finished": False}, "not the end"),
+        ({}, {"repository": "acme/secret"}, "is for acme/vision"),
+        ({"workflows": "Release, Nightly*"}, {}, "does not match"),
+    ],
+)
+def test_what_is_ignored_says_why(desk, hooks, remote, settings, event, reason):
+    _, send = connect(desk.api, remote, **settings)
+    assert reason in send(**event)["detail"]
+    hooks.work()
+    assert not remote.calls
+
+
+def test_a_fork_is_checked_once_allowed_and_is_no_baseline(desk, hooks, remote):
+    integration, send = connect(desk.api, remote, workflows="release, export")
+    remote.add("models", {"a.onnx": b"a"})
+    send(fork=True)
+    desk.api.patch(f"/integrations/{integration['id']}", json={"allow_forks": True}).raise_for_status()
+    send(fork=True)
+    verify(hooks, report_of())
+    assert remote.states == ["pending", "success"]
+    assert not desk.row(hooks.only("/checks")["runs"][0]).on_default_branch
+
+
+def test_no_model_is_an_error(desk, hooks, remote):
+    _, send = connect(desk.api, remote, artifacts="cov*")
+    remote.add("coverage", {"index.html": b""})
+    remote.add("models", {"a.onnx": b"a"})
+    send()
+    verify(hooks)
+    assert (hooks.only("/checks")["posted"], remote.statuses[1]["description"][:8]) == ("error", "No .onnx")
+
+
+def test_no_model_may_go_unremarked_unless_a_status_is_waiting(desk, hooks, remote):
+    _, send = connect(desk.api, remote, require_model=False)
+    send()
+    hooks.work()
+    assert (remote.states, hooks.only("/checks")["status"]) == ([], "done")
+    remote.add("models", {"a.onnx": b"a"})
+    send(attempt=2)
+    hooks.work()
+    assert remote.states == ["pending"]
+    remote.add("models", {"nothing.txt": b""})
+    send(attempt=3)
+    hooks.work()
+    assert remote.states[-1] in ("error", "failed")
+
+
+@pytest.mark.parametrize(
+    ("content", "expired", "cause"),
+    [({"b.onnx": b"b"}, True, "expired"), ({"../b.onnx": b"b"}, False, "leads out"), (bytes(2000), False, "limit")],
+    ids=["expired", "hostile", "large"],
+)
+def test_an_artifact_that_was_left_out_rules_out_success(desk, hooks, remote, configure, content, expired, cause):
+    configure(max_upload_bytes=2000)
+    _, send = connect(desk.api, remote)
+    remote.add("good", {"a.onnx": b"a"})
+    remote.add("bad", content, expired)
+    send()
+    verify(hooks, report_of())
+    assert hooks.only("/checks")["posted"] == "error"
+    assert "Artifact bad: " in remote.statuses[1]["description"]
+    assert cause in remote.statuses[1]["description"]
+
+
+@only_github
+@pytest.mark.parametrize("end", ["incomplete", "error", "cancelled"])
+def test_a_run_with_no_pass_rules_out_success(desk, hooks, remote, end):
+    _, send = connect(desk.api, remote)
+    remote.add("one", {"model.onnx": b"a"})
+    remote.add("two", {"model.onnx": b"b"})
+    send()
+    hooks.work()
+    good, other = hooks.only("/checks")["runs"]
+    desk.finish(good, report_of())
+    hooks.work()
+    assert remote.states == ["pending"]
+    if end == "incomplete":
+        desk.finish(other, report_of(verdict="incomplete"))
+    elif end == "cancelled":
+        desk.api.post(f"/runs/{other['id']}/cancel")
+    else:
+        with desk.store.database.write() as session:
+            runs.fail(session.get_one(Run, other["id"]), "It is damaged.")
+    hooks.work()
+    assert remote.states == ["pending", "error"]
+    assert remote.statuses[1]["description"].startswith("two/model.onnx was not verified.")
+
+
+@only_github
+@pytest.mark.parametrize("forged", ["link", "name", "role"])
+def test_what_the_sandbox_leaves_is_not_trusted(desk, hooks, remote, monkeypatch, tmp_path, forged):
+    def taken_over(command, cell, *_):
+        (tmp_path / "private").write_text("the worker's own")
+        (cell.results / "0").symlink_to(tmp_path / "private")
+        (cell.results / "1").write_text("model")
+        part = {"role": "model", "name": "a.onnx", "number": 1}
+        part |= {"link": {"number": 0}, "name": {"name": "../a.onnx"}, "role": {"role": "inputs"}}[forged]
+        cell.report.write_text(json.dumps({"models": [{"path": "a.onnx", "parts": [part]}]}))
+
+    monkeypatch.setattr(artifacts, "supervise", taken_over)
+    _, send = connect(desk.api, remote)
+    remote.add("models", b"")
+    send()
+    verify(hooks)
+    assert (remote.states, desk.objects()) == (["pending", "error"], [])
+
+
+def test_a_rate_limit_is_waited_out_at_each_step(desk, hooks, remote):
+    _, send = connect(desk.api, remote)
+    remote.add("models", {"a.onnx": b"a"})
+    limit = Reply(429, headers={"Retry-After": 1000})
+    remote.mishaps += [("/statuses/", limit), ("/1/", limit)]
+    send()
+    for _ in range(2):
+        hooks.work()
+        assert "rate limit" in hooks.only("/checks")["message"]
+        assert hooks.skip_pause() > 900
+    remote.mishaps.append(("/statuses/", limit))
+    verify(hooks, report_of())
+    assert hooks.skip_pause() > 900
+    hooks.work()
+    assert remote.states == ["pending", "success"]
+
+
+@only_github
+def test_a_long_outage_of_the_artifacts_ends_the_status(desk, hooks, remote):
+    _, send = connect(desk.api, remote)
+    remote.mishaps += [("/artifacts", Reply(503))] * 100
+    send()
+    for _ in range(len(webhook_checks.PAUSES) + 1):
+        hooks.skip_pause()
+        hooks.work()
+    assert remote.states == ["pending", "error"]
+    assert "503" in remote.statuses[1]["description"]
+
+
+@only_github
+def test_a_full_queue_delays_all_of_a_checks_runs(desk, hooks, remote, configure):
+    configure(max_queued_runs=1)
+    _, send = connect(desk.api, remote)
+    remote.add("models", {"a.onnx": b"a", "b.onnx": b"b"})
+    send()
+    hooks.work()
+    assert "queue is full" in hooks.only("/checks")["message"]
+    assert desk.count(Run) == 0
+
+
+def test_a_bad_token_is_named_and_can_be_replaced(desk, hooks, remote):
+    integration, send = connect(desk.api, remote, token="revoked")
+    remote.add("models", {"a.onnx": b"a"})
+    check = send()["check"]
+    hooks.work()
+    assert "401" in hooks.only("/checks?status=failed")["message"]
+    desk.api.patch(f"/integrations/{integration['id']}", json={"token": f" {API_TOKEN}\r\n"}).raise_for_status()
+    assert desk.api.post(f"/checks/{check}/retry").status_code == 202
+    verify(hooks, report_of())
+    assert remote.states == ["pending", "success"]
+
+
+@only_github
+def test_a_private_provider_is_refused_unless_allowed(desk, hooks, remote, configure):
+    configure(private_networks="")
+    connect(desk.api, remote)[1]()
+    hooks.work()
+    assert "OPBLAME_PRIVATE_NETWORKS" in hooks.only("/checks")["message"]
+    assert remote.connections == 0
+
+
+def test_a_signed_webhook_ends_in_a_failing_status_that_names_the_op(deployment, tmp_path):
+    """With real processes, the real sandbox and ONNX Runtime, for both providers."""
+    deployment.serve(private_networks="127.0.0.1")
+    files = {path.name: path.read_bytes() for path in models.faulty_pair(tmp_path)}
+    with standing_in("github") as github, standing_in("gitlab") as gitlab, Server() as listener:
+        secrets = [deployment.api.post("/endpoints", json={"url": listener.url}).json()["secret"], API_TOKEN]
+        for remote in (github, gitlab):
+            remote.add("export", files)
+            integration, send = connect(deployment.api, remote)
+            secrets.append(integration["secret"])
+            send()
+        wait_for(lambda: len(github.statuses) == len(gitlab.statuses) == len(listener.calls) == 2, "the statuses")
+    for remote in (github, gitlab):
+        assert remote.states == ["pending", remote.failure]
+        assert remote.statuses[1]["description"].startswith("Softmax at softmax fails in healthy.onnx")
+        run_id = remote.statuses[1]["target_url"].removeprefix(f"{deployment.url}/runs/")
+        assert deployment.report(run_id)["verdict"] == "fail"
+    assert json.loads(listener.calls[0].body)["data"]["findings"][0]["ops"] == ["Softmax"]
+    assert not [secret for secret in secrets if secret in deployment.log.read_text()]
+
+
+@pytest.mark.slow
+@only_github
+def test_a_download_outlasts_a_killed_and_a_stopped_worker(deployment, remote, tmp_path):
+    settings = {"private_networks": "127.0.0.1", "worker_timeout_seconds": 4}
+    deployment.serve("--no-worker")
+    remote.add("export", zipped({"model.onnx": models.healthy(tmp_path).read_bytes()}))
+    released = Event()
+    remote.storage.mishaps += [("/", Reply(200, lambda _: released.wait(HUNG_SECONDS)))] * 2
+    connect(deployment.api, remote)[1]()
+    for count, number in enumerate([signal.SIGKILL, signal.SIGINT], 1):
+        worker = deployment.worker(**settings)
+        wait_for(lambda count=count: len(remote.storage.calls) == count, "the download to start")
+        worker.send_signal(number)
+        assert worker.wait(HUNG_SECONDS) == (-signal.SIGKILL if number == signal.SIGKILL else 0)
+    released.set()
+    deployment.worker(**settings)
+    wait_for(lambda: len(remote.statuses) == 2, "the final status")
+    assert remote.states == ["pending", "success"]
+    assert len(deployment.api.get("/runs").json()) == 1

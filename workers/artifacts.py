@@ -1,0 +1,109 @@
+"""Brings a pipeline's models into a project. The worker only moves bytes: `inventory` opens them, in the sandbox."""
+
+import asyncio
+import errno
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from threading import Event
+
+from pydantic import ValidationError
+
+from opblame.integrations.errors import ArtifactError
+from opblame.integrations.provider import Artifact, Provider, shorten
+from opblame.store import files
+from opblame.store.runs import File
+from opblame.verifier.errors import InputError
+from opblame.workers.cell import Cell, open_result, read_result
+from opblame.workers.manifest import MAX_MODELS, Manifest, Model, remarks
+from opblame.workers.names import check_distinct
+from opblame.workers.sandbox import script
+from opblame.workers.supervise import DISK_FULL, new_cell, supervise
+from opblame.workers.verification import AbandonedError, Bench, chunks
+
+MAX_MANIFEST_BYTES = 64 * 1024**2
+NAME_CHARACTERS = 80
+
+
+class Harvest:
+    def __init__(self, bench: Bench, provider: Provider, project: str, dropped: Event) -> None:
+        self.bench, self.store, self.provider = bench, bench.store, provider
+        self.project, self.dropped = project, dropped
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+        self._found: list[tuple[str, str, list[File]]] = []
+        self._to_download: int = self.store.settings.max_upload_bytes
+        self._to_keep: int = self.store.settings.run_disk_bytes
+
+    def models(self) -> Iterator[tuple[str, list[File]]]:
+        """Each is called by its path, and by its artifact only where it must be, as that name may vary by commit."""
+        paths = Counter(path for _, path, _ in self._found)
+        for artifact, path, parts in self._found:
+            yield path if paths[path] == 1 else f"{artifact}/{path}", parts
+
+    async def add(self, artifact: Artifact) -> None:
+        try:
+            with new_cell(self.bench.folder) as cell:
+                await self._download(artifact, cell)
+                manifest = await self._survey(artifact, cell)
+                if len(self._found) + len(manifest.models) > MAX_MODELS:
+                    raise InputError(f"It takes the pipeline over {MAX_MODELS} models.")
+                hashes: dict[int, str] = {}
+                for model in manifest.models:
+                    self._found.append((artifact.name, model.path, await self._keep(model, cell, hashes)))
+        except (ArtifactError, InputError) as error:
+            manifest = Manifest(problems=remarks([str(error)]))
+        label = f"Artifact {shorten(artifact.name, NAME_CHARACTERS)}: "
+        self.problems = remarks(self.problems + [label + text for text in manifest.problems])
+        self.notes = remarks(self.notes + [label + text for text in manifest.notes])
+
+    async def _download(self, artifact: Artifact, cell: Cell) -> None:
+        if self._to_download >= artifact.size > shutil.disk_usage(cell.folder).free:
+            raise InputError(DISK_FULL)
+        with (cell.given / "artifact").open("xb") as file:
+            try:
+                await self.provider.download(artifact, file, self._to_download)
+            finally:
+                self._to_download -= file.tell()
+
+    async def _survey(self, artifact: Artifact, cell: Cell) -> Manifest:
+        def tick() -> None:
+            if self.dropped.is_set():
+                raise AbandonedError
+
+        filename = "".join(c if c.isprintable() and c != "/" else "_" for c in artifact.filename[-NAME_CHARACTERS:])
+        command = [*script("inventory"), str(cell.folder), filename, str(self._to_keep)]
+        sandbox = self.bench.sandbox.model_copy(update={"gpu": None})
+        if status := await asyncio.to_thread(supervise, command, cell, sandbox, self.store.settings, tick):
+            raise InputError(DISK_FULL if status == errno.ENOSPC else f"Unpacking it ended with exit status {status}.")
+        try:
+            return Manifest.model_validate_json(read_result(cell.report, MAX_MANIFEST_BYTES))
+        except ValidationError:
+            raise InputError("The list of its files is not valid.") from None
+
+    async def _keep(self, model: Model, cell: Cell, hashes: dict[int, str]) -> list[File]:
+        if model.parts[0].role != "model":
+            raise InputError("The list of its files is not valid.")
+        for role in ("model", "converted"):
+            check_distinct(part.name for part in model.parts if part.role.startswith(role))
+        check_distinct(part.name for part in model.parts if part.role == "inputs" and "/" in part.name)
+        for part in model.parts:
+            if part.number not in hashes:
+                hashes[part.number] = await self._put(cell, part.number)
+        return [File(part.role, part.name, hashes[part.number]) for part in model.parts]
+
+    async def _put(self, cell: Cell, number: int) -> str:
+        if not (file := open_result(cell.results / str(number))):
+            raise InputError("The list of its files is not valid.")
+        with file:
+            if os.fstat(file.fileno()).st_size > self._to_keep:
+                raise InputError("It takes the pipeline's models over their limit (OPBLAME_RUN_DISK_BYTES).")
+            upload = await self.store.files.put(chunks(file, self._to_keep))
+        self._to_keep -= upload.size
+        try:
+            with self.store.database.write() as session:
+                files.keep(session, self.project, upload)
+        finally:
+            self.store.files.discard([upload.key])
+        return upload.sha256
