@@ -93,6 +93,11 @@ class Page:
             self.book.not_checked.append(reason)
 
     @property
+    def known(self) -> set[Node]:
+        """The nodes at fault on earlier samples, of which this one can tell nothing new."""
+        return self.book.blamed(errors_only=not self.probe)
+
+    @property
     def has_error(self) -> bool:
         return any(fault.severity == "error" for fault in self.faults)
 

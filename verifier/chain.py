@@ -98,11 +98,14 @@ def link_export(space: Workspace, program: Program, optimize: bool = True) -> tu
     }
     origins = {node: sources for node, sources in origins.items() if sources}
     outputs = {name: tensor for tensor, name in export.outputs}
-    return Link("export", program.graph, graph, export.inputs, outputs, export.tensors, origins), faults
+    return Link(
+        "export", program.graph, graph, export.inputs, outputs, export.tensors, origins, random=program.random
+    ), faults
 
 
 def _add_converted(chain: Chain, graph: Graph, name: str) -> None:
     link = link_converted(chain.model, graph, name)
+    link.random = chain.program.random if chain.program else set()
     chain.links.append(link)
     for output in chain.model.outputs:
         if output not in link.outputs.values():

@@ -41,6 +41,8 @@ class Difference:
     allowed: float | None = None
     message: str = ""
     worst: Element | None = None
+    permitted: bool = False
+    """The values differ, in a way that the op's definition leaves open."""
 
     @property
     def agrees(self) -> bool:

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from opblame.verifier import floats
+from opblame.verifier import floats, ops
 from opblame.verifier.compare import Tolerance, compare
 from opblame.verifier.graph import Graph, Node, Piece
 from opblame.verifier.regions import Regions, retype
@@ -71,6 +71,9 @@ def _is_size(regions: Regions, node: Node) -> bool:
 
 
 def _does_nothing(regions: Regions, node: Node) -> bool:
+    """Adding a tiny epsilon may change no bit, and still be what the conversion gets wrong."""
+    if node.op in ops.ARITHMETIC or node.op.startswith(("aten.add", "aten.sub", "aten.mul", "aten.div", "aten.clamp")):
+        return False
     if len(node.outputs) != 1 or not (result := regions.source.get(node.outputs[0])):
         return False
     given = [regions.source[name] for name in node.inputs if name in regions.source]

@@ -188,6 +188,11 @@ class Graph:
         wanted = ([name for name in node.outputs if name in known] for node in self.nodes)
         return [self.closure(names, known) for names in wanted if names]
 
+    def tainted(self, nodes: Iterable[Node]) -> set[str]:
+        """The tensors that these nodes make or have a part in."""
+        nodes = set(nodes)
+        return {name for node in nodes | self.descendants(nodes) for name in node.outputs}
+
     def descendants(self, nodes: Iterable[Node]) -> set[Node]:
         found: set[Node] = set()
         pending = list(nodes)

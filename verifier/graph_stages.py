@@ -81,7 +81,7 @@ class GraphStages:
 
     def _try_unoptimised(self, page: Page, values: Values) -> None:
         """The exporter's optimiser has faults of its own, and it blurs which node another fault comes from."""
-        known = page.book.blamed(errors_only=not page.probe)
+        known = page.known
         faults = [fault for fault in page.faults if fault.nodes and not known.issuperset(fault.nodes)]
         assert self.chain.program
         if (

@@ -10,12 +10,21 @@ from opblame.verifier.graph import Graph, Node
 Read = Callable[[str], Array]
 
 
+def may_be_open(node: Node) -> bool:
+    """Whether some inputs leave the node's result open."""
+    return _overwrites(node) or (node.op == "Dropout" and bool(node.operand(2)))
+
+
+def _overwrites(node: Node) -> bool:
+    return node.op in ("ScatterND", "ScatterElements", "Scatter") and node.attribute("reduction", b"none") == b"none"
+
+
 def why_open(graph: Graph, node: Node, read: Read) -> str:
     """Why no particular values can be expected of this node; empty for nearly all."""
     training = node.op == "Dropout" and node.operand(2) and read(node.operand(2)).any()
     if graph.may_be_random(node) or (training and (not node.operand(1) or read(node.operand(1)).any())):
         return "it is random, so only its shape and type were checked"
-    if node.op in ("ScatterND", "ScatterElements", "Scatter") and node.attribute("reduction", b"none") == b"none":
+    if _overwrites(node):
         targets = _scatter_targets(node, read(node.operand(0)).shape, read(node.operand(1)))
         if len(np.unique(targets, axis=0)) < len(targets):
             return "its indices repeat, which leaves the result undefined; only its shape and type were checked"

@@ -24,11 +24,13 @@ class Link:
     origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
     """The source nodes of a derived node, as far as the converter recorded them."""
     tf32: bool = False
+    random: set[str] = field(default_factory=set)
+    """The nodes of a PyTorch program that draw random numbers."""
 
     @cached_property
     def rounded(self) -> bool:
         """The derived graph computes in a coarser float type than its source."""
-        return self.tf32 or (has_halves(self.derived) and not (self.source.is_onnx and has_halves(self.source)))
+        return self.tf32 or (self.stage != "export" and _count_halves(self.derived) > _count_halves(self.source))
 
     @property
     def closeness(self) -> float:
@@ -43,7 +45,11 @@ class Link:
 
 
 def has_halves(graph: Graph) -> bool:
-    return any(floats.is_half(graph.dtype(name)) for name in graph.types)
+    return _count_halves(graph) > 0
+
+
+def _count_halves(graph: Graph) -> int:
+    return sum(floats.is_half(graph.dtype(name)) for name in graph.types)
 
 
 def link_converted(source: Graph, converted: Graph, name: str) -> Link:

@@ -75,6 +75,8 @@ class Matcher:
     """The relative noise up to which two tensors are taken for the same."""
     anchors: dict[str, str]
     """Derived tensor to source tensor."""
+    origins: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
+    """Where a node is known to come from. Its tensors are not looked for elsewhere."""
     proven: set[str] = field(default_factory=set)
     dropped: set[str] = field(default_factory=set)
 
@@ -103,7 +105,13 @@ class Matcher:
         self.dropped.add(name)
 
     def _is_free(self, name: str) -> bool:
-        return name not in self.anchors and name not in self.dropped and self.derived.graph.is_tensor(name)
+        graph = self.derived.graph
+        return (
+            name not in self.anchors
+            and name not in self.dropped
+            and graph.is_tensor(name)
+            and bool(graph.consumers[name])
+        )
 
     def _prove(self, name: str, twin: str) -> None:
         self.proven.update(self._guess(name, twin))
@@ -111,7 +119,7 @@ class Matcher:
     def _guess(self, name: str, twin: str) -> list[str]:
         """The quantiser behind an op counts as part of it, so the anchor moves behind that."""
         graph, source = self.derived.graph, self.source.graph
-        names = [name]
+        names, twin = [name], self._past_folded_activation(name, twin)
         readers = graph.consumers[name]
         is_new = all(node.op != QDQ[0] for node in source.consumers[twin])
         if is_new and name not in graph.outputs and readers and all(node.op == QDQ[0] for node in readers):
@@ -163,6 +171,7 @@ class Matcher:
             (at for at in np.flatnonzero(distances <= 3 * self.closeness).tolist() if names[at] not in self._taken),
             key=rank,
         )
+        near = [at for at in near if maker not in self.origins or makers.get(names[at]) in self.origins[maker]]
         return next((names[at] for at in near[:3] if self._is_close(names[at], value)), "")
 
     def _index(self, shape: tuple[int, ...]) -> tuple[list[str], Array]:
@@ -235,7 +244,7 @@ class Matcher:
                 and not self._twin(name)
                 and self._is_plausible(name, twin, values.get(name))
             ):
-                self._guess(name, self._past_folded_activation(name, twin))
+                self._guess(name, twin)
 
     def _past_folded_activation(self, name: str, twin: str) -> str:
         """A quantiser that clips at zero takes the place of a Relu."""

@@ -36,6 +36,8 @@ class OpCheck:
     skip_overflowed: bool
     settled: list[Piece] = field(default_factory=list)
     """The units that are right alone. Only they can be part of a group."""
+    open: list[Piece] = field(default_factory=list)
+    """The units that may rightly give other values than the reference, so that what follows them can't be compared."""
     warnings: list[tuple[str, str]] = field(default_factory=list)
     refused: set[Node] = field(default_factory=set)
 
@@ -106,8 +108,9 @@ class OpCheck:
         node, values = unit.nodes[-1], self.panel.values
         if reason := self.scales.why_open(unit):
             self.page.miss(unit.nodes, reason, Gap.HARMLESS)
+        (self.open if reason or difference.permitted else self.settled).append(unit)
+        if reason:
             return
-        self.settled.append(unit)
         ruling = self.panel.rule(unit, values, self.runner.runtime.spec.family, agrees_with_trace=True)
         if all(is_all_nan(values[name]) for name in unit.outputs):
             self.page.miss(unit.nodes, "the reference gives only NaN for it; try other inputs", Gap.UNLESS_CHECKED)

@@ -45,6 +45,15 @@ def sets_tolerance(options: Options) -> bool:
     return options.atol is not None or options.rtol is not None
 
 
+def unexplained(difference: Difference, options: Options) -> str:
+    why = (
+        "beyond the tolerance that you set"
+        if sets_tolerance(options)
+        else "wrong, though no part of the model is when cut out"
+    )
+    return f"An output is {why}: {difference.message}"
+
+
 def record_outputs(
     page: Page,
     verdicts: Mapping[str, bool],

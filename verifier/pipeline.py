@@ -133,6 +133,9 @@ def _findings(verification: Verification, repro: Path | None, progress: Progress
         if not (f.topic.startswith("disputed") and wrong.issuperset(ledger.own(f.nodes)))
     ]
     faults.sort(key=lambda each: each[1].severity != "error")
+    # Several nodes of a derived graph may stand for one of the user's.
+    first = {(book.name, f.kind, ledger.own(f.nodes) or f.message): (book, f) for book, f in reversed(faults)}
+    faults = [each for each in faults if any(each[1] is kept[1] for kept in first.values())]
     findings = [ledger.finding(book, fault) for book, fault in faults]
     for number, (finding, (_, fault)) in enumerate(zip(findings, faults, strict=True), 1):
         if repro:

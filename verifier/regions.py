@@ -8,7 +8,7 @@ import numpy as np
 
 from opblame.converters.runtimes import Failure, Outcome, Run
 from opblame.converters.tensors import Tensor, Values
-from opblame.verifier import floats, ops
+from opblame.verifier import floats, latitude, ops
 from opblame.verifier.compare import Difference, Tolerance, compare, relative_noise
 from opblame.verifier.graph import DType, Node, Piece
 from opblame.verifier.link import Link
@@ -34,7 +34,7 @@ class Regions:
         self.hints = hints
         self.space = panel.runners[0].space
         fixed = {name: twin for name, twin in (link.inputs | link.outputs).items() if twin in source}
-        self.matcher = Matcher(*skeletons, source, link.closeness, fixed | dict(link.inputs))
+        self.matcher = Matcher(*skeletons, source, link.closeness, fixed | link.inputs, link.origins)
         self.anchors = self.matcher.anchors
         self.fed: Values = {}
         """The source's tensors, under the derived graph's names and in its types."""
@@ -61,10 +61,13 @@ class Regions:
         if self.is_quantised(piece):
             loose = Tolerance(absolute=float("inf"), same_dtype=False, masks_equal=True, finite_only=self.panel.probe)
             return max((compare(n, self.expected[n], actual[n], loose) for n in piece.outputs), key=lambda d: d.score)
-        scales = (
-            replace(self.scales, noise=replace(self.scales.noise, runners=[])) if self._is_sharp(piece) else self.scales
-        )
-        return scales.weigh(piece, self.expected, actual, self.source_ops(piece))
+        return self.scales_for(piece).weigh(piece, self.expected, actual, self.source_ops(piece))
+
+    def scales_for(self, piece: Piece) -> Scales:
+        source, nodes = self.link.source, self.source_nodes(piece)
+        is_open = any(n.name in self.link.random or source.may_be_random(n) or latitude.may_be_open(n) for n in nodes)
+        noise = replace(self.scales.noise, runners=[]) if self._is_sharp(piece) else self.scales.noise
+        return replace(self.scales, noise=noise, latitude=is_open)
 
     def _is_sharp(self, piece: Piece) -> bool:
         """Whether the source has no rounding that could tip a threshold, so that a jump is the conversion's own."""
@@ -208,13 +211,21 @@ class Regions:
                 if any(map(self.is_spoilt, readers)):
                     continue
                 guessed = self.matcher.proven.isdisjoint(piece.outputs)
-                if (
-                    guessed and not any(self.difference(reader).agrees for reader in readers)
-                ) or self._makes_no_difference(piece, readers, guessed):
+                spreads = guessed and not any(self.difference(reader).agrees for reader in readers)
+                if spreads or self._is_misplaced(piece) or self._makes_no_difference(piece, readers, guessed):
                     wrong.append(piece)
         for name in (name for piece in wrong for name in piece.outputs):
             self.matcher.drop(name)
         return bool(wrong)
+
+    def _is_misplaced(self, piece: Piece) -> bool:
+        """Whether the anchor only happens to have like values: the two sides compute it from different tensors."""
+        if any(self.link.hints.get(name) == self.anchors[name] for name in piece.outputs):
+            return False
+        reads = {self.anchors[name] for name in piece.inputs if name in self.anchors}
+        return bool(reads) and reads.isdisjoint(
+            name for node in self.source_nodes(piece) for name in (*node.inputs, *node.outputs)
+        )
 
     def _makes_no_difference(self, piece: Piece, readers: list[Piece], guessed: bool) -> bool:
         """A rewrite may change a tensor in a way that its readers undo, as a shift before a Softmax."""

@@ -31,6 +31,8 @@ class Scales:
     across_graphs: bool = False
     """What is expected comes from another graph or framework."""
     noise_limit: float = HALF_NOISE_LIMIT
+    latitude: bool = True
+    """Random and undefined results are accepted. Not so where the source had one right answer."""
 
     def weigh(
         self, piece: Piece, expected: Mapping[str, Tensor], actual: Values, also: tuple[str, ...] = ()
@@ -46,7 +48,7 @@ class Scales:
         if not wrong or not piece.nodes or worst.kind in ("shape", "dtype"):
             return worst
         if self.why_open(piece) or self._is_tie(piece, expected, actual):
-            return Difference(0)
+            return Difference(0, permitted=True)
         if self.noise.rounded and any(_is_swamped(mismatch, self.noise_limit) for mismatch in wrong.values()):
             return worst
         if self._is_plain_arithmetic(piece, also):
@@ -64,6 +66,10 @@ class Scales:
             candidates = [t for t in (dtype, own, *types) if t and floats.is_float(t) and t.itemsize > 1]
             coarsest = max(candidates, key=floats.eps, default=dtype)
         tolerance = tolerance_for(max(kinds, also, key=_inexact), coarsest, self.noise.tf32, self.gpu)
+        if floats.is_float(dtype) and (maker := self.graph.producer.get(output)) and maker.op == "Mod":
+            tolerance = replace(
+                tolerance, absolute=tolerance.absolute + tolerance.relative * self._largest(maker.operand(0))
+            )
         retyped = self.across_graphs and output not in self.graph.outputs and _interchangeable(dtype, own)
         return replace(
             tolerance,
@@ -80,7 +86,7 @@ class Scales:
         return all(compare(name, expected[name], actual[name], tolerance).agrees for name in piece.outputs)
 
     def why_open(self, piece: Piece) -> str:
-        for node in piece.nodes:
+        for node in piece.nodes if self.latitude else ():
             readable = all(map(self._can_read, node.inputs))
             if reason := (readable or self.graph.may_be_random(node)) and latitude.why_open(
                 self.graph, node, self.read
@@ -92,6 +98,11 @@ class Scales:
         if name in self.graph.weights:
             return weight_array(self.graph.weights[name], self.folder)
         return (self.feeds.get(name) or self.noise.shapes[name]).array()
+
+    def _largest(self, name: str) -> float:
+        """A remainder is a difference of numbers as large as the dividend."""
+        array = self.read(name).astype(np.float64) if self._can_read(name) else np.empty(0)
+        return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
     def _is_plain_arithmetic(self, piece: Piece, also: tuple[str, ...]) -> bool:
         inexact = [node for node in piece.nodes if node.op not in ops.EXACT]

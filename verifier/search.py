@@ -10,6 +10,7 @@ from opblame.verifier.graph import Graph, Piece, in_order
 T = TypeVar("T")
 Symptom = TypeVar("Symptom")
 
+UNFINISHED = "the time for searching ran out, so more faults may remain (--search-seconds)"
 OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be enough (--search-seconds)"
 
 

@@ -12,15 +12,15 @@ from opblame.verifier import floats, ops, remedies
 from opblame.verifier.book import Book, Page
 from opblame.verifier.compare import Difference, relative_noise
 from opblame.verifier.faults import Evidence, Fault, describe_failure, kind_of
-from opblame.verifier.graph import Node, Piece
+from opblame.verifier.graph import Piece
 from opblame.verifier.op_check import FELL_BACK, FLOAT64_TOPIC, OpCheck, is_parser_fault
 from opblame.verifier.options import Options
-from opblame.verifier.outputs import judge_outputs, sets_tolerance
+from opblame.verifier.outputs import judge_outputs, sets_tolerance, unexplained
 from opblame.verifier.panel import Panel
 from opblame.verifier.report import Stage
 from opblame.verifier.runner import Runner
 from opblame.verifier.scales import Scales
-from opblame.verifier.search import OUT_OF_TIME, Budget, Group, Joiner, Search, shrink
+from opblame.verifier.search import OUT_OF_TIME, UNFINISHED, Budget, Group, Joiner, Search, shrink
 from opblame.verifier.tracing import trace
 
 SMALL_QUANTISATION_NOISE = 0.25
@@ -80,7 +80,7 @@ class TargetStage:
             self._explain_failure(check, whole)
         if spec.name == "onnxruntime":
             for fault in page.faults:
-                if fault.evidence and not set(fault.nodes) & self.book.blamed(errors_only=not page.probe):
+                if fault.evidence and not set(fault.nodes) & page.known:
                     fault.remedy = remedies.for_onnxruntime(fault.evidence, scales) if fault.stage == "optimize" else ""
 
     def _without_builder(self) -> Runner:
@@ -88,14 +88,10 @@ class TargetStage:
 
     def _explain_outputs(self, check: OpCheck, whole: Run) -> None:
         graph, values, page = check.panel.graph, check.panel.values, check.page
-        made_up = {
-            name
-            for node in graph.descendants(check.panel.trace.refusals) | {*check.panel.trace.refusals}
-            for name in node.outputs
-        }
+        made_up = graph.tainted([*check.panel.trace.refusals, *(unit.nodes[-1] for unit in check.open)])
         names = [name for name in graph.outputs if name in values and name in whole.outputs and name not in made_up]
         piece = graph.closure(names, ())
-        comparable = len(names) == len(graph.outputs) and not check.scales.why_open(piece)
+        comparable = len(names) == len(graph.outputs)
         for name in graph.outputs:
             if name not in whole.outputs and not self.book.missed:
                 page.not_checked(f"the output {name}: {whole.why_missing(name)}")
@@ -113,16 +109,11 @@ class TargetStage:
         if self._search(check) or difference.agrees:
             return
         tight = sets_tolerance(self.options) and not page.has_error
-        if tight or (len(check.settled) == len(check.panel.units) and not self._known(check)):
-            why = (
-                "beyond the tolerance that you set"
-                if tight
-                else "wrong, though no part of the model is wrong when cut out"
-            )
+        if tight or (len(check.settled) + len(check.open) == len(check.panel.units) and not check.page.known):
             fault = Fault(
-                "error", "execute", difference.kind, (), f"An output is {why}: {difference.message}", difference.worst
+                "error", "execute", difference.kind, (), unexplained(difference, self.options), difference.worst
             )
-            page.faults.append(replace(fault, evidence=replace(check.evidence(piece), untouched=True)))
+            page.faults.append(replace(fault, evidence=self._whole(check)))
 
     def _explain_failure(self, check: OpCheck, failure: Failure) -> None:
         graph, page, trace = check.panel.graph, check.page, check.panel.trace
@@ -150,15 +141,12 @@ class TargetStage:
 
     def _whole(self, check: OpCheck) -> Evidence:
         graph = check.panel.graph
-        return replace(check.evidence(Piece(tuple(graph.nodes), tuple(graph.outputs))), untouched=True)
-
-    def _known(self, check: OpCheck) -> set[Node]:
-        """Nodes that another sample has shown to be at fault."""
-        return self.book.blamed(errors_only=False) if check.page.probe else self.book.blamed(errors_only=True)
+        evidence = check.evidence(Piece(tuple(graph.nodes), tuple(graph.outputs)))
+        return replace(evidence, feeds=check.panel.feeds, untouched=True)
 
     def _search(self, check: OpCheck) -> bool:
         """Look for faults that need several nodes. True if one was found."""
-        known = self._known(check)
+        known = check.page.known
         units = [unit for unit in check.settled if known.isdisjoint(unit.nodes)]
         found = False
         for dynamic in (False, True):
@@ -170,7 +158,7 @@ class TargetStage:
                 found = True
                 check.page.faults.append(self._fault(check, *self._without_bystanders(check, runner, group)))
             if search.unfinished:
-                check.page.not_checked("the time for searching ran out, so more faults may remain (--search-seconds)")
+                check.page.not_checked(UNFINISHED)
         return found
 
     def _without_bystanders(

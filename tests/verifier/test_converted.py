@@ -49,6 +49,20 @@ MISTAKES = {
         {"at": np.array([9, 3, 2])},
         {"embed"},
     ),
+    "dropout left on": (
+        "g (float[64] x) => (float[64] y) <float ratio = {{0.5}}, bool on = {{1}}> {{ t = Tanh(x) {} y = Sin(drop) }}",
+        "drop = Dropout(t)",
+        "drop = Dropout(t, ratio, on)",
+        {"x": normal(64)},
+        {"drop"},
+    ),
+    "a sum that became an overwrite": (
+        "g (float[3] x) => (float[3] y) <int64[3] at = {{0, 0, 2}}> {{ t = Tanh(x) {} y = Sin(add) }}",
+        'add = ScatterElements<reduction = "add">(x, at, t)',
+        "add = ScatterElements(x, at, t)",
+        {"x": normal(3)},
+        {"add"},
+    ),
     "a mask with the wrong sign": (
         """g (float[2,3] x) => (float[2,3] y) <float[3] mask = {{0, 0, -3.4028235e38}}> {{
             t = Tanh(x) {} y = Softmax(hide)
