@@ -25,11 +25,11 @@ CLIENTS, RUNS_PER_CLIENT = 50, 10
 
 
 @contextmanager
-def serving(data: Path) -> Iterator[tuple[psutil.Process, httpx.Client]]:
+def serving(data: Path, **settings: str) -> Iterator[tuple[psutil.Process, httpx.Client]]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPBLAME_")}
     with subprocess.Popen(
         [*OPBLAME, "serve", "--port=0", f"--data={data}"],
-        env=environment | {"OPBLAME_TOKEN": TOKEN},
+        env=environment | settings | {"OPBLAME_TOKEN": TOKEN},
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,

@@ -6,9 +6,10 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from opblame.service import dashboard, health, problems, sign_in, webhook_pages
+from opblame.service import health, op_pages, operator_pages, problems, run_pages, sign_in, upload_page, webhook_pages
 from opblame.service.api import files, findings, runs, tokens, webhooks, workers
 from opblame.service.middleware import Observed
+from opblame.service.pages import render
 from opblame.store.access import digest
 from opblame.store.core import Store
 
@@ -28,9 +29,11 @@ def make_app(store: Store, admin_token: str) -> FastAPI:
     registry.register(health.StoreCollector(store))
     ProcessCollector(registry=registry)
 
-    for routes in (runs, findings, files, workers, tokens, webhooks, health, sign_in, dashboard, webhook_pages):
+    pages = sign_in, op_pages, run_pages, upload_page, operator_pages, webhook_pages
+    for routes in (runs, findings, files, workers, tokens, webhooks, health, *pages):
         app.include_router(routes.router)
     app.include_router(webhooks.signed)
+    app.add_route("/docs", lambda request: render(request, "docs.html"), include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[("opblame.service", "static")]))
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
     app.add_middleware(Observed, registry=registry)

@@ -1,10 +1,12 @@
 """Renders the templates. Everything put into one is escaped."""
 
 import hmac
+import shlex
 from datetime import datetime
+from typing import Annotated
 from urllib.parse import urlencode
 
-from fastapi import Request
+from fastapi import Query, Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -13,6 +15,18 @@ from opblame.verifier.report import Number
 
 COOKIE = "opblame_session"
 UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+ROWS = 50
+PageNumber = Annotated[int, Query(ge=1, le=10**6)]
+
+
+def window(page: int, rows: int = ROWS) -> tuple[int, int]:
+    """A limit and an offset. The one row too many tells the page that there is a next one."""
+    return rows + 1, (page - 1) * rows
+
+
+def chosen(request: Request, *names: str) -> dict[str, str | None]:
+    """A form sends the filters that were left blank too."""
+    return {name: request.query_params.get(name, "").strip() or None for name in names}
 
 
 def csrf_token(secret: str) -> str:
@@ -29,6 +43,16 @@ def number(value: Number | None, digits: int = 3) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else "" if value is None else str(value)
 
 
+def percent(share: float) -> str:
+    """Never rounds to none or all."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def tail(text: str, most: int) -> str:
+    """A long name differs from its neighbours at the end."""
+    return text if len(text) <= most else f"…{text[1 - most :]}"
+
+
 templates = Environment(
     loader=PackageLoader("opblame.service"),
     autoescape=True,
@@ -36,7 +60,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(ago=ago, number=number)
+templates.filters.update(ago=ago, number=number, percent=percent, tail=tail, shell=shlex.quote, thousands="{:,}".format)
 
 
 def render(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:

@@ -5,7 +5,7 @@ import re
 from typing import Annotated
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, Depends, Form, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, Form, Header, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from opblame.service.api.auth import identify
@@ -57,6 +57,15 @@ def _writer(caller: Reader, _: Annotated[None, Depends(_check_csrf)]) -> Caller:
 
 
 Writer = Annotated[Caller, Depends(_writer)]
+
+
+def _script_writer(request: Request, caller: Reader, x_csrf: Annotated[str, Header()] = "") -> Caller:
+    """Takes the value from a header, so that a large body stays unread until the sender is known."""
+    _check_csrf(request, x_csrf)
+    return _writer(caller, None)
+
+
+ScriptWriter = Annotated[Caller, Depends(_script_writer)]
 
 
 @router.get("/sign-in")

@@ -13,9 +13,12 @@ from opblame.store.core import Store
 from opblame.store.queues import able
 from opblame.store.runs import PT2
 from opblame.store.tables import ACTIVE, FindingRow, Role, Run, Worker
+from opblame.verifier.fingerprints import compare
 from opblame.verifier.options import GPU_TARGETS
+from opblame.verifier.report import Report
 
 BINARY = "application/octet-stream"
+OF_THE_RUN = ("project", "model", "name", "branch", "created_at")
 
 
 def show_runs(store: Store, session: Session, runs: Sequence[Run]) -> list[schemas.Run]:
@@ -29,9 +32,15 @@ def show_run(store: Store, session: Session, run: Run) -> schemas.Run:
 
 def show_findings(rows: Iterable[Row[Run, FindingRow]]) -> list[schemas.RunFinding]:
     return [
-        schemas.RunFinding(**row.document, run=run.id, project=run.project, model=run.model, created_at=run.created_at)
+        schemas.RunFinding(**row.document, run=run.id, **{key: getattr(run, key) for key in OF_THE_RUN})
         for run, row in rows
     ]
+
+
+def show_comparison(report: Report, baseline_id: str | None, baseline: Report | None) -> schemas.Comparison:
+    if not baseline:
+        return schemas.Comparison(baseline=None, new=report.findings, known=[], fixed=[], not_checked=[])
+    return schemas.Comparison(baseline=baseline_id, **vars(compare(report, baseline)))
 
 
 def download(store: Store, caller: Caller, run_id: str, role: Role) -> StreamingResponse:

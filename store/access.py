@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from secrets import token_hex, token_urlsafe
@@ -53,6 +54,10 @@ def make_token(session: Session, project: str, name: str, scope: Scope) -> tuple
     token = Token(id=token_hex(8), project=project, name=name, scope=scope, digest=digest(secret))
     session.add(token)
     return token, secret
+
+
+def tokens(session: Session) -> Sequence[Token]:
+    return session.scalars(select(Token).order_by(Token.created_at)).all()
 
 
 def revoke_token(session: Session, token_id: str) -> None:

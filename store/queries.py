@@ -3,19 +3,27 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, Row, and_, exists, func, or_, select
+from sqlalchemy import ColumnElement, Row, and_, exists, func, or_, select, true
 from sqlalchemy.orm import Session, selectinload
 
 from opblame.store import files
 from opblame.store.access import Caller
 from opblame.store.errors import ConflictError, NotFoundError
-from opblame.store.tables import Blob, FindingOp, FindingRow, OpRow, Project, Role, Run, RunFile, StoredReport
+from opblame.store.tables import ACTIVE, Blob, FindingOp, FindingRow, OpRow, Project, Role, Run, RunFile, StoredReport
+from opblame.store.tallies import key_text
+from opblame.verifier.report import Report
 
-NAMES_OP = and_(FindingOp.run_id == FindingRow.run_id, FindingOp.position == FindingRow.position)
+RECENT_RUNS = 500
 
 
 def projects(session: Session, caller: Caller) -> Sequence[str]:
     return [caller.project] if caller.project else session.scalars(select(Project.name).order_by(Project.name)).all()
+
+
+def branches(session: Session, caller: Caller) -> list[str]:
+    """Those of the latest runs."""
+    latest = select(Run.branch).where(caller.runs).order_by(Run.created_at.desc()).limit(RECENT_RUNS)
+    return [branch for branch in dict.fromkeys(session.scalars(latest)) if branch]
 
 
 def run(session: Session, caller: Caller, run_id: str) -> Run:
@@ -30,12 +38,33 @@ def runs(session: Session, caller: Caller, *, limit: int, offset: int, **wanted:
     return session.scalars(query.order_by(Run.created_at.desc(), Run.id).limit(limit).offset(offset)).all()
 
 
+def active_runs(session: Session, caller: Caller, limit: int) -> Sequence[Run]:
+    """The running, then the queued by how long they have waited."""
+    query = select(Run).where(caller.runs, Run.status.in_(ACTIVE)).options(selectinload(Run.files))
+    return session.scalars(query.order_by(Run.status.desc(), Run.created_at).limit(limit)).all()
+
+
+def active_counts(session: Session, caller: Caller) -> dict[str, int]:
+    query = select(Run.status, func.count()).where(caller.runs, Run.status.in_(ACTIVE)).group_by(Run.status)
+    counts = dict(session.execute(query).all())
+    return {status: counts.get(status, 0) for status in ACTIVE}
+
+
+def busy_workers(session: Session) -> set[str | None]:
+    """In any project. That a worker is busy tells nothing of the run."""
+    return set(session.scalars(select(Run.worker).filter_by(status="running")))
+
+
 def key_is_known(session: Session, caller: Caller, idempotency_key: str) -> bool:
     return bool(session.scalar(select(exists().where(caller.runs, Run.idempotency_key == idempotency_key))))
 
 
 def report(session: Session, caller: Caller, run_id: str) -> str:
     return session.get_one(StoredReport, _done(session, caller, run_id).id).document
+
+
+def parsed_report(session: Session, caller: Caller, run_id: str) -> Report:
+    return Report.model_validate_json(report(session, caller, run_id))
 
 
 def output(session: Session, caller: Caller, run_id: str, role: Role) -> tuple[RunFile, Blob]:
@@ -60,39 +89,29 @@ def op_results(
 
 
 def findings(
-    session: Session, caller: Caller, *, limit: int, offset: int, op: str | None = None, **wanted: str | None
+    session: Session,
+    caller: Caller,
+    *,
+    limit: int,
+    offset: int,
+    op: str | None = None,
+    since: datetime | None = None,
+    **wanted: str | None,
 ) -> Sequence[Row[Run, FindingRow]]:
-    query = select(Run, FindingRow).join(FindingRow, FindingRow.run_id == Run.id)
-    query = query.where(caller.runs, *_equal(wanted, FindingRow, Run))
-    if op is not None:
-        query = query.join(FindingOp, NAMES_OP).where(FindingOp.op == op)
-    order = Run.created_at.desc(), Run.id, FindingRow.position
-    return session.execute(query.order_by(*order).limit(limit).offset(offset)).all()
-
-
-def failing_ops(
-    session: Session, caller: Caller, *, limit: int, offset: int, **wanted: str | None
-) -> Sequence[Row[str, str, str, int, int, int, datetime, datetime]]:
-    """Ops that findings name, by target and precision, with those that affect the most models first."""
-    group = FindingOp.op, FindingRow.target, Run.precision
-    models = func.count(Run.model_sha256.distinct()).label("models")
-    last_seen = func.max(Run.created_at).label("last_seen")
-    query = (
-        select(
-            *group,
-            models,
-            func.count(Run.id.distinct()).label("runs"),
-            func.count().label("findings"),
-            func.min(Run.created_at).label("first_seen"),
-            last_seen,
-        )
-        .join_from(FindingOp, FindingRow, NAMES_OP)
-        .join(Run, Run.id == FindingRow.run_id)
-        .where(caller.runs, *_equal(wanted, FindingRow, Run))
-        .group_by(*group)
-        .order_by(models.desc(), last_seen.desc(), *group)
+    query = select(Run, FindingRow).join_from(Run, FindingRow, FindingRow.run_id == Run.id).where(caller.runs)
+    if op is None:
+        query = query.where(*_equal(wanted, FindingRow, Run), Run.created_at >= since if since else true())
+        query = query.order_by(Run.created_at.desc(), Run.id.desc(), FindingRow.position).limit(limit).offset(offset)
+        return session.execute(query).all()
+    named = select(FindingOp.run_id, FindingOp.position).where(
+        *_equal(wanted, FindingOp),
+        *_equal({"op": key_text(op), "project": caller.project}, FindingOp),
+        FindingOp.created_at >= since if since else true(),
     )
-    return session.execute(query.limit(limit).offset(offset)).all()
+    order = FindingOp.created_at.desc(), FindingOp.run_id.desc(), FindingOp.position
+    page = named.order_by(*order).limit(limit).offset(offset).subquery()
+    query = query.join(page, and_(page.c.run_id == FindingRow.run_id, page.c.position == FindingRow.position))
+    return session.execute(query.order_by(Run.created_at.desc(), Run.id.desc(), FindingRow.position)).all()
 
 
 def _done(session: Session, caller: Caller, run_id: str) -> Run:

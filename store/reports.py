@@ -1,22 +1,34 @@
-"""Writes a report: the document, and its findings and per-op results as rows."""
+"""Writes a report: the document, its findings and per-op results as rows, and its part of the running totals."""
 
 import math
 
-from sqlalchemy import insert, literal, select
+from sqlalchemy import insert
 from sqlalchemy.orm import Session
 
 from opblame.store import origins
 from opblame.store.tables import Base, FindingOp, FindingRow, OpRow, Run, StoredReport
+from opblame.store.tallies import Tallies, digest, key_text
 from opblame.verifier.report import Number, Report
-
-OP_CHARACTERS = 200
-"""An op's name is the user's text, and PostgreSQL limits the size of an index entry."""
 
 
 def save(session: Session, run: Run, report: Report) -> None:
     run.baseline = origins.baseline(session, run)
+    for table, values in rows(run, report).items():
+        if values:
+            session.connection().execute(insert(table), [{"run_id": run.id, **value} for value in values])
+    tallies = Tallies()
+    tallies.add(run, digest(report))
+    tallies.write(session)
+
+
+def copy(session: Session, source: Run, run: Run) -> None:
+    save(session, run, Report.model_validate_json(session.get_one(StoredReport, source.id).document))
+
+
+def rows(run: Run, report: Report) -> dict[type[Base], list[dict[str, object]]]:
     findings = list(enumerate(report.findings))
-    rows: dict[type[Base], list[dict[str, object]]] = {
+    of_run = {"created_at": run.created_at, "project": run.project, "precision": run.precision, "branch": run.branch}
+    return {
         StoredReport: [{"document": report.model_dump_json()}],
         FindingRow: [
             finding.model_dump(include={"severity", "target", "stage", "kind", "fingerprint"})
@@ -24,9 +36,10 @@ def save(session: Session, run: Run, report: Report) -> None:
             for position, finding in findings
         ],
         FindingOp: [
-            {"position": position, "op": op}
+            finding.model_dump(include={"severity", "stage", "kind"})
+            | {"position": position, "op": op, "target": key_text(finding.target), **of_run}
             for position, finding in findings
-            for op in {op[:OP_CHARACTERS].replace("\0", "\\x00") for op in finding.ops}
+            for op in set(map(key_text, finding.ops))
         ],
         OpRow: [
             op.model_dump(include={"target", "node", "op", "status", "allowed"})
@@ -34,17 +47,6 @@ def save(session: Session, run: Run, report: Report) -> None:
             for position, op in enumerate(report.ops)
         ],
     }
-    for table, values in rows.items():
-        if values:
-            session.connection().execute(insert(table), [{"run_id": run.id, **value} for value in values])
-
-
-def copy(session: Session, source: Run, run: Run) -> None:
-    run.baseline = origins.baseline(session, run)
-    for table in (StoredReport, FindingRow, FindingOp, OpRow):
-        columns = table.__table__.columns
-        values = [literal(run.id) if column.name == "run_id" else column for column in columns]
-        session.execute(insert(table).from_select(columns.keys(), select(*values).where(table.run_id == source.id)))
 
 
 def _magnitude(error: Number | None) -> float | None:

@@ -143,6 +143,7 @@ class Run(Base):
         Index(None, "project", "created_at"),
         Index(None, "project", "request_digest"),
         Index(None, "project", "name", "on_default_branch", "created_at"),
+        *(Index(None, column, "created_at") for column in ("status", "verdict", "name", "branch")),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -168,7 +169,7 @@ class Run(Base):
     baseline: Mapped[str | None]
     """Looked up when the run is submitted, and for good when it gets its report."""
 
-    status: Mapped[RunStatus] = mapped_column(index=True)
+    status: Mapped[RunStatus]
     progress: Mapped[str] = mapped_column(default="")
     queue: Mapped[str | None]
     job: Mapped[str | None]
@@ -225,14 +226,29 @@ class FindingRow(Base):
 
 
 class FindingOp(Base):
-    """Each distinct op that a finding names."""
+    """Each distinct op that a finding names. It repeats all that is filtered on, so a search reads one index."""
 
     __tablename__ = "finding_ops"
-    __table_args__ = (ForeignKeyConstraint(["run_id", "position"], [FindingRow.run_id, FindingRow.position]),)
+    __table_args__ = (
+        ForeignKeyConstraint(["run_id", "position"], [FindingRow.run_id, FindingRow.position]),
+        Index(
+            "ix_finding_ops_search",
+            *("op", "created_at", "run_id", "position"),
+            *("project", "branch", "precision", "target", "severity", "stage", "kind"),
+        ),
+    )
 
     run_id: Mapped[str] = mapped_column(primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
-    op: Mapped[str] = mapped_column(primary_key=True, index=True)
+    op: Mapped[str] = mapped_column(primary_key=True)
+    created_at: Mapped[datetime]
+    project: Mapped[str]
+    branch: Mapped[str | None]
+    precision: Mapped[Precision]
+    target: Mapped[str]
+    severity: Mapped[Severity]
+    stage: Mapped[Stage]
+    kind: Mapped[Kind]
 
 
 class OpRow(Base):

@@ -1,5 +1,7 @@
 """The first tables."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -96,7 +98,8 @@ def upgrade() -> None:
         "runs",
         ["project", "name", "on_default_branch", "created_at"],
     )
-    op.create_index("ix_runs_status", "runs", ["status"])
+    for column in ("status", "verdict", "name", "branch"):
+        op.create_index(f"ix_runs_{column}_created_at", "runs", [column, "created_at"])
     op.create_table(
         "tokens",
         sa.Column("id", sa.Text(), nullable=False),
@@ -160,9 +163,45 @@ def upgrade() -> None:
         sa.Column("run_id", sa.Text(), nullable=False),
         sa.Column("position", sa.Integer(), nullable=False),
         sa.Column("op", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("project", sa.Text(), nullable=False),
+        sa.Column("branch", sa.Text(), nullable=True),
+        *_required(sa.Text(), "precision target severity stage kind"),
         sa.ForeignKeyConstraint(
             ["run_id", "position"], ["findings.run_id", "findings.position"], name="fk_finding_ops_run_id_position"
         ),
         sa.PrimaryKeyConstraint("run_id", "position", "op", name="pk_finding_ops"),
     )
-    op.create_index("ix_finding_ops_op", "finding_ops", ["op"])
+    filters = ["project", "branch", "precision", "target", "severity", "stage", "kind"]
+    op.create_index("ix_finding_ops_search", "finding_ops", ["op", "created_at", "run_id", "position", *filters])
+    _create_tally(
+        "model_tallies",
+        _required(sa.Text(), "branch stage outcome op target precision project model"),
+        _required(sa.Integer(), "runs findings") + _required(sa.DateTime(timezone=True), "first_seen last_seen"),
+    )
+    _create_tally(
+        "day_tallies",
+        _required(sa.Text(), "branch stage outcome")
+        + _required(sa.Date(), "day")
+        + _required(sa.Text(), "op target precision project"),
+        _required(sa.Integer(), "runs findings"),
+    )
+    _create_tally(
+        "trait_tallies",
+        _required(sa.Text(), "op target precision project facet value"),
+        _required(sa.BigInteger(), "errors warnings passes"),
+    )
+    _create_tally(
+        "version_tallies",
+        _required(sa.Text(), "op target precision project model version"),
+        _required(sa.Integer(), "errors warnings passes"),
+    )
+
+
+def _required(kind: sa.types.TypeEngine[Any], names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind, nullable=False) for name in names.split()]
+
+
+def _create_tally(name: str, key: list[sa.Column[Any]], totals: list[sa.Column[Any]]) -> None:
+    primary = sa.PrimaryKeyConstraint(*(column.name for column in key), name=f"pk_{name}")
+    op.create_table(name, *key, *totals, primary, sqlite_with_rowid=False)

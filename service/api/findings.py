@@ -8,7 +8,7 @@ from opblame.service import views
 from opblame.service.api.auth import TheCaller, guarded_router
 from opblame.service.api.schemas import FailingOp, FailingOpFilter, FindingFilter, RunFinding
 from opblame.service.context import TheStore
-from opblame.store import queries
+from opblame.store import failing_ops, queries
 
 router = guarded_router("findings")
 
@@ -17,11 +17,14 @@ router = guarded_router("findings")
 def list_failing_ops(store: TheStore, caller: TheCaller, where: Annotated[FailingOpFilter, Query()]) -> list[FailingOp]:
     """Ops that findings name, by target and precision. Those that affect the most models come first."""
     with store.database.read() as session:
-        return [FailingOp.model_validate(row) for row in queries.failing_ops(session, caller, **where.model_dump())]
+        wanted = failing_ops.Where(**where.model_dump(exclude={"limit", "offset"}))
+        ops = failing_ops.ranked(session, caller, wanted)[where.offset :][: where.limit]
+        return [FailingOp.model_validate(op) for op in failing_ops.complete(session, caller, wanted, ops)]
 
 
 @router.get("/findings")
 def list_findings(store: TheStore, caller: TheCaller, where: Annotated[FindingFilter, Query()]) -> list[RunFinding]:
     """Newest first."""
     with store.database.read() as session:
-        return views.show_findings(queries.findings(session, caller, **where.model_dump()))
+        since = failing_ops.Where(days=where.days).since
+        return views.show_findings(queries.findings(session, caller, since=since, **where.model_dump(exclude={"days"})))

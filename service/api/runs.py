@@ -3,13 +3,12 @@
 from typing import Annotated, Any
 
 from fastapi import Header, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from opblame.service import views
 from opblame.service.api import schemas
 from opblame.service.api.auth import TheCaller, guarded_router
-from opblame.service.api.bodies import Multipart, limited
-from opblame.service.api.form import FormReader, request_body
+from opblame.service.api.form import request_body
+from opblame.service.api.intake import receive_run
 from opblame.service.context import TheStore
 from opblame.service.problems import documented
 from opblame.store import queries, runs
@@ -28,23 +27,7 @@ async def start_run(
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> schemas.Run:
     """Upload a model and queue its verification. A repeat with the same `Idempotency-Key` gives the same run."""
-    body = Multipart(request.headers.get("content-type", ""), limited(request, store.settings.max_upload_bytes))
-    reader = FormReader(store.files)
-
-    def check_room() -> None:
-        with store.database.read() as session:
-            if not (idempotency_key and queries.key_is_known(session, caller, idempotency_key)):
-                runs.check_room(store, session)
-
-    def submit(submission: runs.Submission) -> schemas.Run:
-        with store.database.write() as session:
-            return views.show_run(store, session, runs.submit(store, session, submission, reader.uploads))
-
-    await run_in_threadpool(check_room)
-    try:
-        run = await run_in_threadpool(submit, await reader.read(body, caller, idempotency_key or None))
-    finally:
-        await run_in_threadpool(store.files.discard, [upload.key for upload in reader.uploads])
+    run = await receive_run(request, store, caller, idempotency_key or None)
     response.headers["Location"] = request.url_for("get_run", id=run.id).path
     return run
 
@@ -66,6 +49,17 @@ def get_run(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
 def get_report(id: str, store: TheStore, caller: TheCaller) -> Response:
     with store.database.read() as session:
         return Response(queries.report(session, caller, id), media_type="application/json")
+
+
+@router.get("/runs/{id}/comparison", responses=documented(404, 409))
+def get_comparison(
+    id: str, store: TheStore, caller: TheCaller, where: Annotated[schemas.ComparisonFilter, Query()]
+) -> schemas.Comparison:
+    """Which findings are new, known and fixed since the baseline."""
+    with store.database.read() as session:
+        report = queries.parsed_report(session, caller, id)
+        other = where.baseline or queries.run(session, caller, id).baseline
+        return views.show_comparison(report, other, queries.parsed_report(session, caller, other) if other else None)
 
 
 @router.get("/runs/{id}/ops", responses=documented(404, 409))

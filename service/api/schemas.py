@@ -5,11 +5,14 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
+from opblame.store.failing_ops import MOST_DAYS
 from opblame.store.tables import Role, RunStatus, Scope
 from opblame.verifier.options import Options, Precision
 from opblame.verifier.report import Finding, Kind, Severity, Stage, Status, Verdict
 
 ProjectName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+TokenName = Annotated[str, StringConstraints(min_length=1, max_length=200)]
+Days = Annotated[int, Field(ge=1, le=MOST_DAYS, description="Today in UTC, and the days before it.")]
 
 
 class View(BaseModel):
@@ -60,6 +63,8 @@ class RunFinding(Finding):
     run: str
     project: str
     model: str
+    name: str
+    branch: str | None
     created_at: datetime
 
 
@@ -68,11 +73,29 @@ class FailingOp(View):
     target: str
     precision: Precision
     models: int
-    """How many different model files it failed in."""
+    """How many models it failed in. Runs with the same project, repository and name are of one model."""
+    models_checked: int
+    """How many models it was checked in, on this target at this precision."""
+    failure_rate: float
+    """`models` over `models_checked`."""
     runs: int
     findings: int
+    trend: list[int]
+    """The runs in which it failed on each of the last `days`, or 30, days in UTC. Today comes last."""
     first_seen: datetime
+    """Ever, whatever `days` is."""
     last_seen: datetime
+
+
+class Comparison(View):
+    baseline: str | None
+    """The run compared with. Where there is none, every finding is new."""
+    new: list[Finding]
+    known: list[Finding]
+    fixed: list[Finding]
+    """The baseline's findings that are gone, from a target that was fully checked."""
+    not_checked: list[Finding]
+    """The baseline's findings that are absent, but that this run can't show to be gone."""
 
 
 class Worker(View):
@@ -94,7 +117,7 @@ class TokenRequest(View):
 
     project: ProjectName
     """Made if it is new."""
-    name: str = Field(min_length=1, max_length=200)
+    name: TokenName
     scope: Scope
 
 
@@ -123,8 +146,17 @@ class Page(BaseModel):
 
 class RunFilter(Page):
     project: str | None = None
+    name: str | None = None
+    branch: str | None = None
     status: RunStatus | None = None
     verdict: Verdict | None = None
+
+
+class ComparisonFilter(View):
+    model_config = ConfigDict(extra="forbid")
+
+    baseline: str | None = None
+    """A run to compare with, in place of the run's own baseline."""
 
 
 class OpResultFilter(Page):
@@ -139,6 +171,8 @@ class FailingOpFilter(Page):
     precision: Precision | None = None
     stage: Stage | None = None
     severity: Severity = "error"
+    branch: str | None = None
+    days: Days | None = None
 
 
 class FindingFilter(Page):
@@ -149,3 +183,5 @@ class FindingFilter(Page):
     stage: Stage | None = None
     kind: Kind | None = None
     severity: Severity | None = None
+    branch: str | None = None
+    days: Days | None = None

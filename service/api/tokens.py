@@ -1,12 +1,10 @@
 """Projects' tokens, which only the admin manages."""
 
-from sqlalchemy import select
-
 from opblame.service.api.auth import AdminRoute, guarded_router
 from opblame.service.api.schemas import NewToken, Token, TokenRequest
 from opblame.service.context import TheStore
 from opblame.service.problems import documented
-from opblame.store import access, tables
+from opblame.store import access
 
 router = guarded_router("tokens", AdminRoute)
 
@@ -21,8 +19,7 @@ def make_token(wanted: TokenRequest, store: TheStore) -> NewToken:
 @router.get("/tokens")
 def list_tokens(store: TheStore) -> list[Token]:
     with store.database.read() as session:
-        tokens = session.scalars(select(tables.Token).order_by(tables.Token.created_at))
-        return [Token.model_validate(token) for token in tokens]
+        return [Token.model_validate(token) for token in access.tokens(session)]
 
 
 @router.delete("/tokens/{id}", status_code=204, responses=documented(404))

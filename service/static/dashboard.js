@@ -1,6 +1,8 @@
 "use strict";
 
 const REFRESH_MS = 1500;
+const TYPING_MS = 250;
+const FOCUSABLE = "a, button, input, select, summary";
 
 // A sign-in link carries its token in the fragment.
 function signInFromLink() {
@@ -12,26 +14,51 @@ function signInFromLink() {
   }
 }
 
-// While a run on the page is unfinished, swap in the server's latest rendering of it.
-async function keepFresh() {
-  let live = document.querySelector("#live[data-active]");
-  let shown = live?.outerHTML;
-  while (live?.hasAttribute("data-active")) {
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
-    const response = document.hidden ? null : await fetch(location.href).catch(() => null);
-    if (!response?.ok) continue;
-    const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    const fresh = page.getElementById("live");
-    if (!fresh) return location.reload();
-    if (fresh.outerHTML !== shown) {
-      shown = fresh.outerHTML;
-      document.title = page.title;
-      live.replaceWith(fresh);
-      live = fresh;
-    }
+// Swap in the server's latest rendering of one part of the page. Says whether the server gave one.
+async function refresh(id) {
+  const { search } = location;
+  const response = await fetch(location.href).catch(() => null);
+  if (!response?.ok) return false;
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const [old, fresh] = [document, page].map((each) => each.getElementById(id));
+  if (!fresh) {
+    location.reload();
+  } else if (search === location.search && !fresh.isEqualNode(old)) {
+    const focused = [...old.querySelectorAll(FOCUSABLE)].indexOf(document.activeElement);
+    const label = focused < 0 ? null : document.activeElement.textContent;
+    old.replaceWith(fresh);
+    document.title = page.title;
+    const successor = fresh.querySelectorAll(FOCUSABLE)[focused];
+    if (successor?.textContent === label) successor.focus({ preventScroll: true });
   }
+  return true;
 }
+
+async function keepFresh() {
+  if (!document.hidden && document.querySelector("#live[data-active]")) await refresh("live");
+  setTimeout(keepFresh, REFRESH_MS);
+}
+
+// Filters apply as they change, and live in the address.
+async function applyFilters(form) {
+  const chosen = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+  history.replaceState(null, "", `?${chosen}${form.getAttribute("action") ?? ""}`);
+  if (!(await refresh(form.dataset.results))) location.reload();
+}
+
+let typing;
+document.addEventListener("input", ({ target }) => {
+  if (!target.form?.dataset.results) return;
+  clearTimeout(typing);
+  typing = setTimeout(applyFilters, target.tagName === "SELECT" ? 0 : TYPING_MS, target.form);
+});
+
+document.addEventListener("submit", (event) => {
+  const { results, confirm: question } = event.target.dataset;
+  if (results || (question && !confirm(question))) event.preventDefault();
+  if (results) applyFilters(event.target);
+});
 
 addEventListener("hashchange", signInFromLink);
 signInFromLink();
-keepFresh();
+setTimeout(keepFresh, REFRESH_MS);

@@ -62,7 +62,7 @@ def test_a_read_token_changes_nothing_and_only_the_admin_manages_tokens(desk):
     reader, writer = desk.member("vision", "read"), desk.member("vision")
     assert reader.get(f"/runs/{run['id']}").status_code == 200
     for method, path in routes(desk):
-        if method != "get":
+        if method != "get" and not path.endswith("/events"):  # A provider's events are signed, and take no token.
             assert reader.request(method, path.format(id=run["id"], sha256=WEIGHTS)).status_code == 403, path
     for method, path in routes(desk, "/api/v1/tokens"):
         assert writer.request(method, path.format(id="x")).status_code == 403, path

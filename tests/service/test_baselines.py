@@ -55,3 +55,18 @@ def test_an_idempotency_key_is_for_one_origin(desk):
     key = {"Idempotency-Key": "once"}
     assert desk.start(headers=key, **PULL)["id"] == desk.start(headers=key, **PULL)["id"]
     assert desk.post(headers=key, **MAIN).status_code == 409
+
+
+def test_findings_are_new_known_or_fixed_against_the_baseline_or_any_run(desk):
+    def compared(run, **where):
+        found = desk.api.get(f"/runs/{run['id']}/comparison", params=where).raise_for_status().json()
+        return found.pop("baseline"), {key: [each["ops"][0] for each in found[key]] for key in found if found[key]}
+
+    main = desk.finish(desk.start(**MAIN), report_of(("mask", "Trilu"), ("pool", "MaxPool")))
+    run = desk.finish(desk.start(**PULL), report_of(("renamed", "Trilu"), ("zoom", "Resize")))
+    assert compared(main) == (None, {"new": ["Trilu", "MaxPool"]})
+    assert compared(run) == (main["id"], {"new": ["Resize"], "known": ["Trilu"], "fixed": ["MaxPool"]})
+    assert compared(main, baseline=run["id"])[1]["fixed"] == ["Resize"]
+    theirs = desk.finish(desk.start(project="speech"), report_of())
+    member = desk.member("default")
+    assert member.get(f"/runs/{run['id']}/comparison", params={"baseline": theirs["id"]}).status_code == 404

@@ -1,12 +1,16 @@
 """The dashboard's sessions and pages."""
 
 import re
+from urllib.parse import urlencode
 
 import pytest
 from fastapi.testclient import TestClient
 
 from tests.service.deployment import TOKEN
 from tests.service.desk import report_of
+
+PAGES = ["/", "/op?op=Trilu", "/runs", "/upload", "/workers"]
+RUN_PAGES = ["", "/compare", "/report.json", "/engine", "/reproducers"]
 
 
 def csrf(page):
@@ -18,11 +22,15 @@ def sign_in(desk, token=TOKEN, path="/sign-in"):
     return browser, browser.post(path, data={"token": token, "csrf": csrf(browser.get(path))})
 
 
+def upload(browser, csrf_value):
+    return browser.post("/upload", files={"model": ("model.onnx", bytes(100_000))}, headers={"X-CSRF": csrf_value})
+
+
 def test_pages_need_a_session(desk):
     run = desk.finish(desk.start(), report_of(), engine=b"plan")
     browser, page = sign_in(desk, "wrong")
     assert page.status_code == 401
-    for path in ("/", "/runs", "/findings", *(f"/runs/{run['id']}{end}" for end in ("", "/report.json", "/engine"))):
+    for path in (*PAGES, "/tokens", *(f"/runs/{run['id']}{end}" for end in RUN_PAGES)):
         assert browser.get(path).url.path == "/sign-in"
 
 
@@ -44,9 +52,17 @@ def test_signing_in_leads_only_to_this_site(desk, asked, reached):
 def test_forms_need_their_own_sessions_csrf_value(desk):
     run = desk.start()
     (browser, page), (_, other_page) = sign_in(desk), sign_in(desk)
-    for path in (f"/runs/{run['id']}/cancel", f"/runs/{run['id']}/rerun", "/sign-out", "/sign-in"):
+    for path in (
+        f"/runs/{run['id']}/cancel",
+        f"/runs/{run['id']}/rerun",
+        "/tokens",
+        "/tokens/x/revoke",
+        "/sign-out",
+        "/sign-in",
+    ):
         for form in ({}, {"csrf": csrf(other_page)}):
             assert browser.post(path, data=form).status_code == 403
+    assert [upload(browser, value).status_code for value in ("", csrf(other_page), csrf(page))] == [403, 403, 202]
     assert desk.get(run)["status"] == "queued"
     browser.post(f"/runs/{run['id']}/cancel", data={"csrf": csrf(page)})
     assert desk.get(run)["status"] == "cancelled"
@@ -67,20 +83,77 @@ def test_a_session_has_only_its_tokens_rights(desk):
     theirs = desk.finish(desk.start(name="secret.onnx", project="vision"), report_of(("mask", "Trilu")), engine=b"e")
     own = desk.start(project="speech")
     browser, page = sign_in(desk, desk.token("speech", "read")["token"])
-    for path in ("/", "/runs", "/findings"):
-        assert not re.search("secret|Trilu|vision", browser.get(path).text)
-    for end in ("", "/report.json", "/engine", "/reproducers"):
+    desk.start(b"waits", name="secret.onnx", project="vision", branch="secret")
+    for path in (*PAGES, "/?project=vision", "/op?op=Trilu&project=vision"):
+        assert not re.search("secret|mask|op=Trilu&amp;target|>vision<", browser.get(path).raise_for_status().text)
+    done = desk.finish(desk.start(b"own", project="speech"), report_of())
+    assert browser.get(f"/runs/{done['id']}/compare?with={theirs['id']}").status_code == 404
+    assert browser.get("/tokens").status_code == 403
+    assert upload(browser, csrf(page)).status_code == 403
+    for end in RUN_PAGES:
         assert browser.get(f"/runs/{theirs['id']}{end}").status_code == 404
     assert browser.post(f"/runs/{own['id']}/cancel", data={"csrf": csrf(page)}).status_code == 403
 
 
 def test_users_text_stays_text_on_every_page(desk):
-    markup = "<img src=x onerror=alert(1)>"
-    run = desk.finish(desk.start(name=f"{markup}.onnx"), report_of((markup, markup)))
-    waiting = desk.start(name=f"{markup}.pt2")
+    markup = "\"'></title><img src=x onerror=alert(1)>"
+    report = report_of((markup, markup))
+    report.environment = {"onnxruntime": markup}
+    report.findings[0] = report.findings[0].model_copy(update=dict.fromkeys(["source", "remedy", "reproducer"], markup))
+    for row in report.ops:
+        row.error, row.signature = 1.0, f"(float32[2]) mode={markup}"
+    origin = dict.fromkeys(["repository", "commit", "branch", "default_branch"], markup)
+    run = desk.finish(desk.start(name="<img src=x>.onnx", **origin), report, reproducers=b"zip")
+    mended = desk.finish(desk.start(b"mended", name="<img src=x>.onnx", **origin), report_of())
+    waiting = desk.start(name="<img src=x>.pt2")
+    desk.api.post("/tokens", json={"project": "vision", "name": markup, "scope": "read"})
     browser, _ = sign_in(desk)
-    for path in ("/", "/runs", f"/findings?op={markup}", f"/runs/{run['id']}?q={markup}", f"/runs/{waiting['id']}"):
-        page = browser.get(path)
+    of_runs = [f"/runs/{each['id']}" for each in (run, mended, waiting)]
+    asked = urlencode({"op": markup, "q": markup, "branch": markup})
+    for path in ("/", "/op", "/runs", "/workers", "/tokens", *of_runs, f"{of_runs[1]}/compare"):
+        page = browser.get(f"{path}?{asked}").raise_for_status()
         assert "&lt;img src=x" in page.text
-        assert markup not in page.text
+        assert "<img src=x" not in page.text
         assert page.headers["content-security-policy"].startswith("default-src 'self'")
+
+
+@pytest.mark.parametrize(
+    ("path", "command"),
+    [
+        ("/", "opblame submit"),
+        ("/runs", "opblame submit"),
+        ("/workers", "opblame worker"),
+        ("/tokens", "OPBLAME_TOKEN="),
+    ],
+)
+def test_an_empty_page_shows_the_next_command(desk, path, command):
+    assert re.search(f"<pre>{command}", sign_in(desk)[0].get(path).text)
+
+
+def test_the_admin_makes_a_token_that_is_shown_once_and_revokes_it(desk):
+    browser, page = sign_in(desk)
+    made = browser.post("/tokens", data={"csrf": csrf(page), "project": "vision", "name": "ci", "scope": "read"})
+    secret = re.search(r"OPBLAME_TOKEN=(opb_[\w-]+)", made.text)[1]
+    assert secret not in browser.get("/tokens").text
+    assert desk.client(secret).get("/runs").status_code == 200
+    browser.post(re.search(r"/tokens/\w+/revoke", made.text)[0], data={"csrf": csrf(page)})
+    assert desk.client(secret).get("/runs").status_code == 401
+
+
+def test_a_runs_page_tells_new_from_known_and_fixed(desk):
+    main = {"branch": "main", "default_branch": "main"}
+    before = desk.finish(desk.start(b"old", **main), report_of(("mask", "Trilu"), ("pool", "MaxPool")))
+    run = desk.finish(desk.start(b"new"), report_of(("mask", "Trilu"), ("zoom", "Resize")))
+    browser, _ = sign_in(desk)
+    for end in ("", "/compare", f"/compare?with=http://testserver/runs/{before['id']}?page=2"):
+        words = " ".join(re.sub("<[^>]*>", " ", browser.get(f"/runs/{run['id']}{end}").text).split())
+        marks = re.findall(r"(new|known|fixed) (?:error )?(\w+) at", words)
+        assert sorted(marks) == [("fixed", "MaxPool"), ("known", "Trilu"), ("new", "Resize")]
+
+
+def test_every_finding_of_a_run_can_be_reached(desk):
+    run = desk.finish(desk.start(), report_of(*((f"node{number}", "Trilu") for number in range(25))))
+    browser, _ = sign_in(desk)
+    first, second = (browser.get(f"/runs/{run['id']}?findings={page}").text for page in (1, 2))
+    assert "?findings=2#findings" in first
+    assert [page.count("<article") for page in (first, second)] == [20, 5]

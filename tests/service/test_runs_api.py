@@ -161,7 +161,7 @@ def test_a_stored_engine_is_downloaded(desk):
 
 def test_findings_and_op_results_can_be_queried(desk):
     first = desk.finish(desk.start(b"a"), report_of(("mask", "Trilu"), ("pool", "AveragePool")))
-    desk.finish(desk.start(b"b"), report_of(("tri", "Trilu")))
+    desk.finish(desk.start(b"b", "other.onnx"), report_of(("tri", "Trilu")))
     desk.finish(desk.start(b"c"), report_of())
 
     def listed(path, key, **where):

@@ -1,0 +1,85 @@
+"""Lays out the plot of error along the graph. Positions are percentages, from the left and from the top."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from opblame.verifier.report import Number, OpResult
+
+MOST_COLUMNS = 160
+MOST_TICKS = 5
+SMALLEST = 1e-12
+"""Anything less, but zero, is drawn as this."""
+INFINITE, HIGHEST, LOWEST, ZERO = 4, 16, 86, 100
+URGENCY = {"guilty": 3, "disputed": 2, "not_checked": 1}
+
+
+@dataclass(frozen=True)
+class Column:
+    """Neighbouring nodes, shown by the worst of them, so that no fault is averaged away."""
+
+    x: float
+    worst: OpResult
+    nodes: int
+    own: float | None
+    allowed: float | None
+    accumulated: float | None
+
+
+@dataclass(frozen=True)
+class Plot:
+    columns: list[Column]
+    ticks: list[tuple[float, str]]
+
+    @property
+    def width(self) -> float:
+        return 100 / len(self.columns)
+
+    @property
+    def lines(self) -> list[str]:
+        """The accumulated error as steps, which break off where it is not known."""
+        half, stretches = self.width / 2, groupby(self.columns, lambda column: column.accumulated is not None)
+        return [
+            " ".join(f"{column.x + side:.2f},{column.accumulated}" for column in columns for side in (-half, half))
+            for known, columns in stretches
+            if known
+        ]
+
+
+def plot(rows: Sequence[OpResult]) -> Plot | None:
+    """For one target's rows, on a logarithmic scale with a place of their own for zero and for infinity."""
+    sizes = [_size(value) for row in rows for value in (row.error, row.accumulated) if value is not None]
+    if not sizes:
+        return None
+    exponents = [_exponent(size) for size in sizes if 0 < size < math.inf] or [-7]
+    low, high = math.floor(min(exponents)) - 1, math.ceil(max(exponents)) + 1
+
+    def height(value: Number | None) -> float | None:
+        if value is None:
+            return None
+        if (size := _size(value)) in (0, math.inf):
+            return INFINITE if size else ZERO
+        share = min(max((_exponent(size) - low) / (high - low), 0), 1)
+        return round(LOWEST + share * (HIGHEST - LOWEST), 2)
+
+    count, columns = min(len(rows), MOST_COLUMNS), []
+    for position in range(count):
+        group = rows[position * len(rows) // count : (position + 1) * len(rows) // count]
+        worst = max(group, key=lambda row: (URGENCY.get(row.status, 0), _size(row.error or 0)))
+        spread = max((_size(row.accumulated) for row in group if row.accumulated is not None), default=None)
+        x = round((position + 0.5) * 100 / count, 2)
+        columns.append(Column(x, worst, len(group), height(worst.error), height(worst.allowed), height(spread)))
+
+    ticks: list[tuple[float, str]] = [(ZERO, "0")]
+    for power in range(high, low - 1, -math.ceil((high - low + 1) / MOST_TICKS)):
+        ticks.append((LOWEST + (power - low) / (high - low) * (HIGHEST - LOWEST), f"1e{power}" if power else "1"))
+    return Plot(columns, ticks + ([(INFINITE, "∞, NaN")] if math.inf in sizes else []))
+
+
+def _size(value: Number) -> float:
+    return math.inf if isinstance(value, str) or math.isnan(value) else abs(value)
+
+
+def _exponent(size: float) -> float:
+    return math.log10(max(size, SMALLEST))

@@ -1,0 +1,68 @@
+"""The dashboard's pages for whoever runs the service: workers and the queue, and tokens."""
+
+from typing import Annotated
+
+from fastapi import Depends, Form, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
+
+from opblame.service import views
+from opblame.service.api.schemas import ProjectName, TokenName
+from opblame.service.context import TheStore
+from opblame.service.pages import ROWS, render
+from opblame.service.sign_in import Reader, Writer, signed_in_router
+from opblame.store import access, queries
+from opblame.store.core import Store
+from opblame.store.tables import Scope
+
+router = signed_in_router()
+
+
+def _admin(caller: Reader) -> None:
+    if caller != access.ADMIN:
+        raise HTTPException(403, "Tokens are managed with the admin token. Sign in with that.")
+
+
+@router.get("/workers")
+def workers_page(request: Request, store: TheStore, caller: Reader) -> Response:
+    with store.database.read() as session:
+        active = queries.active_runs(session, caller, ROWS)
+        return render(
+            request,
+            "workers.html",
+            workers=store.queues.live_workers(session),
+            busy=queries.busy_workers(session),
+            counts=queries.active_counts(session, caller),
+            runs=views.show_runs(store, session, active),
+        )
+
+
+@router.get("/tokens", dependencies=[Depends(_admin)])
+def tokens_page(request: Request, store: TheStore) -> Response:
+    return _tokens(request, store, secret=None)
+
+
+@router.post("/tokens", dependencies=[Depends(_admin)])
+def make_token(
+    request: Request,
+    store: TheStore,
+    _: Writer,
+    project: Annotated[ProjectName, Form()],
+    name: Annotated[TokenName, Form()],
+    scope: Annotated[Scope, Form()],
+) -> Response:
+    with store.database.write() as session:
+        secret = access.make_token(session, project, name, scope)[1]
+    return _tokens(request, store, secret)
+
+
+@router.post("/tokens/{id}/revoke", dependencies=[Depends(_admin)])
+def revoke_token(id: str, store: TheStore, _: Writer) -> Response:
+    with store.database.write() as session:
+        access.revoke_token(session, id)
+    return RedirectResponse("/tokens", 303)
+
+
+def _tokens(request: Request, store: Store, secret: str | None) -> Response:
+    with store.database.read() as session:
+        projects = queries.projects(session, access.ADMIN)
+        return render(request, "tokens.html", tokens=access.tokens(session), projects=projects, secret=secret)

@@ -1,0 +1,105 @@
+"""The dashboard in Chromium, on a real server with a real worker."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from examples.models import attention, classifier
+from tests.service.deployment import TOKEN
+from tests.service.waiting import HUNG_SECONDS
+
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium: apt-get install chromium")
+
+DROP = """([name, bytes]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+    document.querySelector("h1").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+}"""
+
+
+@pytest.fixture
+def page():
+    expect.set_options(timeout=HUNG_SECONDS * 1000)
+    with sync_playwright() as playwright:
+        page, errors = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
+        page.set_default_timeout(HUNG_SECONDS * 1000)
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", errors.append)
+        yield page
+    assert errors == []
+
+
+def sign_in(page, deployment):
+    page.goto(deployment.url)
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Failing ops")).to_be_visible()
+
+
+def test_from_an_upload_to_the_reproducer(page, deployment, tmp_path):
+    deployment.serve("--no-worker")
+    sign_in(page, deployment)
+    page.get_by_role("link", name="Upload", exact=True).click()
+    page.wait_for_load_state()
+    page.evaluate(DROP, ["attention.onnx", list(attention(tmp_path).read_bytes())])
+    page.get_by_label("tensorrt-network").check()
+    page.get_by_role("button", name="Verify").click()
+
+    expect(page.get_by_role("status")).to_contain_text("Waiting for a worker")
+    deployment.worker()
+    expect(page.get_by_role("heading", name="Trilu at mask")).to_be_visible()
+    expect(page.locator(".graph .blamed")).to_contain_text("Trilu")
+    expect(page.locator(".plot .guilty circle")).to_have_count(1)
+    page.get_by_label("Node or op").fill("soft")
+    expect(page.locator("#op-rows tbody tr")).to_have_count(1)
+    assert "q=soft" in page.url
+
+    page.get_by_role("link", name="Failing ops").click()
+    page.get_by_role("link", name="Trilu").click()
+    expect(page.get_by_text("only fails").first).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Reproducer").click()
+    with zipfile.ZipFile(download.value.path()) as archive:
+        archive.extractall(tmp_path / "saved")
+    [folder] = (tmp_path / "saved").iterdir()
+    shown = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True, check=False)
+    assert (shown.returncode, "future" in shown.stdout) == (1, True), shown
+
+
+@pytest.mark.slow
+def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
+    deployment.serve()
+    run = deployment.upload(attention(tmp_path), target="tensorrt-network", branch="a-long-branch-name" * 9)
+    deployment.ended(run)
+    page.set_viewport_size({"width": 360, "height": 740})
+    sign_in(page, deployment)
+
+    stage = page.get_by_label("Stage")
+    stage.focus()
+    page.keyboard.press("ArrowDown")
+    expect(page.get_by_role("heading", name="No op is blamed")).to_be_visible()
+    expect(stage).to_be_focused()
+    page.reload()
+    expect(stage).to_have_value("export")
+
+    for path in (
+        "",
+        "op?op=Trilu",
+        "runs",
+        f"runs/{run}",
+        f"runs/{run}/compare?with={run}",
+        "workers",
+        "tokens",
+        "upload",
+    ):
+        page.goto(f"{deployment.url}/{path}")
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
+
+    page.get_by_label("Drop files here").set_input_files([classifier(tmp_path), attention(tmp_path)])
+    page.get_by_label("Role of attention.onnx").select_option("model")
+    page.get_by_role("button", name="Verify").press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("Exactly one file")

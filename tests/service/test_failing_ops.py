@@ -1,0 +1,118 @@
+"""The running totals say what the reports say."""
+
+from datetime import timedelta
+from itertools import product
+from random import Random
+
+from opblame.store import failing_ops
+from opblame.store.access import ADMIN
+from opblame.store.failing_ops import Trait, Version, Where
+from opblame.store.tables import Run, now
+from opblame.store.tallies import SHAPES, TYPES
+from opblame.verifier.report import OpResult
+from tests.service.desk import report_of
+
+
+def finish(desk, report, days_ago=0, **fields):
+    run = desk.start(**fields)
+    with desk.store.database.write() as session:
+        session.get_one(Run, run["id"]).created_at = now() - timedelta(days=days_ago)
+    return desk.finish(run, report)
+
+
+def with_rows(report, *rows):
+    for number, (op, status, signature) in enumerate(rows):
+        report.ops.append(OpResult(target="onnxruntime", node=str(number), op=op, status=status, signature=signature))
+    return report
+
+
+def ask(desk, question):
+    with desk.store.database.read() as session:
+        return question(session, ADMIN, Where(op="Pad", target="onnxruntime", precision="fp32"))
+
+
+def test_every_filter_gives_what_counting_the_reports_gives(desk):
+    random, history, ops = Random(0), [], ["Pad", "Resize", "Trilu"]
+    for _ in range(40):
+        blamed = random.choices(ops, k=random.randrange(4))
+        others = [(op, random.choice(["agrees", "downstream", "not_checked"]), "") for op in ops]
+        report = with_rows(report_of(*((f"bad{n}", op) for n, op in enumerate(blamed))), *others)
+        for finding in report.findings:
+            finding.stage = random.choice(["convert", "execute"])
+        run = {"project": random.choice("pq"), "branch": random.choice(["main", "side", ""])}
+        run |= {"name": f"{random.randrange(5)}.onnx", "days_ago": random.randrange(12)}
+        finish(desk, report, **run)
+        history.append((run, report))
+
+    for project, branch, stage, days in product([None, "p"], [None, "side"], [None, "convert"], [None, 7]):
+        where = {"project": project, "branch": branch, "stage": stage, "days": days}
+        where = {name: value for name, value in where.items() if value}
+        runs = [
+            (run, report)
+            for run, report in history
+            if project in (None, run["project"]) and branch in (None, run["branch"]) and run["days_ago"] < (days or 99)
+        ]
+        expected = {}
+        for op in ops:
+            hits = [(run, [f for f in r.findings if f.ops == [op] and stage in (None, f.stage)]) for run, r in runs]
+            failed = [run for run, findings in hits if findings]
+            checked = [run for run, r in runs if any(row.op == op and row.status != "not_checked" for row in r.ops)]
+            if failed:
+                expected[op] = {
+                    "models": len({(run["project"], run["name"]) for run in failed}),
+                    "models_checked": len({(run["project"], run["name"]) for run in checked}),
+                    "runs": len(failed),
+                    "findings": sum(len(findings) for _, findings in hits),
+                    "trend": [sum(run["days_ago"] == day for run in failed) for day in reversed(range(days or 30))],
+                }
+                assert len(desk.api.get("/findings", params=where | {"op": op}).json()) == expected[op]["findings"]
+        listed = desk.api.get("/ops", params=where).raise_for_status().json()
+        assert {row["op"]: {key: row[key] for key in expected[row["op"]]} for row in listed} == expected, where
+        assert [row["models"] for row in listed] == sorted((row["models"] for row in listed), reverse=True)
+
+
+def test_first_and_last_seen_follow_the_runs_whichever_ends_first(desk):
+    _, last, first = (desk.get(finish(desk, report_of(("a", "Pad")), days_ago)) for days_ago in (5, 2, 20))
+    [op] = desk.api.get("/ops", params={"days": 7}).json()
+    assert (op["first_seen"], op["last_seen"]) == (first["created_at"], last["created_at"])
+
+
+def test_a_reused_report_counts_for_its_own_run(desk):
+    desk.announce()
+    desk.finish(desk.start(), report_of(("a", "Pad")))
+    assert desk.start(branch="side")["reused_from"]
+    assert [desk.api.get("/ops", params=where).json()[0]["runs"] for where in ({}, {"branch": "side"})] == [2, 1]
+
+
+def test_traits_set_what_fails_beside_what_passes(desk):
+    rows = [
+        ("Pad", "guilty", "(float16[2,3], const int64[4]) mode=reflect pads=[0, 1]"),
+        ("Pad", "agrees", "(float16[8], const int64[2]) pads=[0, 1]"),
+        ("Pad", "downstream", "(float32[8], const int64[2]) pads=[0, 1]"),
+        ("Pad", "not_checked", "(bool[8]) mode=reflect"),
+    ]
+    finish(desk, with_rows(report_of(), *rows))
+    assert ask(desk, failing_ops.traits) == {
+        TYPES: [Trait("float16, int64", 1, 1), Trait("float32, int64", 0, 1)],
+        SHAPES: [Trait("[2,3] [4]", 1, 0), Trait("[8] [2]", 0, 2)],
+        "mode": [Trait("reflect", 1, 0), Trait("not set", 0, 2)],
+        "pads": [Trait("[0, 1]", 1, 2)],
+    }
+
+
+def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(desk):
+    results = {
+        "steady": [("1.9", "agrees"), ("1.10", "guilty"), ("1.11", "agrees")],
+        "edited": [("1.9", "agrees"), ("1.10", "agrees"), ("1.10", "guilty")],
+        "newcomer": [("1.10", "guilty")],
+    }
+    for name, runs in results.items():
+        for version, status in runs:
+            report = with_rows(report_of(), ("Pad", status, ""))
+            report.environment = {"onnxruntime": version, "openvino": "2026"}
+            finish(desk, report, name=f"{name}.onnx")
+    assert ask(desk, failing_ops.versions) == [
+        Version("onnxruntime 1.9", passed=2),
+        Version("onnxruntime 1.10", failed=3, broke=1),
+        Version("onnxruntime 1.11", passed=1, mended=1),
+    ]
