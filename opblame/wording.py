@@ -61,13 +61,19 @@ def details(finding: Finding) -> dict[str, str]:
         "module": finding.module,
         "source": finding.source,
         "onnx": names(finding.onnx_nodes),
-        "layers": names(finding.layers),
+        "layers": names(_telling(finding.layers)),
         "inputs": finding.sample,
         "remedy": finding.remedy,
         "repro": finding.reproducer,
         "fingerprint": finding.fingerprint,
     }
     return {label: text for label, text in labelled.items() if text}
+
+
+def _telling(layers: list[str]) -> list[str]:
+    """Without TensorRT's constants and the names that its parser makes up. The JSON report has them all."""
+    kept = [layer.partition(" ONNXTRT_")[0] for layer in layers if not layer.startswith("CONSTANT")]
+    return list(dict.fromkeys(kept)) or layers
 
 
 def departed(report: Report) -> list[tuple[str, Finding]]:

@@ -91,7 +91,7 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
         wrong=wrong,
         size=want.size,
     )
-    room_text = f" (allowed error {allowed:.2g})" if allowed and math.isfinite(error) else ""
+    room_text = f" (allowed error {allowed:.2g})" if allowed > 1e-30 and math.isfinite(error) else ""
     message = f"expected {_show(a)} at {index}, got {_show(b)}{room_text}; {wrong} of {want.size} values are wrong"
     return Difference(score, "values" if math.isfinite(error) else "nan", error, allowed, message, worst)
 
