@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from tests.models import normal, parse
+from opblame.verifier.workspace import Workspace
+from tests.models import normal, parse, save
 from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
 
 
@@ -213,3 +214,17 @@ def test_only_a_probe_shows_it_so_it_is_a_warning():
     assert report.verdict == "pass"
     (finding,) = [finding for finding in report.findings if "s" in finding.nodes]
     assert finding.sample.startswith("probe")
+
+
+def test_a_hang_ends_the_child_and_the_next_run_gets_a_new_one(tmp_path):
+    graph = """g (int64 turns, float v) => (float y) <bool go = {1}> {
+        y = Loop(turns, go, v) <body = body (int64 i, bool on, float a) => (bool still, float b) {
+            still = Identity(on) b = Sin(a)
+        }>
+    }"""
+    model = save(tmp_path, "loop.onnx", parse(graph))
+    with Workspace({}) as space:
+        endless, short = (space.store({"turns": np.array(n), "v": np.array(1, np.float32)}) for n in (2**60, 1))
+        runtime = space.runtime("onnxruntime")
+        assert runtime.run(model, endless, 1, 0, False, {}).phase == "hang"
+        assert runtime.run(model, short, 60, 0, False, {}).outputs["y"].array() == pytest.approx(np.sin(1))
