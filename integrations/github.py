@@ -37,6 +37,7 @@ class _WorkflowRun(BaseModel):
 
 class _Workflow(BaseModel):
     name: Name
+    path: Name
 
 
 class _Event(BaseModel):
@@ -88,7 +89,8 @@ class GitHub(Provider):
         from_fork = not head or head.id != event.repository.id
         workflow = event.workflow.name if event.workflow else run.name or ""  # `run-name` changes the run's own.
         pull_request = next(filter(None, run.pull_requests), None) if run.event.startswith("pull_request") else None
-        context = f"opblame / {shorten(workflow, 150)} ({shorten(run.event, 50)})"
+        file = event.workflow.path.rpartition("/")[2] if event.workflow else workflow  # Two may have one name.
+        context = f"opblame / {shorten(file, 150)} ({shorten(run.event, 50)})"
         return Pipeline(
             id=run.id,
             attempt=run.run_attempt,

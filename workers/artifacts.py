@@ -6,6 +6,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 from pydantic import ValidationError
@@ -75,7 +76,10 @@ class Harvest:
         filename = "".join(c if c.isprintable() and c != "/" else "_" for c in artifact.filename[-NAME_CHARACTERS:])
         command = [*script("inventory"), str(cell.folder), filename, str(self._to_keep)]
         sandbox = self.bench.sandbox.model_copy(update={"gpu": None})
-        if status := await asyncio.to_thread(supervise, command, cell, sandbox, self.store.settings, tick):
+        with ThreadPoolExecutor(1) as pool:  # Leaving waits for the job's end, so that its folder can be removed.
+            job = pool.submit(supervise, command, cell, sandbox, self.store.settings, tick)
+            status = await asyncio.wrap_future(job)
+        if status:
             raise InputError(DISK_FULL if status == errno.ENOSPC else f"Unpacking it ended with exit status {status}.")
         try:
             return Manifest.model_validate_json(read_result(cell.report, MAX_MANIFEST_BYTES))

@@ -45,11 +45,17 @@ Secret = Annotated[str, StringConstraints(min_length=16, max_length=200), AfterV
 Patterns = Annotated[str, StringConstraints(min_length=1, max_length=500)]
 
 
+def _example(**body: str) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [dict(body)]})
+
+
 class Wish(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, use_attribute_docstrings=True)
 
 
 class IntegrationRequest(Wish):
+    model_config = _example(provider="github", repository="acme/vision", token="github_pat_...")
+
     project: ProjectName | None = None
     provider: ProviderName
     repository: Annotated[str, StringConstraints(max_length=255), AfterValidator(_repository)]
@@ -139,6 +145,8 @@ class Receipt(BaseModel):
 
 
 class EndpointRequest(Wish):
+    model_config = _example(url="https://example.com/hook")
+
     project: ProjectName | None = None
     url: Url
 

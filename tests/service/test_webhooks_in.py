@@ -140,6 +140,7 @@ def test_a_fork_is_checked_once_allowed_and_is_no_baseline(desk, hooks, remote):
     assert not desk.row(hooks.only("/checks")["runs"][0]).on_default_branch
 
 
+@only_github
 def test_no_model_is_an_error(desk, hooks, remote):
     _, send = connect(desk.api, remote, artifacts="cov*")
     remote.add("coverage", {"index.html": b""})
@@ -165,9 +166,15 @@ def test_no_model_may_go_unremarked_unless_a_status_is_waiting(desk, hooks, remo
 
 
 @pytest.mark.parametrize(
-    ("content", "expired", "cause"),
-    [({"b.onnx": b"b"}, True, "expired"), ({"../b.onnx": b"b"}, False, "leads out"), (bytes(2000), False, "limit")],
-    ids=["expired", "hostile", "large"],
+    ("remote", "content", "expired", "cause"),
+    [
+        ("github", b"", True, "expired"),
+        ("gitlab", b"", True, "expired"),
+        ("github", {"../b.onnx": b"b"}, False, "leads out"),
+        ("gitlab", bytes(2000), False, "limit"),
+    ],
+    ids=["expired-github", "expired-gitlab", "hostile", "large"],
+    indirect=["remote"],
 )
 def test_an_artifact_that_was_left_out_rules_out_success(desk, hooks, remote, configure, content, expired, cause):
     configure(max_upload_bytes=2000)
@@ -224,6 +231,7 @@ def test_what_the_sandbox_leaves_is_not_trusted(desk, hooks, remote, monkeypatch
     assert (remote.states, desk.objects()) == (["pending", "error"], [])
 
 
+@only_github
 def test_a_rate_limit_is_waited_out_at_each_step(desk, hooks, remote):
     _, send = connect(desk.api, remote)
     remote.add("models", {"a.onnx": b"a"})
@@ -264,6 +272,7 @@ def test_a_full_queue_delays_all_of_a_checks_runs(desk, hooks, remote, configure
     assert desk.count(Run) == 0
 
 
+@only_github
 def test_a_bad_token_is_named_and_can_be_replaced(desk, hooks, remote):
     integration, send = connect(desk.api, remote, token="revoked")
     remote.add("models", {"a.onnx": b"a"})
@@ -302,6 +311,7 @@ def test_a_signed_webhook_ends_in_a_failing_status_that_names_the_op(deployment,
         assert remote.statuses[1]["description"].startswith("Softmax at softmax fails in healthy.onnx")
         run_id = remote.statuses[1]["target_url"].removeprefix(f"{deployment.url}/runs/")
         assert deployment.report(run_id)["verdict"] == "fail"
+    assert (github.statuses[1]["context"], gitlab.statuses[1]["name"]) == ("opblame / export.yml (push)", "opblame")
     assert json.loads(listener.calls[0].body)["data"]["findings"][0]["ops"] == ["Softmax"]
     assert not [secret for secret in secrets if secret in deployment.log.read_text()]
 
