@@ -27,7 +27,7 @@ class Ruling:
     independent: bool
     """A reference that shares no code with the target has answered."""
     backed: bool
-    """Such a reference sides with the target."""
+    """Such a reference sides with the target. The tie-break does not count, as it can't outweigh both others."""
 
 
 class Panel:
@@ -99,7 +99,7 @@ class Panel:
             [name for name in answers if name not in sides],
             answers[bloc[0]] if against else None,
             independent=any(SPECS[name].family != family for name in answers),
-            backed=any(SPECS[name].family != family for name in sides),
+            backed=any(SPECS[name].family != family for name in sides if name != JUDGES[-1]),
         )
 
     def answer(self, unit: Piece, judge: str) -> Values | None:
