@@ -41,7 +41,10 @@ def final_status(session: Session, check: Check) -> Status:
         return Status("error", NO_MODEL, url)
     subject = f"{_short(runs[0])} passes" if len(runs) == 1 else f"All {len(runs)} models pass"
     warnings = sum(run.warnings for run in runs)
-    return Status("success", subject + (f", with {warnings} warning{'s' * (warnings > 1)}." if warnings else "."), url)
+    subject += f", with {warnings} warning{'s' * (warnings > 1)}." if warnings else "."
+    if check.notes:
+        return Status("success", f"{subject} Some files that look like inputs were not used.", _page(check))
+    return Status("success", subject, url)
 
 
 def delivery_body(session: Session, delivery: Delivery, site: str) -> bytes:

@@ -141,6 +141,15 @@ def test_a_fork_is_checked_once_allowed_and_is_no_baseline(desk, hooks, remote):
 
 
 @only_github
+def test_a_success_owns_up_to_inputs_that_it_did_not_use(desk, hooks, remote):
+    remote.add("models", {"a.onnx": b"a", "b.onnx": b"b", "inputs.npz": b"i"})
+    check = connect(desk.api, remote)[1]()["check"]
+    verify(hooks, report_of(), report_of())
+    assert remote.statuses[1]["description"] == "All 2 models pass. Some files that look like inputs were not used."
+    assert remote.statuses[1]["target_url"] == f"http://testserver/webhooks/checks/{check}"
+
+
+@only_github
 def test_no_model_is_an_error(desk, hooks, remote):
     _, send = connect(desk.api, remote, artifacts="cov*")
     remote.add("coverage", {"index.html": b""})
@@ -294,6 +303,7 @@ def test_a_private_provider_is_refused_unless_allowed(desk, hooks, remote, confi
     assert remote.connections == 0
 
 
+@pytest.mark.slow
 def test_a_signed_webhook_ends_in_a_failing_status_that_names_the_op(deployment, tmp_path):
     """With real processes, the real sandbox and ONNX Runtime, for both providers."""
     deployment.serve(private_networks="127.0.0.1")
