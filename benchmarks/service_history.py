@@ -7,6 +7,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
+from itertools import chain
 from random import Random
 from typing import Any
 
@@ -46,11 +47,11 @@ def fill(store: Store, runs: int) -> None:
                     run = _run(random, model, turn, today - age)
                     tallies.add(run, summary)
                     if turn == release * each:
-                        derived = reports.rows(run, report)
+                        derived = reports.rows(report) | {FindingOp: reports.named_ops(run, report)}
                     _collect(rows, run, derived)
         with store.database.write() as session:
             lock_project(session, f"project-{first}")
-            for table, values in [*rows.items(), *tallies.rows()]:
+            for table, values in chain(rows.items(), tallies.rows()):
                 _load(session, table, values)
 
 
@@ -127,12 +128,10 @@ def _run(random: Random, model: int, turn: int, moment: datetime) -> Run:
     )
 
 
-def _collect(
-    rows: dict[type[Base], list[Sequence[Any]]], run: Run, derived: dict[type[Base], list[dict[str, object]]]
-) -> None:
+def _collect(rows: dict[type[Base], list[Sequence[Any]]], run: Run, derived: dict[type[Base], reports.Rows]) -> None:
     own = {"run_id": run.id, "created_at": run.created_at, "branch": run.branch}
     rows.setdefault(Run, []).append([getattr(run, column.name) for column in Run.__table__.columns])
-    rows.setdefault(StoredReport, []).append([run.id, ""])
+    rows.setdefault(StoredReport, []).append([run.id, "", ""])
     for table in (FindingRow, FindingOp):
         names = table.__table__.columns.keys()
         rows.setdefault(table, []).extend([own.get(name, row.get(name)) for name in names] for row in derived[table])

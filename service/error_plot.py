@@ -9,6 +9,7 @@ from opblame.verifier.report import Number, OpResult
 
 MOST_COLUMNS = 160
 MOST_TICKS = 5
+FEWEST_DECADES = 6
 SMALLEST = 1e-12
 """Anything less, but zero, is drawn as this."""
 INFINITE, HIGHEST, LOWEST, ZERO = 4, 16, 86, 100
@@ -52,16 +53,19 @@ def plot(rows: Sequence[OpResult]) -> Plot | None:
     sizes = [_size(value) for row in rows for value in (row.error, row.accumulated) if value is not None]
     if not sizes:
         return None
-    exponents = [_exponent(size) for size in sizes if 0 < size < math.inf] or [-7]
-    low, high = math.floor(min(exponents)) - 1, math.ceil(max(exponents)) + 1
+    # An allowed error may be as small as the type can hold, which would squash the rest. So only the greatest counts.
+    most_allowed = max((row.allowed or 0 for row in rows), default=0)
+    exponents = [_exponent(size) for size in (*sizes, most_allowed) if 0 < size < math.inf] or [-7]
+    high = math.ceil(max(exponents)) + 1
+    low = min(math.floor(min(exponents)) - 1, high - FEWEST_DECADES)
 
     def height(value: Number | None) -> float | None:
         if value is None:
             return None
         if (size := _size(value)) in (0, math.inf):
             return INFINITE if size else ZERO
-        share = min(max((_exponent(size) - low) / (high - low), 0), 1)
-        return round(LOWEST + share * (HIGHEST - LOWEST), 2)
+        share = (_exponent(size) - low) / (high - low)
+        return round(min(LOWEST + share * (HIGHEST - LOWEST), (LOWEST + ZERO) / 2), 2)
 
     count, columns = min(len(rows), MOST_COLUMNS), []
     for position in range(count):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opblame.verifier.report import OpResult
 
 WIDTH, HEIGHT, ACROSS, DOWN, MARGIN = 124, 36, 134, 54, 4
-MOST_BLAMED, MOST_PER_STEP = 8, 3
+MOST_BLAMED, MOST_PER_STEP = 10, 3
 
 
 @dataclass(frozen=True)

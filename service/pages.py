@@ -48,6 +48,12 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def bars(counts: list[int]) -> str:
+    """An SVG path, 24 high and 1 wide for each count."""
+    most = max(counts)
+    return "".join(f"M{x},24v-{3 + 21 * count // most}h.75V24z" for x, count in enumerate(counts) if count)
+
+
 def tail(text: str, most: int) -> str:
     """A long name differs from its neighbours at the end."""
     return text if len(text) <= most else f"…{text[1 - most :]}"
@@ -60,7 +66,9 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(ago=ago, number=number, percent=percent, tail=tail, shell=shlex.quote, thousands="{:,}".format)
+templates.filters.update(
+    ago=ago, bars=bars, number=number, percent=percent, tail=tail, shell=shlex.quote, thousands="{:,}".format
+)
 
 
 def render(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:

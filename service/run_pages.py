@@ -59,8 +59,8 @@ def run_page(
         run = views.show_run(store, session, queries.run(session, caller, id))
         if run.status != "done":
             return render(request, "run.html", run=run)
-        report = queries.parsed_report(session, caller, id)
-        baseline = queries.parsed_report(session, caller, run.baseline) if run.baseline else None
+        report = Report.model_validate_json(queries.report(session, caller, id))
+        baseline = queries.summary(session, caller, run.baseline) if run.baseline else None
         rows = queries.op_results(session, caller, id, limit=limit, offset=offset, search=q.strip(), **wanted)
     comparison = views.show_comparison(report, run.baseline, baseline)
     known = {finding.fingerprint for finding in comparison.known}
@@ -101,7 +101,7 @@ def compare_page(
 ) -> Response:
     """Another run may be given by its id or its address."""
     with store.database.read() as session:
-        run, report = queries.run(session, caller, id), queries.parsed_report(session, caller, id)
+        run, report = queries.run(session, caller, id), queries.summary(session, caller, id)
         same = {"project": run.project, "name": run.name, "status": "done"}
         offered = [
             each for each in queries.runs(session, caller, limit=RUNS_OFFERED, offset=0, **same) if each.id != id
@@ -110,7 +110,7 @@ def compare_page(
         other = queries.run(session, caller, wanted) if wanted else next(iter(offered), None)
         if not other:
             return render(request, "compare.html", run=run, other=None, offered=offered)
-        before = queries.parsed_report(session, caller, other.id)
+        before = queries.summary(session, caller, other.id)
         old, new = _facts(other, before), _facts(run, report)
         pairs = [(name, old.get(name, "none"), new.get(name, "none")) for name in old | new]
         return render(
@@ -127,7 +127,8 @@ def compare_page(
 def _facts(run: Run, report: Report) -> dict[str, object]:
     verdicts = {f"verdict on {target.name}": target.verdict for target in report.targets}
     model = {"model's SHA-256": run.model_sha256[:16], "nodes": report.model.nodes}
-    return {**verdicts, **model, **run.options, **report.environment}
+    options = {name: value for name, value in run.options.items() if name != "targets"}
+    return {**verdicts, **model, **options, **report.environment}
 
 
 @router.get("/runs/{id}/report.json")

@@ -1,5 +1,6 @@
 """`opblame serve`: the API and the dashboard, with a worker in a process beside them."""
 
+import gc
 import logging
 import os
 import signal
@@ -83,6 +84,9 @@ def serve(settings: Settings, host: str, port: int, with_worker: bool) -> int:
             timeout_graceful_shutdown=REQUESTS_FINISH_SECONDS,
         )
         server = Server(config)
+        # A large report makes 100,000 objects. With the defaults, collecting takes half of its page's time.
+        gc.freeze()
+        gc.set_threshold(50_000)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         if with_worker:

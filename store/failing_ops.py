@@ -110,7 +110,7 @@ def complete(session: Session, caller: Caller, where: Where, ops: Sequence[Faili
     group = DayTally.day, *_cell(DayTally)
     daily = select(*group, func.sum(DayTally.runs), func.sum(DayTally.findings)).group_by(*group)
     shown = DayTally.day.between(days[0], days[-1]), DayTally.op.in_({op.op for op in ops})
-    for day, name, target, precision, runs, findings in session.execute(
+    for day, name, target, precision, runs, findings in session.connection().execute(
         daily.where(*_failures(DayTally, caller, where), *shown)
     ):
         if op := by_cell.get((name, target, precision)):

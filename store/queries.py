@@ -35,7 +35,7 @@ def run(session: Session, caller: Caller, run_id: str) -> Run:
 
 def runs(session: Session, caller: Caller, *, limit: int, offset: int, **wanted: str | None) -> Sequence[Run]:
     query = select(Run).where(caller.runs, *_equal(wanted, Run)).options(selectinload(Run.files))
-    return session.scalars(query.order_by(Run.created_at.desc(), Run.id).limit(limit).offset(offset)).all()
+    return session.scalars(query.order_by(Run.created_at.desc(), Run.id.desc()).limit(limit).offset(offset)).all()
 
 
 def active_runs(session: Session, caller: Caller, limit: int) -> Sequence[Run]:
@@ -63,8 +63,10 @@ def report(session: Session, caller: Caller, run_id: str) -> str:
     return session.get_one(StoredReport, _done(session, caller, run_id).id).document
 
 
-def parsed_report(session: Session, caller: Caller, run_id: str) -> Report:
-    return Report.model_validate_json(report(session, caller, run_id))
+def summary(session: Session, caller: Caller, run_id: str) -> Report:
+    """The report without `ops`."""
+    query = select(StoredReport.summary).filter_by(run_id=_done(session, caller, run_id).id)
+    return Report.model_validate_json(session.scalars(query).one())
 
 
 def output(session: Session, caller: Caller, run_id: str, role: Role) -> tuple[RunFile, Blob]:
@@ -98,11 +100,20 @@ def findings(
     since: datetime | None = None,
     **wanted: str | None,
 ) -> Sequence[Row[Run, FindingRow]]:
-    query = select(Run, FindingRow).join_from(Run, FindingRow, FindingRow.run_id == Run.id).where(caller.runs)
+    query = select(Run, FindingRow).join_from(Run, FindingRow, FindingRow.run_id == Run.id)
+    query = query.order_by(Run.created_at.desc(), Run.id.desc(), FindingRow.position)
     if op is None:
-        query = query.where(*_equal(wanted, FindingRow, Run), Run.created_at >= since if since else true())
-        query = query.order_by(Run.created_at.desc(), Run.id.desc(), FindingRow.position).limit(limit).offset(offset)
-        return session.execute(query).all()
+        # The runs are picked first, or SQLite would sort every finding.
+        of_run = {name: wanted.pop(name, None) for name in ("project", "branch", "precision")}
+        fits = _equal(wanted, FindingRow)
+        latest = select(Run.id).where(
+            caller.runs,
+            *_equal(of_run, Run),
+            Run.created_at >= since if since else true(),
+            exists().where(FindingRow.run_id == Run.id, *fits).correlate(Run),
+        )
+        picked = latest.order_by(Run.created_at.desc(), Run.id.desc()).limit(offset + limit).correlate(None)
+        return session.execute(query.where(Run.id.in_(picked), *fits).limit(limit).offset(offset)).all()
     named = select(FindingOp.run_id, FindingOp.position).where(
         *_equal(wanted, FindingOp),
         *_equal({"op": key_text(op), "project": caller.project}, FindingOp),
@@ -110,8 +121,8 @@ def findings(
     )
     order = FindingOp.created_at.desc(), FindingOp.run_id.desc(), FindingOp.position
     page = named.order_by(*order).limit(limit).offset(offset).subquery()
-    query = query.join(page, and_(page.c.run_id == FindingRow.run_id, page.c.position == FindingRow.position))
-    return session.execute(query.order_by(Run.created_at.desc(), Run.id.desc(), FindingRow.position)).all()
+    on_page = and_(page.c.run_id == FindingRow.run_id, page.c.position == FindingRow.position)
+    return session.execute(query.join(page, on_page).where(caller.runs)).all()
 
 
 def _done(session: Session, caller: Caller, run_id: str) -> Run:
@@ -121,7 +132,5 @@ def _done(session: Session, caller: Caller, run_id: str) -> Run:
     return found
 
 
-def _equal(wanted: dict[str, str | None], *tables: type) -> list[ColumnElement[bool]]:
-    """A condition for each value given, on the first of the tables that has a column of that name."""
-    columns = {name: getattr(table, name) for table in reversed(tables) for name in wanted if hasattr(table, name)}
-    return [columns[name] == value for name, value in wanted.items() if value is not None]
+def _equal(wanted: dict[str, str | None], table: type) -> list[ColumnElement[bool]]:
+    return [getattr(table, name) == value for name, value in wanted.items() if value is not None]

@@ -2,7 +2,7 @@
 
 import math
 
-from sqlalchemy import insert
+from sqlalchemy import insert, literal, select
 from sqlalchemy.orm import Session
 
 from opblame.store import origins
@@ -10,36 +10,30 @@ from opblame.store.tables import Base, FindingOp, FindingRow, OpRow, Run, Stored
 from opblame.store.tallies import Tallies, digest, key_text
 from opblame.verifier.report import Number, Report
 
+Rows = list[dict[str, object]]
+
 
 def save(session: Session, run: Run, report: Report) -> None:
-    run.baseline = origins.baseline(session, run)
-    for table, values in rows(run, report).items():
-        if values:
-            session.connection().execute(insert(table), [{"run_id": run.id, **value} for value in values])
-    tallies = Tallies()
-    tallies.add(run, digest(report))
-    tallies.write(session)
+    for table, values in rows(report).items():
+        _insert(session, run, table, values)
+    _relate(session, run, report)
 
 
 def copy(session: Session, source: Run, run: Run) -> None:
-    save(session, run, Report.model_validate_json(session.get_one(StoredReport, source.id).document))
+    for table in (StoredReport, FindingRow, OpRow):
+        columns = table.__table__.columns
+        values = [literal(run.id) if column.name == "run_id" else column for column in columns]
+        session.execute(insert(table).from_select(columns.keys(), select(*values).where(table.run_id == source.id)))
+    _relate(session, run, Report.model_validate_json(session.get_one(StoredReport, source.id).document))
 
 
-def rows(run: Run, report: Report) -> dict[type[Base], list[dict[str, object]]]:
-    findings = list(enumerate(report.findings))
-    of_run = {"created_at": run.created_at, "project": run.project, "precision": run.precision, "branch": run.branch}
+def rows(report: Report) -> dict[type[Base], Rows]:
     return {
-        StoredReport: [{"document": report.model_dump_json()}],
+        StoredReport: [{"summary": report.model_dump_json(exclude={"ops"}), "document": report.model_dump_json()}],
         FindingRow: [
             finding.model_dump(include={"severity", "target", "stage", "kind", "fingerprint"})
             | {"position": position, "document": finding.model_dump(mode="json")}
-            for position, finding in findings
-        ],
-        FindingOp: [
-            finding.model_dump(include={"severity", "stage", "kind"})
-            | {"position": position, "op": op, "target": key_text(finding.target), **of_run}
-            for position, finding in findings
-            for op in set(map(key_text, finding.ops))
+            for position, finding in enumerate(report.findings)
         ],
         OpRow: [
             op.model_dump(include={"target", "node", "op", "status", "allowed"})
@@ -47,6 +41,30 @@ def rows(run: Run, report: Report) -> dict[type[Base], list[dict[str, object]]]:
             for position, op in enumerate(report.ops)
         ],
     }
+
+
+def named_ops(run: Run, report: Report) -> Rows:
+    of_run = {"created_at": run.created_at, "project": run.project, "precision": run.precision, "branch": run.branch}
+    return [
+        finding.model_dump(include={"severity", "stage", "kind"})
+        | {"position": position, "op": op, "target": key_text(finding.target), **of_run}
+        for position, finding in enumerate(report.findings)
+        for op in set(map(key_text, finding.ops))
+    ]
+
+
+def _relate(session: Session, run: Run, report: Report) -> None:
+    """All that depends on the run as well as on its report."""
+    run.baseline = origins.baseline(session, run)
+    _insert(session, run, FindingOp, named_ops(run, report))
+    tallies = Tallies()
+    tallies.add(run, digest(report))
+    tallies.write(session)
+
+
+def _insert(session: Session, run: Run, table: type[Base], values: Rows) -> None:
+    if values:
+        session.connection().execute(insert(table), [{"run_id": run.id, **value} for value in values])
 
 
 def _magnitude(error: Number | None) -> float | None:

@@ -209,6 +209,8 @@ class StoredReport(Base):
     __tablename__ = "reports"
 
     run_id: Mapped[str] = mapped_column(ForeignKey(Run.id), primary_key=True)
+    summary: Mapped[str]
+    """The document without its rows of ops, which are most of it."""
     document: Mapped[str]
 
 

@@ -116,6 +116,7 @@ def upgrade() -> None:
     op.create_table(
         "reports",
         sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("summary", sa.Text(), nullable=False),
         sa.Column("document", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name="fk_reports_run_id"),
         sa.PrimaryKeyConstraint("run_id", name="pk_reports"),

@@ -57,9 +57,9 @@ def get_comparison(
 ) -> schemas.Comparison:
     """Which findings are new, known and fixed since the baseline."""
     with store.database.read() as session:
-        report = queries.parsed_report(session, caller, id)
+        report = queries.summary(session, caller, id)
         other = where.baseline or queries.run(session, caller, id).baseline
-        return views.show_comparison(report, other, queries.parsed_report(session, caller, other) if other else None)
+        return views.show_comparison(report, other, queries.summary(session, caller, other) if other else None)
 
 
 @router.get("/runs/{id}/ops", responses=documented(404, 409))
