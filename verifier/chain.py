@@ -107,6 +107,26 @@ def _add_converted(chain: Chain, graph: Graph, name: str) -> None:
     link = link_converted(chain.model, graph, name)
     link.random = chain.program.random if chain.program else set()
     chain.links.append(link)
+    if link.rounded:
+        chain.notes.append(f"{name} computes in half precision, so those ops were judged at that precision.")
+    changes = [
+        f"takes {theirs.describe()} for {ours.describe()}"
+        for ours, theirs in zip(chain.model.inputs, chain.inputs, strict=True)
+        if ours != theirs
+    ]
+    changes += [
+        f"lacks the input {value.name}" for value in chain.model.inputs if value.name not in link.inputs.values()
+    ]
+    types = {output: (chain.model.dtype(twin), graph.dtype(output)) for output, twin in link.outputs.items()}
+    chain.notes += [
+        f"{name} gives {output} as {new}, not {old}."
+        for output, (old, new) in types.items()
+        if old and new and old != new
+    ]
+    if changes:
+        chain.faults.append(
+            Fault("warning", "convert", "shape", (), f"{name} {', and '.join(changes)}. It was checked as it is")
+        )
     for output in chain.model.outputs:
         if output not in link.outputs.values():
             maker = chain.model.producer.get(output)

@@ -10,11 +10,6 @@ from opblame.verifier.graph import Graph, Node
 Read = Callable[[str], Array]
 
 
-def may_be_open(node: Node) -> bool:
-    """Whether some inputs leave the node's result open."""
-    return _overwrites(node) or (node.op == "Dropout" and bool(node.operand(2)))
-
-
 def _overwrites(node: Node) -> bool:
     return node.op in ("ScatterND", "ScatterElements", "Scatter") and node.attribute("reduction", b"none") == b"none"
 

@@ -91,6 +91,7 @@ class OpCheck:
             return False
         if self.skip_overflowed and any(has_overflowed(values[name]) for name in unit.inputs if name in values):
             self.page.miss(unit.nodes, "its input is NaN or infinite after an earlier fault", Gap.UNLESS_CHECKED)
+            self.open.append(unit)
             return False
         return True
 

@@ -48,7 +48,8 @@ class Panel:
     def _trace(self) -> None:
         self.trace: Trace = trace(self.runners, self.feeds, self._prefer, patient=not self.probe)
         self.values = self.trace.values
-        self.units = [unit for unit in self.graph.units(self.values) if unit.nodes[-1] in self.trace.by]
+        read = {name for name in self.values if name in self.graph.outputs or self.graph.consumers[name]}
+        self.units = [unit for unit in self.graph.units(read) if unit.nodes[-1] in self.trace.by]
         self.scales = Scales(
             self.graph, self.values, Noise(self.runners, self.values), self.runners[0].space.folder, self.probe
         )

@@ -13,6 +13,7 @@ from opblame.converters.process import Confine
 from opblame.converters.tensors import type_name
 from opblame.verifier import screening, targets
 from opblame.verifier.chain import Chain, build_chain
+from opblame.verifier.errors import InputError
 from opblame.verifier.formats import model_format
 from opblame.verifier.graph_stages import Progress
 from opblame.verifier.inputs import Draw, generate, probes, read_inputs
@@ -86,7 +87,7 @@ def verify_files(
             outputs=[output for book in ledger.books.values() for output in book.outputs.values()],
             samples=samples,
             seed=options.seed,
-            notes=notes,
+            notes=[*notes, *verification.untaken_branches()],
             environment=_environment(chain),
             seconds=round(time.monotonic() - started, 2),
         )
@@ -105,7 +106,16 @@ def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> 
         if chain.model.is_onnx
         else next((link.derived for link in chain.links if link.stage == "export"), None)
     )
-    draws = read_inputs(inputs, takes, notes) if inputs else []
+    try:
+        draws = read_inputs(inputs, takes, notes) if inputs else []
+    except InputError:
+        read_inputs(inputs, chain.model.inputs, notes)
+        fixed = "; ".join(value.describe() for value in takes)
+        raise InputError(
+            f"The inputs fit the model, but the converted file has fixed its sizes: it takes {fixed}."
+        ) from None
+    if draws and not any(array.size for draw in draws for array in draw.arrays.values()):
+        notes.append("The inputs are empty, so only shapes and types could be checked.")
     probing = not draws or options.edges
     space.reuse_builds = probing or len(draws) > 1
     if not draws or options.shapes:

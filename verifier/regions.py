@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opblame.converters.backend import Array
 from opblame.converters.runtimes import Failure, Outcome, Run
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import floats, latitude, ops
@@ -18,6 +19,7 @@ from opblame.verifier.panel import Panel
 from opblame.verifier.runner import has_all
 from opblame.verifier.scales import Scales, has_overflowed
 from opblame.verifier.search import Joiner
+from opblame.verifier.weights import weight_array
 from opblame.verifier.workspace import Workspace
 
 ROUNDS = 20
@@ -65,9 +67,19 @@ class Regions:
 
     def scales_for(self, piece: Piece) -> Scales:
         source, nodes = self.link.source, self.source_nodes(piece)
-        is_open = any(n.name in self.link.random or source.may_be_random(n) or latitude.may_be_open(n) for n in nodes)
+        is_open = any(
+            node.name in self.link.random or (self._is_readable(node) and latitude.why_open(source, node, self._read))
+            for node in nodes
+        )
         noise = replace(self.scales.noise, runners=[]) if self._is_sharp(piece) else self.scales.noise
         return replace(self.scales, noise=noise, latitude=is_open)
+
+    def _is_readable(self, node: Node) -> bool:
+        return all(name in self.source or name in self.link.source.weights for name in node.inputs)
+
+    def _read(self, name: str) -> Array:
+        weights = self.link.source.weights
+        return weight_array(weights[name], self.space.folder) if name in weights else self.source[name].array()
 
     def _is_sharp(self, piece: Piece) -> bool:
         """Whether the source has no rounding that could tip a threshold, so that a jump is the conversion's own."""
@@ -232,7 +244,7 @@ class Regions:
         outcome, twins = self.outcomes[piece], self.source_nodes(piece)
         if isinstance(outcome, Failure) or [node.op for node in piece.nodes] == [node.op for node in twins]:
             return False
-        if all(self.difference(reader).agrees for reader in readers):
+        if readers_agree := all(self.difference(reader).agrees for reader in readers):
             comparable = self.difference(piece).kind in ("values", "nan")
             if not guessed or (
                 comparable and max(relative_noise(self.expected[n], outcome.outputs[n]) for n in piece.outputs) < GROSS
@@ -241,7 +253,11 @@ class Regions:
         known = self.anchors.keys() - set(piece.outputs)
         merged = [self.link.derived.closure(reader.outputs, known) for reader in readers]
         self.run(merged)
-        return all(self.difference(each).agrees for each in merged)
+        if not all(self.difference(each).agrees for each in merged):
+            return False
+        # The merged region is allowed more error, in which a fault could drown. It must pass by the readers' own measure.
+        results = [outcome.outputs for outcome in map(self.outcomes.get, merged) if isinstance(outcome, Run)]
+        return not readers_agree or all(self.weigh(*pair).agrees for pair in zip(readers, results, strict=True))
 
 
 def retype(space: Workspace, tensor: Tensor, dtype: DType | None) -> Tensor:

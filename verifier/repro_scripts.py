@@ -16,7 +16,7 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 MODEL = str(HERE / "model.onnx")
-# One row for each output: its name, and the relative and absolute error allowed.
+# One row for each output: its name, the relative and absolute error allowed, and whether its type must be the same.
 OUTPUTS = {outputs}
 INPUTS = {inputs}
 
@@ -62,9 +62,9 @@ def main():
     given, expected = np.load(HERE / "inputs.npz"), np.load(HERE / "expected.npz")
     results = run({name: given[f"arr_{at}"] for at, name in enumerate(INPUTS)})
     status = 0
-    for at, (name, rtol, atol) in enumerate(OUTPUTS):
+    for at, (name, rtol, atol, same_type) in enumerate(OUTPUTS):
         want, got = expected[f"arr_{at}"], np.asarray(results[name])
-        if want.shape != got.shape or (want.dtype != got.dtype and want.dtype.kind != "U"):
+        if want.shape != got.shape or (same_type and want.dtype != got.dtype and want.dtype.kind != "U"):
             print(f"{name}: expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}")
             status = 1
             if want.shape != got.shape:

@@ -68,14 +68,10 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     onnx.save(model, folder / "model.onnx", save_as_external_data=large, location="model.onnx.data")
 
     outputs, wanted = [], []
-    own = {value.name: value.type.tensor_type.elem_type for value in model.graph.output}
     for name, tensor in evidence.expected.items():
         array, tolerance = _native(tensor.array()), evidence.tolerances[name]
-        if not tolerance.same_dtype and own.get(names.get(name, name)):
-            array = _retyped(array, helper.tensor_dtype_to_np_dtype(own[names.get(name, name)]))
-        outputs.append(
-            (names.get(name, name), tolerance.relative, tolerance.floor(array) if floats.is_float(array.dtype) else 0)
-        )
+        floor = tolerance.floor(array) if floats.is_float(array.dtype) else 0
+        outputs.append((names.get(name, name), tolerance.relative, floor, tolerance.same_dtype))
         wanted.append(array)
     _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
     _save(folder / "expected.npz", wanted)
@@ -103,16 +99,6 @@ def _use_native_types(model: onnx.ModelProto) -> dict[str, str]:
 
 def _native(array: Array) -> Array:
     return array if packing.is_native(array.dtype) else array.astype(np.float32)
-
-
-def _retyped(array: Array, dtype: "np.dtype[np.generic]") -> Array:
-    """Into the model's own type, unless that would repeat the very overflow that is to be shown."""
-    narrowed = floats.narrow(array, dtype)
-    return (
-        array
-        if floats.exceeds(array, dtype) or (not floats.is_float(dtype) and (narrowed != array).any())
-        else narrowed
-    )
 
 
 def _save(path: Path, arrays: Iterable[Array]) -> None:

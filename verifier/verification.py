@@ -1,5 +1,6 @@
 """Takes one sample after another through every stage and target."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -13,7 +14,7 @@ from opblame.converters.tensors import Values
 from opblame.verifier import floats, screening
 from opblame.verifier.book import Book, Page
 from opblame.verifier.chain import Chain
-from opblame.verifier.graph import Graph
+from opblame.verifier.graph import Graph, Node
 from opblame.verifier.graph_stages import GraphStages, Progress
 from opblame.verifier.inputs import Draw
 from opblame.verifier.ledger import Ledger
@@ -47,6 +48,7 @@ class Verification:
         self.engine: Path | None = None
         """Where the next engine for the untouched model is to be saved."""
         self._size = 0
+        self._branches: defaultdict[Node, set[bool]] = defaultdict(set)
 
     def _add_target(self, name: Target, book: Book) -> None:
         if not (graph := self.chain.deployed):
@@ -108,6 +110,9 @@ class Verification:
             if rejected and probe:
                 return rejected
         self.ledger.sign(values)
+        for node in () if probe else chain.model.nodes:
+            if node.op == "If" and node.operand(0) in values and node.operand(0) not in chain.model.static:
+                self._branches[node].add(bool(values[node.operand(0)].array().all()))
         weights = max(graph.weight_bytes for graph in feeds)
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
@@ -121,6 +126,13 @@ class Verification:
             check_on_device(chain.program, values, page, self.options)
             page.close()
         return rejected
+
+    def untaken_branches(self) -> list[str]:
+        return [
+            f"Not checked: the {'else' if True in taken else 'then'} branch of {node.name}. Give inputs that take it."
+            for node, taken in self._branches.items()
+            if len(taken) == 1
+        ]
 
     def _check_targets(self, draw: Draw, panel: Panel, wholes: Wholes, after_fault: bool) -> None:
         ahead = {

@@ -49,9 +49,23 @@ MISTAKES = {
         {"at": np.array([9, 3, 2])},
         {"embed"},
     ),
+    "a fault beside large values": (
+        "g (float[4] x) => (float[8] y) <float big = {{64000}}> {{ boxes = Mul(x, big) {} y = Concat<axis = 0>(boxes, score) }}",
+        "score = Sigmoid(x)",
+        "score = HardSigmoid(x)",
+        {"x": normal(4)},
+        {"score"},
+    ),
+    "a fault before a quantiser": (
+        "g (float[64] x) => (float[64] y) <float s = {{0.03}}, int8 z = {{0}}> {{ {} y = Neg(act) }}",
+        "act = LeakyRelu<alpha = 0.1>(x)",
+        "raw = LeakyRelu(x) q = QuantizeLinear(raw, s, z) act = DequantizeLinear(q, s, z)",
+        {"x": normal(64)},
+        {"act"},
+    ),
     "dropout left on": (
         "g (float[64] x) => (float[64] y) <float ratio = {{0.5}}, bool on = {{1}}> {{ t = Tanh(x) {} y = Sin(drop) }}",
-        "drop = Dropout(t)",
+        "off = Not(on) drop = Dropout(t, ratio, off)",
         "drop = Dropout(t, ratio, on)",
         {"x": normal(64)},
         {"drop"},
@@ -212,3 +226,22 @@ def test_a_missing_output_fails_and_other_inputs_are_refused(tmp_path):
     more = save(tmp_path, "more.onnx", parse("g (float[2] p, float[2] q) => (float[2] a) { a = Add(p, q) }"))
     with pytest.raises(opblame.InputError, match=r"takes other inputs.*x: float32\[2\]"):
         verify(source, converted=more)
+
+
+def test_one_scale_for_boxes_and_scores(tmp_path):
+    graph = """g (float[4,8] x) => (float[4,16] y) <float k = {{640}}, float s = {{16}}, int8 z = {{0}}> {{
+        boxes = Mul(x, k) scores = Sigmoid(x) {}
+    }}"""
+    source = parse(graph.format("y = Concat<axis = 1>(boxes, scores)"))
+    tail = "c = Concat<axis = 1>(boxes, scores) q = QuantizeLinear(c, s, z) y = DequantizeLinear(q, s, z)"
+    report = verify(source, {"x": normal(4, 8)}, converted=save(tmp_path, "int8.onnx", parse(graph.format(tail))))
+    assert blamed(report) == [["y"]]
+
+
+def test_lost_dynamic_axes_are_reported(tmp_path):
+    source, fixed = (parse(f"g (float[{n},4] x) => (float[{n},4] y) {{ y = Sin(x) }}") for n in ("n", 1))
+    converted = save(tmp_path, "fixed.onnx", fixed)
+    (finding,) = verify(source, converted=converted).findings
+    assert "takes x: float32[1,4] for x: float32[n,4]" in finding.message
+    with pytest.raises(opblame.InputError, match="converted file has fixed its sizes"):
+        verify(source, {"x": normal(3, 4)}, converted=converted)

@@ -95,3 +95,16 @@ def test_gpu_targets_never_pass_without_a_gpu(tmp_path):
         report = verify(models.healthy(tmp_path), {"x": normal(2, 8)}, target)
         assert report.verdict == ("incomplete" if problems[target] else "pass")
     assert blamed(verify(models.trilu(tmp_path), {"x": normal(4, 4)}, "tensorrt")) == [["mask"]]
+
+
+def test_indices_that_nothing_reads_are_not_judged():
+    graph = "g (float[4,16] x) => (float[4,16] y) <int64[1] k = {16}> { r = Relu(x) y, at = TopK(r, k) }"
+    assert verify(parse(graph), {"x": normal(4, 16)}, "openvino").verdict == "pass"
+
+
+def test_a_branch_that_no_input_takes_is_named():
+    graph = """g (bool c, float[3] x) => (float[3] y) {
+        y = If(c) <then_branch = yes () => (float[3] a) { a = Sin(x) }, else_branch = no () => (float[3] b) { b = Neg(x) }>
+    }"""
+    report = verify(parse(graph), {"c": np.array(True), "x": normal(3)})
+    assert report.notes == ["Not checked: the else branch of y. Give inputs that take it."]
