@@ -117,7 +117,9 @@ class PairStage:
         search = Search(Joiner(self.link.derived, regions.pieces), test, self.budget)
         for group in search.groups([p for p in check.settled if p.nodes and known.isdisjoint(regions.source_nodes(p))]):
             among = in_order(node for unit in group.units for node in regions.source_nodes(unit))
-            message = f"The parts are right alone, but together: {group.symptom.message}{'' if group.smallest else OUT_OF_TIME}"
+            message = f"The parts are right alone, but together: {group.symptom.message}" + OUT_OF_TIME * (
+                not group.smallest
+            )
             fault = check.fault(
                 group.piece, principals(regions, group.piece, among), replace(group.symptom, message=message)
             )

@@ -85,7 +85,7 @@ def _before_quantiser(regions: Regions, piece: Piece, run: Run) -> Difference:
 
 
 def _parts(regions: Regions, name: str, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The parts of a concatenation are rated apart: one scale for a detector's boxes and scores wipes out the scores."""
+    """The parts of a concatenation are rated apart: one scale for a detector's boxes and scores ruins the scores."""
     expected, maker = regions.expected[name], regions.link.source.producer.get(regions.anchors[name])
     if not maker or maker.op != "Concat" or not regions.source.keys() >= set(maker.inputs):
         yield expected, actual

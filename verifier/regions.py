@@ -255,7 +255,7 @@ class Regions:
         self.run(merged)
         if not all(self.difference(each).agrees for each in merged):
             return False
-        # The merged region is allowed more error, in which a fault could drown. It must pass by the readers' own measure.
+        # A fault could drown in the merged region's larger allowance, so the readers' own applies.
         results = [outcome.outputs for outcome in map(self.outcomes.get, merged) if isinstance(outcome, Run)]
         return not readers_agree or all(self.weigh(*pair).agrees for pair in zip(readers, results, strict=True))
 

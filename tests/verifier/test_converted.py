@@ -50,7 +50,7 @@ MISTAKES = {
         {"embed"},
     ),
     "a fault beside large values": (
-        "g (float[4] x) => (float[8] y) <float big = {{64000}}> {{ boxes = Mul(x, big) {} y = Concat<axis = 0>(boxes, score) }}",
+        "g (float[4] x) => (float[8] y) <float k = {{64000}}> {{ b = Mul(x, k) {} y = Concat<axis = 0>(b, score) }}",
         "score = Sigmoid(x)",
         "score = HardSigmoid(x)",
         {"x": normal(4)},

@@ -104,7 +104,8 @@ def test_indices_that_nothing_reads_are_not_judged():
 
 def test_a_branch_that_no_input_takes_is_named():
     graph = """g (bool c, float[3] x) => (float[3] y) {
-        y = If(c) <then_branch = yes () => (float[3] a) { a = Sin(x) }, else_branch = no () => (float[3] b) { b = Neg(x) }>
+        y = If(c) <then_branch = yes () => (float[3] a) { a = Sin(x) },
+            else_branch = no () => (float[3] b) { b = Neg(x) }>
     }"""
     report = verify(parse(graph), {"c": np.array(True), "x": normal(3)})
     assert report.notes == ["Not checked: the else branch of y. Give inputs that take it."]
