@@ -24,7 +24,8 @@ def activations(models: Path, folder: Path) -> None:
         inputs = {name: np.tile(array, (batch // 2, 8)) for name, array in inputs_for(source).items()}
         np.savez(folder / "inputs.npz", **inputs)  # type: ignore[arg-type]
         largest = 2 * batch * 12 * 256 * 256 * 4  # The attention scores, once as input and once as output.
-        peak, alone = (peak_bytes(folder, run) / MB for run in ([*VERIFY, source], ["python", "-c", RUN_ONNX, source]))
+        peak = peak_bytes(folder, [*VERIFY, source]) / MB
+        alone = peak_bytes(folder, ["python", "-c", RUN_ONNX, source]) / MB
         print(f"MiniLM at {batch}x256: {peak:.0f} MB; largest op {largest / MB:.0f}; ONNX Runtime alone {alone:.0f}")
 
 

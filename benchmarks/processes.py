@@ -37,7 +37,7 @@ def peak_bytes(folder: Path, command: Command, status: int = 0) -> int:
         with suppress(psutil.Error):
             peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
         time.sleep(0.02)
-    _expect(command, process.returncode, status)
+    _expect(command, process.wait(), status)
     return peak
 
 

@@ -257,7 +257,9 @@ class Regions:
             return False
         # A fault could drown in the merged region's larger allowance, so the readers' own applies.
         results = [outcome.outputs for outcome in map(self.outcomes.get, merged) if isinstance(outcome, Run)]
-        return not readers_agree or all(self.weigh(*pair).agrees for pair in zip(readers, results, strict=True))
+        strict = replace(self.scales, noise=replace(self.scales.noise, runners=[]))
+        pairs = zip(readers, results, strict=True)
+        return not readers_agree or all(strict.weigh(reader, self.expected, got).agrees for reader, got in pairs)
 
 
 def retype(space: Workspace, tensor: Tensor, dtype: DType | None) -> Tensor:
