@@ -22,7 +22,7 @@ test: install
 
 # The second line repeats the service's tests on PostgreSQL and an S3 server, which they start on loopback.
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 	$(BIN)/pytest --fleet tests/service --ignore tests/service/test_faults.py --ignore tests/service/test_demo.py
 
 test-wheel: install

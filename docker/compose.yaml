@@ -15,6 +15,8 @@ x-store: &store
   PGPASSWORD: ${POSTGRES_PASSWORD:?set it in docker/.env}
   OPBLAME_FILES_URL: s3://opblame
   AWS_ENDPOINT_URL: http://s3:8333
+  OPBLAME_PUBLIC_URL: # These two are passed on if they are set.
+  OPBLAME_PRIVATE_NETWORKS:
 
 x-worker: &worker
   <<: *unprivileged
