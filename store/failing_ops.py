@@ -109,7 +109,8 @@ def complete(session: Session, caller: Caller, where: Where, ops: Sequence[Faili
             op.runs = op.findings = 0
     group = DayTally.day, *_cell(DayTally)
     daily = select(*group, func.sum(DayTally.runs), func.sum(DayTally.findings)).group_by(*group)
-    shown = DayTally.day.between(days[0], days[-1]), DayTally.op.in_({op.op for op in ops})
+    joined = DayTally.op + DayTally.target + DayTally.precision  # PostgreSQL hashes a list of texts, but not of tuples.
+    shown = DayTally.day.between(days[0], days[-1]), joined.in_(["".join(key) for key in by_cell])
     for day, name, target, precision, runs, findings in session.connection().execute(
         daily.where(*_failures(DayTally, caller, where), *shown)
     ):
