@@ -7,7 +7,6 @@ import json
 import sqlite3
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
-from itertools import chain
 from random import Random
 from typing import Any
 
@@ -51,8 +50,10 @@ def fill(store: Store, runs: int) -> None:
                     _collect(rows, run, derived)
         with store.database.write() as session:
             lock_project(session, f"project-{first}")
-            for table, values in chain(rows.items(), tallies.rows()):
+            for table, values in rows.items():
                 _load(session, table, values)
+            for table, totals in tallies.rows():
+                _load(session, table, totals)
 
 
 def deep_report(nodes: int) -> Report:
