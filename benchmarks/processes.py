@@ -41,6 +41,6 @@ def peak_bytes(folder: Path, command: Command, status: int = 0) -> int:
     return peak
 
 
-def _expect(command: Command, status: int, due: int) -> None:
+def _expect(command: Command, status: int | None, due: int) -> None:
     if status != due:
         raise SystemExit(f"Exit status {status}, not {due}: {' '.join(map(str, command))}")
