@@ -22,6 +22,8 @@ class _GitHubEvent(BaseModel):
     number: int | None = Field(default=None, validation_alias=AliasPath("pull_request", "number"))
     commit: str | None = Field(default=None, validation_alias=AliasPath("pull_request", "head", "sha"))
     branch: str | None = Field(default=None, validation_alias=AliasPath("pull_request", "head", "ref"))
+    issue: int | None = Field(default=None, validation_alias=AliasPath("issue", "number"))
+    issue_is_pull: object = Field(default=None, validation_alias=AliasPath("issue", "pull_request"))
     # After another workflow, the variables describe the default branch, whatever that workflow built.
     run_commit: str | None = Field(default=None, validation_alias=AliasPath("workflow_run", "head_sha"))
     run_branch: str | None = Field(default=None, validation_alias=AliasPath("workflow_run", "head_branch"))
@@ -49,6 +51,8 @@ def _github(variables: Mapping[str, str]) -> Origin:
     # A fork's branch is often called main. It must not pass for the default branch, and so become the baseline.
     if trigger == "workflow_run":
         branch = event.run_branch if event.run_repository == repository else None
+    elif trigger in ("issue_comment", "repository_dispatch"):  # These run from the default branch, on any code.
+        branch, number = None, event.issue if event.issue_is_pull else None
     elif trigger.startswith("pull_request") and not number:
         branch = None
     return Origin(

@@ -38,4 +38,5 @@ def baseline(session: Session, run: Run) -> str | None:
         project=run.project, name=run.name, repository=run.repository, precision=run.precision
     )
     earlier = same.filter_by(on_default_branch=True, status="done").where(Run.created_at < run.created_at)
+    earlier = earlier.where(Run.rerun_of.is_(None))  # Running an old commit again must not bring its errors back.
     return session.scalar(earlier.order_by(Run.created_at.desc()).limit(1))

@@ -8,6 +8,7 @@ import pytest
 from opblame.origin import Origin, read_origin
 
 REPOSITORY = {"repository": {"default_branch": "main"}}
+COMMENT = {"issue": {"number": 7, "pull_request": {"url": "pulls/7"}}}
 PULL = {"pull_request": {"number": 7, "head": {"sha": "head", "ref": "fix"}}, **REPOSITORY}
 
 
@@ -25,6 +26,7 @@ def after_workflow(repository):
         ("pull_request", "refs/pull/7/merge", "fix", None, ("sha", "fix", 7, None)),
         ("pull_request_target", "refs/heads/main", "fix", PULL, ("head", "fix", 7, "main")),
         ("pull_request_target", "refs/heads/main", "main", None, ("sha", None, None, None)),
+        ("issue_comment", "refs/heads/main", "", COMMENT, ("sha", None, 7, None)),
         ("schedule", "refs/heads/trunk", "", {"schedule": "0 0 * * *"}, ("sha", "trunk", None, "trunk")),
         ("workflow_run", "refs/heads/main", "", after_workflow("acme/net"), ("head", "main", None, "main")),
         ("workflow_run", "refs/heads/main", "", after_workflow("fork/net"), ("head", None, None, "main")),

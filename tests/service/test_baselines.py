@@ -44,6 +44,13 @@ def test_no_other_run_is_a_baseline(desk, other):
     assert desk.start(**PULL)["baseline"] is None
 
 
+def test_running_an_old_commit_again_leaves_the_baseline(desk):
+    old = desk.finish(desk.start(**MAIN), report_of(("mask", "Trilu")))
+    mended = desk.finish(desk.start(**MAIN), report_of())
+    desk.finish(desk.api.post(f"/runs/{old['id']}/rerun").json(), report_of(("mask", "Trilu")))
+    assert desk.start(**PULL)["baseline"] == mended["id"]
+
+
 def test_a_reused_report_gets_its_own_baseline(desk):
     desk.announce()
     first = desk.finish(desk.start(**MAIN), report_of())

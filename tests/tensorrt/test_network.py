@@ -278,9 +278,10 @@ def test_an_unknown_type_of_layer_is_skipped(tmp_path, monkeypatch):
     assert result.skipped == {"y": "The layer SOFTMAX soft was not evaluated: this type of layer is not implemented."}
 
 
+@pytest.mark.gpu
 def test_a_plugin_is_skipped(tmp_path):
     if library.load().is_rtx:
-        pytest.skip("TensorRT-RTX's parser aborts the process on a plugin written in Python")
+        pytest.skip("needs a GPU and classic TensorRT: RTX's parser aborts the process on a plugin written in Python")
     trt = library.load().trt
 
     class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
