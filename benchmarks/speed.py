@@ -25,7 +25,10 @@ inputs = tuple(map(torch.from_numpy, numpy.load("inputs.npz").values()))
 exported = torch.onnx.export(program, verbose=False)
 """
 RUN_EXPORT = LOAD_PROGRAM + "program.module()(*inputs), exported(*inputs)"
-PEER_EXPORT = LOAD_PROGRAM + "torch.onnx.verification.verify_onnx_program(exported, inputs, compare_intermediates=True)"
+PEER_EXPORT = f"""{LOAD_PROGRAM}
+from torch.onnx.verification import verify_onnx_program
+verify_onnx_program(exported, inputs, compare_intermediates=True)
+"""
 BUILD = """
 import sys, tensorrt_rtx as trt
 logger = trt.Logger()
