@@ -83,9 +83,9 @@ class Ledger:
             names = [node.name for node in self.own(nodes) or nodes]
             more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
             not_checked.append(f"{', '.join(names[:NAMES_SHOWN])}{more}: {reason}")
-        if not (book.measured or book.outputs or book.faults or not_checked):
-            not_checked.append("no op has values that can be checked" if book.missed else NOT_RUN)
         failed = any(fault.severity == "error" for fault in book.faults)
+        if not (book.measured or book.outputs or failed or not_checked):
+            not_checked.append("no op has values that can be checked" if book.missed else NOT_RUN)
         verdict: Verdict = "fail" if failed else "incomplete" if not_checked else "pass"
         notes = list(dict.fromkeys(book.notes))
         return TargetResult(name=book.name, verdict=verdict, builds=book.builds, not_checked=not_checked, notes=notes)

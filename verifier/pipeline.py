@@ -61,8 +61,7 @@ def verify_files(
             )
 
         ledger = verification.ledger
-        for target in verification.targets:
-            target.book.builds = target.runner.runtime.builds
+        verification.finish()
         results = [ledger.result(book) for book in ledger.books.values()]
         if engine and saved:
             if saved.exists() and any((result.name, result.verdict) == ("tensorrt", "pass") for result in results):
@@ -114,8 +113,6 @@ def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> 
         raise InputError(
             f"The inputs fit the model, but the converted file has fixed its sizes: it takes {fixed}."
         ) from None
-    if draws and not any(array.size for draw in draws for array in draw.arrays.values()):
-        notes.append("The inputs are empty, so only shapes and types could be checked.")
     probing = not draws or options.edges
     space.reuse_builds = probing or len(draws) > 1
     if not draws or options.shapes:

@@ -9,7 +9,7 @@ from functools import partial
 from opblame.converters.runtimes import Failure, Outcome, Run
 from opblame.converters.tensors import Values
 from opblame.verifier import floats, ops, remedies
-from opblame.verifier.book import Book, Page
+from opblame.verifier.book import Book, Gap, Page
 from opblame.verifier.compare import Difference, relative_noise
 from opblame.verifier.faults import Evidence, Fault, describe_failure, kind_of
 from opblame.verifier.graph import Piece
@@ -92,8 +92,9 @@ class TargetStage:
         names = [name for name in graph.outputs if name in values and name in whole.outputs and name not in made_up]
         piece = graph.closure(names, ())
         comparable = len(names) == len(graph.outputs)
+        explained = any(gap == Gap.SERIOUS for gap, _ in self.book.missed.values())
         for name in graph.outputs:
-            if name not in whole.outputs and not self.book.missed:
+            if name not in whole.outputs and not explained:
                 page.not_checked(f"the output {name}: {whole.why_missing(name)}")
         difference = judge_outputs(page, self.options, check.scales, piece, values, whole.outputs)
         narrowed = [fault for fault in page.faults if fault.topic == FLOAT64_TOPIC]

@@ -14,7 +14,7 @@ from opblame.converters.tensors import Values
 from opblame.verifier import floats, screening
 from opblame.verifier.book import Book, Page
 from opblame.verifier.chain import Chain
-from opblame.verifier.graph import Graph, Node
+from opblame.verifier.graph import Axis, Graph, Node
 from opblame.verifier.graph_stages import GraphStages, Progress
 from opblame.verifier.inputs import Draw
 from opblame.verifier.ledger import Ledger
@@ -48,6 +48,7 @@ class Verification:
         self.engine: Path | None = None
         """Where the next engine for the untouched model is to be saved."""
         self._size = 0
+        self._saw_values = False
         self._branches: defaultdict[Node, set[bool]] = defaultdict(set)
 
     def _add_target(self, name: Target, book: Book) -> None:
@@ -110,6 +111,7 @@ class Verification:
             if rejected and probe:
                 return rejected
         self.ledger.sign(values)
+        self._saw_values |= not probe and any(array.size for array in draw.arrays.values())
         for node in () if probe else chain.model.nodes:
             if node.op == "If" and node.operand(0) in values and node.operand(0) not in chain.model.static:
                 self._branches[node].add(bool(values[node.operand(0)].array().all()))
@@ -126,6 +128,17 @@ class Verification:
             check_on_device(chain.program, values, page, self.options)
             page.close()
         return rejected
+
+    def finish(self) -> None:
+        """Where the model could take values but got only empty tensors, nothing but shapes was compared."""
+        is_dynamic = any(
+            value.dims is None or any(isinstance(d, Axis) for d in value.dims) for value in self.chain.inputs
+        )
+        if is_dynamic and self.ledger.signatures and not self._saw_values:
+            for book in self.ledger.books.values():
+                book.not_checked.append("values: every input is empty, so only shapes and types were compared")
+        for target in self.targets:
+            target.book.builds = target.runner.runtime.builds
 
     def untaken_branches(self) -> list[str]:
         return [

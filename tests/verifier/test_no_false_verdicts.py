@@ -109,3 +109,16 @@ def test_a_branch_that_no_input_takes_is_named():
     }"""
     report = verify(parse(graph), {"c": np.array(True), "x": normal(3)})
     assert report.notes == ["Not checked: the else branch of y. Give inputs that take it."]
+
+
+def test_an_empty_batch_proves_nothing():
+    report = verify(parse("g (float[n,3] x) => (float[n,3] y) { y = Softmax(x) }"), {"x": normal(0, 3)})
+    assert report.verdict == "incomplete"
+    assert "every input is empty" in report.targets[0].not_checked[0]
+
+
+def test_a_warning_is_no_comparison(tmp_path):
+    source, fixed = (parse(f"g (float[{n}] x) => (float[{n}] y) {{ y = RandomNormalLike(x) }}") for n in ("n", 2))
+    report = verify(source, {"x": normal(2)}, converted=models.save(tmp_path, "fixed.onnx", fixed))
+    assert [finding.severity for finding in report.findings] == ["warning"]
+    assert [target.verdict for target in report.targets] == ["incomplete", "incomplete"]
