@@ -1,0 +1,1 @@
+"""Paddle inference models and Paddle2ONNX."""

@@ -1,0 +1,1 @@
+"""Torch-TensorRT: aten straight to TensorRT, with no ONNX between."""

@@ -1,0 +1,1 @@
+"""Asks which ops a converter gets wrong, with models of our own."""
