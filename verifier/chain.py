@@ -59,7 +59,15 @@ def feeds_across(space: Workspace, link: Link, values: Values) -> Values:
     return {value.name: retype(space, values[link.inputs[value.name]], value.dtype) for value in link.derived.inputs}
 
 
-def build_chain(space: Workspace, model: Path, converted: Path | None, precision: Precision) -> Chain:
+def build_chain(
+    space: Workspace,
+    model: Path,
+    converted: Path | None,
+    precision: Precision,
+    export: bool = True,
+    toolchain: str = "",
+) -> Chain:
+    """Without `export`, no ONNX graph is made of a program. `toolchain` names the one that has its framework."""
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the .pt2 as the model, and its export as converted."
@@ -71,7 +79,7 @@ def build_chain(space: Workspace, model: Path, converted: Path | None, precision
     if theirs and converted:
         _add_converted(chain, theirs.result(), converted.name)
         chain.bridge = link_export(space, program)[0] if program else None
-    elif program:
+    elif program and export:
         link, chain.faults = link_export(space, program)
         chain.links += [link] if link else []
     if precision != "fp32" and chain.deployed:

@@ -15,6 +15,15 @@ NOT_CONTENT = {
     b"<": "is an HTML or XML page, most likely from a download that failed. Download the raw file again.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
 }
+ABILITIES = {
+    **dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript"), "pt2"),
+    **dict.fromkeys((".json", ".pdmodel"), "paddle"),
+}
+
+
+def ability(file_name: str) -> str:
+    """What a worker needs for a model of this name: "pt2" for PyTorch's files, "paddle", or nothing."""
+    return ABILITIES.get(Path(file_name).suffix.lower(), "")
 
 
 def runs_code(path: Path) -> bool:
