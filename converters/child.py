@@ -31,9 +31,11 @@ def listen(requests: "queue.SimpleQueue[dict[str, Any]]") -> None:
 
 
 def open_host(module_name: str, folder: Path) -> object:
-    from opblame.converters.host import Host
+    from opblame.converters.host import Host, PluginHost
 
     module: Any = importlib.import_module(module_name)
+    if not module_name.startswith("opblame.converters."):
+        return PluginHost(module, folder)
     return module.Host(folder) if hasattr(module, "Host") else Host(module, folder)
 
 

@@ -4,10 +4,12 @@ import ctypes
 import json
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from opblame.converters import tensors
 from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Settings, UnavailableError
+from opblame.converters.plugin import Plugin
 
 KEPT_WEIGHT_BYTES = 400 * 2**20
 KEPT_BUILDS = 16
@@ -62,6 +64,13 @@ class Host:
     def _make_room(self) -> None:
         while len(self.builds) > KEPT_BUILDS or sum(size for _, size in self.builds.values()) > KEPT_WEIGHT_BYTES:
             del self.builds[next(iter(self.builds))]
+
+
+class PluginHost(Host):
+    def __init__(self, module: ModuleType, folder: Path) -> None:
+        plugin = Plugin(module)
+        super().__init__(plugin, folder)
+        self.traits = plugin.traits
 
 
 def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:

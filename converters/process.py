@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from opblame.converters.backend import UnavailableError
+from opblame.converters.toolchains import Toolchain
 
 Confine = Callable[[list[str], Path], list[str]]
 """Wraps a child's command so that it can write only in the given folder."""
@@ -32,11 +33,21 @@ class CrashError(Exception):
 
 
 class Child:
-    def __init__(self, module: str, folder: Path, verbose: bool = False, confine: Confine | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        folder: Path,
+        verbose: bool = False,
+        confine: Confine | None = None,
+        toolchain: Toolchain | None = None,
+    ) -> None:
         folder.mkdir(exist_ok=True)
         self.folder = folder
         self.verbose = verbose
-        self.command = [sys.executable, "-P", str(CHILD), module, str(folder)]
+        self.toolchain = toolchain
+        # -E keeps our own PYTHONPATH out of another environment, where it would hide the versions asked for.
+        python = [str(toolchain.python), "-E"] if toolchain else [sys.executable]
+        self.command = [*python, "-P", str(CHILD), module, str(folder)]
         if confine:
             self.command = confine(self.command, folder)
         self._lock = threading.RLock()
@@ -50,6 +61,11 @@ class Child:
             if self._process is None:
                 self._start()
             return self.versions
+
+    def labelled_versions(self) -> dict[str, str]:
+        """With the toolchain in each name, as in `onnxruntime@old`, so that two versions can stand side by side."""
+        suffix = f"@{self.toolchain.name}" if self.toolchain else ""
+        return {f"{name}{suffix}": version for name, version in self.versions.items()}
 
     def call(self, command: str, seconds: float, **arguments: object) -> Any:
         with self._lock:

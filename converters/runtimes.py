@@ -1,53 +1,19 @@
-"""The runtimes that can run an ONNX file, and the one interface to all of them.
-
-To add one, write a backend module (see `backend.py`) and add a row to `SPECS`.
-"""
+"""The one interface to all runtimes that can run an ONNX file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from importlib.util import find_spec
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from opblame.converters import tensors
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.host import RUNNING
-from opblame.converters.process import Child, CrashError
+from opblame.converters.process import START_SECONDS, Child, CrashError
+from opblame.converters.specs import SPECS as SPECS
+from opblame.converters.specs import Spec
 from opblame.converters.tensors import Tensor, Values
-
-
-@dataclass(frozen=True)
-class Spec:
-    name: str
-    title: str
-    backend: str
-    family: str
-    """Runtimes of one family share code, so none of them can vouch for another."""
-    needs: tuple[str, ...]
-    """Modules, of which any one must be installed."""
-    extra: str = ""
-    settings: Settings = field(default_factory=dict)
-    gpu: bool = False
-
-    @property
-    def installed(self) -> bool:
-        return any(find_spec(module) for module in self.needs)
-
-
-_TENSORRT = ("tensorrt", "tensorrt_rtx")
-_ORT = ("onnxruntime",)
-SPECS = {
-    spec.name: spec
-    for spec in (
-        Spec("onnxruntime", "ONNX Runtime", "ort", "ort", _ORT),
-        Spec("onnxruntime-plain", "unoptimised ONNX Runtime", "ort", "ort", _ORT, settings={"level": "DISABLE_ALL"}),
-        Spec("onnxruntime-cuda", "ONNX Runtime on CUDA", "ort_cuda", "ort", _ORT, gpu=True),
-        Spec("onnx-reference", "onnx.reference", "reference", "onnx", ("onnx",)),
-        Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino"),
-        Spec("tensorrt-network", "TensorRT's network", "tensorrt.network", "tensorrt", _TENSORRT, "tensorrt-rtx"),
-        Spec("tensorrt", "TensorRT", "tensorrt.engine", "tensorrt", _TENSORRT, "tensorrt", gpu=True),
-    )
-}
+from opblame.converters.toolchains import Toolchain
 
 
 @dataclass
@@ -76,11 +42,28 @@ Outcome = Run | Failure
 
 
 class Runtime:
-    def __init__(self, spec: Spec, folder: Path, verbose: bool = False, settings: Settings | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        folder: Path,
+        verbose: bool = False,
+        settings: Settings | None = None,
+        toolchain: Toolchain | None = None,
+    ) -> None:
         self.spec = spec
+        self.toolchain = toolchain
         self.settings = {**spec.settings, **(settings or {})}
-        self.child = Child(f"opblame.converters.{spec.backend}", folder / spec.name, verbose)
+        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, toolchain=toolchain)
         self.builds = 0
+        if spec.plugin:
+            with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
+                traits = self.child.call("traits", START_SECONDS)
+                base = SPECS.get(traits["built_on"])
+                self.spec = replace(spec, gpu=traits["gpu"], family=base.family if base else spec.family)
+
+    def sibling(self, name: str) -> str:
+        """The name of another runtime in this one's environment."""
+        return f"{name}@{self.toolchain.name}" if self.toolchain else name
 
     def run(
         self,

@@ -8,15 +8,23 @@ CONFIG_NAME = "opblame.toml"
 
 def add_verification_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, nargs="?", metavar="MODEL", help=f"an .onnx or .pt2 file (default: all in {CONFIG_NAME})")
+    add(
+        "model",
+        type=Path,
+        nargs="?",
+        metavar="MODEL",
+        help=f"an ONNX, .pt2, TorchScript or Paddle model (default: all in {CONFIG_NAME})",
+    )
     add("--config", type=Path, metavar="FILE", help=f"models, settings and waivers (with no MODEL: ./{CONFIG_NAME})")
     add(
         "--target",
         action="append",
         metavar="T",
-        help="onnxruntime, openvino, tensorrt, tensorrt-network, onnxruntime-cuda or torch-cuda; may be repeated "
+        help="onnxruntime, openvino, tensorrt, tensorrt-network, onnxruntime-cuda, torch-cuda, torch-tensorrt, "
+        "torch-tensorrt-network or a plugin's; T@NAME runs it in a toolchain; may be repeated "
         "(default: onnxruntime, and the TensorRT target that the machine can complete)",
     )
+    add("--source-toolchain", metavar="NAME", help="the toolchain in which MODEL's framework and exporter run")
     add("--converted", type=Path, metavar="FILE", help="an ONNX file that you made from MODEL, to check against it")
     add(
         "--inputs",
@@ -57,6 +65,7 @@ def option_flags(args: Namespace) -> dict[str, object]:
     """The verification's options that were given as flags."""
     from opblame.verifier.options import parse_shapes
 
-    values = {name: getattr(args, name) for name in ("precision", "seed", "atol", "rtol", "search_seconds")}
+    plain = ("precision", "seed", "atol", "rtol", "search_seconds", "source_toolchain")
+    values = {name: getattr(args, name) for name in plain}
     values |= {"targets": args.target, "shapes": parse_shapes(args.shape) or None, "edges": args.edges or None}
     return {name: value for name, value in values.items() if value is not None}

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from opblame import __version__
 from opblame.arguments import add_verification_arguments
+from opblame.converters.toolchains import ToolchainError
 from opblame.service_commands import add_service_commands
+from opblame.toolchain_commands import add_toolchain_commands
 from opblame.verifier.errors import InputError
 
 
@@ -27,6 +29,7 @@ def make_parser() -> ArgumentParser:
     verify.set_defaults(run=_verify)
 
     commands.add_parser("doctor", help="list the targets that this machine can run").set_defaults(run=_doctor)
+    add_toolchain_commands(commands)
     add_service_commands(commands)
     return parser
 
@@ -37,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.
     try:
         status: int = args.run(args)
-    except (InputError, OSError) as error:
+    except (InputError, ToolchainError, OSError) as error:
         from opblame.terminal import complain
 
         complain(str(error))
@@ -56,7 +59,9 @@ def _verify(args: Namespace) -> int:
 def _doctor(_: Namespace) -> int:
     from opblame.verifier.targets import survey
 
-    for state in survey():
+    states = survey()
+    width = max(len(state.name) for state in states)
+    for state in states:
         versions = ", ".join(f"{name} {version}" for name, version in state.versions.items())
-        print(f"{state.name:17} {'no ' if state.problem else 'yes'}  {state.problem or versions}")
+        print(f"{state.name:{width}}  {'no ' if state.problem else 'yes'}  {state.problem or versions}")
     return 0

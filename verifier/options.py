@@ -1,15 +1,41 @@
 """What a user may ask of a verification, apart from the files. Cheap to import."""
 
-from typing import Literal, get_args
+import re
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic_core import PydanticCustomError
 
+from opblame.converters import specs, toolchains
 from opblame.verifier.errors import InputError
 
-Target = Literal["onnxruntime", "openvino", "tensorrt", "tensorrt-network", "onnxruntime-cuda", "torch-cuda"]
+TARGETS = specs.BUILT_IN
+GPU_TARGETS = tuple(name for name in TARGETS if specs.SPECS[name].gpu)
+PROGRAM_TARGETS = ("torch-cuda", "torch-tensorrt", "torch-tensorrt-network")
+"""These take a PyTorch program as it is, with no ONNX between."""
+
+
+def base_of(target: str) -> str:
+    """Without its `@TOOLCHAIN`."""
+    return target.partition("@")[0]
+
+
+def _well_formed(target: str) -> str:
+    """Whether it exists is for the machine that runs it to say: that may have other plugins and toolchains."""
+    if not re.fullmatch(f"{specs.NAME}(@{toolchains.NAME})?", target):
+        raise PydanticCustomError("target", f"Write a target as NAME or NAME@TOOLCHAIN. There are {', '.join(TARGETS)}")
+    return target
+
+
+def _toolchain_name(name: str) -> str:
+    if name and not re.fullmatch(toolchains.NAME, name):
+        raise PydanticCustomError("toolchain", "Give the name of a toolchain, as `opblame toolchain list` shows it")
+    return name
+
+
+Target = Annotated[str, AfterValidator(_well_formed)]
+ToolchainName = Annotated[str, AfterValidator(_toolchain_name)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
-TARGETS: tuple[Target, ...] = get_args(Target)
-GPU_TARGETS: tuple[Target, ...] = ("tensorrt", "onnxruntime-cuda", "torch-cuda")
 
 
 class Options(BaseModel):
@@ -26,6 +52,8 @@ class Options(BaseModel):
     rtol: float | None = Field(default=None, ge=0)
     search_seconds: float = Field(default=120, ge=0)
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    source_toolchain: ToolchainName = ""
+    """Where the model's own framework and its exporter run."""
 
 
 def make_options(**values: object) -> Options:

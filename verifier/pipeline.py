@@ -17,9 +17,9 @@ from opblame.verifier.errors import InputError
 from opblame.verifier.formats import model_format
 from opblame.verifier.graph_stages import Progress
 from opblame.verifier.inputs import Draw, generate, probes, read_inputs
-from opblame.verifier.options import Options
+from opblame.verifier.options import PROGRAM_TARGETS, Options, base_of
 from opblame.verifier.panel import JUDGES
-from opblame.verifier.report import ONNX, Finding, ModelInfo, Report, Sample, Verdict
+from opblame.verifier.report import ONNX, Finding, ModelInfo, Report, Sample, TargetResult, Verdict
 from opblame.verifier.reproducers import write_reproducer
 from opblame.verifier.verification import Verification
 from opblame.verifier.workspace import Workspace
@@ -64,7 +64,7 @@ def verify_files(
         verification.finish()
         results = [ledger.result(book) for book in ledger.books.values()]
         if engine and saved:
-            if saved.exists() and any((result.name, result.verdict) == ("tensorrt", "pass") for result in results):
+            if saved.exists() and _first_engine_passed(results):
                 engine.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(saved, engine)
                 notes.append(f"The saved engine was built for the shapes of {samples[0].name}.")
@@ -92,9 +92,14 @@ def verify_files(
         )
 
 
+def _first_engine_passed(results: Sequence[TargetResult]) -> bool:
+    return [result.verdict for result in results if base_of(result.name) == "tensorrt"][:1] == ["pass"]
+
+
 def _wake(space: Workspace, runtimes: Sequence[str]) -> None:
     for name in runtimes:
-        space.start(space.runtime(name).child.describe)
+        child = space.program_child(name) if base_of(name) in PROGRAM_TARGETS else space.runtime(name).child
+        space.start(child.describe)
 
 
 def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Draw]:

@@ -2,17 +2,20 @@
 
 import ctypes
 import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 
+from opblame.converters import specs, toolchains
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process import START_SECONDS, CrashError
-from opblame.converters.runtimes import SPECS
+from opblame.converters.toolchains import Toolchain, ToolchainError
 from opblame.verifier.errors import InputError
-from opblame.verifier.options import TARGETS, Options, Target
+from opblame.verifier.options import GPU_TARGETS, PROGRAM_TARGETS, Options, Target, base_of
 from opblame.verifier.workspace import Workspace
 
 NETWORK_NOTE = "This checks TensorRT's conversion of the model, evaluated on the CPU. It does not check GPU kernels."
+SURVEYED_AT_ONCE = 6
 
 
 @dataclass(frozen=True)
@@ -23,47 +26,79 @@ class TargetState:
     """Why it can't run here, and what to do about it."""
 
 
-def survey() -> list[TargetState]:
-    with Workspace(runtime_settings(Options())) as space:
-        states = [space.start(lambda name=name: state_of(space, name)) for name in TARGETS]  # type: ignore[misc]
-        return [state.result() for state in states]
+def survey(gpu: bool = True) -> list[TargetState]:
+    """Every target of this machine and its toolchains. Without `gpu`, those that need one are not even started."""
+
+    def state(name: Target) -> TargetState:
+        if base_of(name) in GPU_TARGETS and not gpu:
+            return TargetState(name, problem="it has no GPU of its own.")
+        with Workspace(runtime_settings(Options())) as space:
+            return state_of(space, name)
+
+    with ThreadPoolExecutor(SURVEYED_AT_ONCE) as threads:
+        return list(threads.map(state, available()))
+
+
+def available() -> list[Target]:
+    try:
+        return specs.available()
+    except ToolchainError as error:
+        raise InputError(str(error)) from None
 
 
 def state_of(space: Workspace, name: Target) -> TargetState:
     if problem := not_installed(name):
         return TargetState(name, problem=problem)
     try:
-        if name == "torch-cuda":
-            child = space.torch_child("torch", confined=False)
-            return TargetState(
-                name, child.describe() | child.call("open_device", START_SECONDS, device="cuda", tf32=False)
-            )
-        return TargetState(name, space.runtime(name).child.describe())
+        child = space.program_child(name) if base_of(name) in PROGRAM_TARGETS else space.runtime(name).child
+        child.describe()
+        versions = child.labelled_versions()
+        if base_of(name) in PROGRAM_TARGETS and base_of(name) in GPU_TARGETS:
+            versions |= child.call("open_device", START_SECONDS, device="cuda", tf32=False)
+        return TargetState(name, versions)
     except (UnavailableError, CrashError) as error:
         return TargetState(name, problem=str(error))
 
 
 def not_installed(name: Target) -> str:
-    if find_spec("torch") if name == "torch-cuda" else SPECS[name].installed:
-        return ""
-    extra = "torch" if name == "torch-cuda" else SPECS[name].extra
-    return f"it is not installed. In a clone of opblame, run: pip install '.[{extra}]'"
+    """Why the target can't even be started, and what to do about it."""
+    if name.startswith("torch-cuda@"):
+        return "it runs in the model's own PyTorch. Choose that with --source-toolchain."
+    try:
+        judge_only = specs.locate(name)[0].judge_only
+    except ToolchainError as error:
+        return str(error)
+    return specs.no_such_target(name, available()) if judge_only else ""
+
+
+def check(names: Iterable[Target]) -> None:
+    for name in names:
+        if problem := not_installed(name):
+            raise InputError(f"Can't run the target {name}: {problem}")
+
+
+def toolchain_with(modules: Sequence[str], named: str, what: str, requirement: str) -> Toolchain | None:
+    """Where a model's own framework runs; None is here. `what` begins a sentence, as `model.json needs Paddle`."""
+    install = f"Run: opblame toolchain add {modules[0]} {requirement}"
+    try:
+        return toolchains.having(modules, named, install, "--source-toolchain ")
+    except ToolchainError as error:
+        raise InputError(f"{what}, but {error}") from None
 
 
 def choose(space: Workspace, options: Options, is_program: bool) -> list[Target]:
     """The targets asked for, or the default ones."""
+    check(options.targets)
     for name in options.targets:
-        if problem := not_installed(name):
-            raise InputError(f"Can't run the target {name}: {problem}")
-        if name == "torch-cuda" and not is_program:
-            raise InputError("The target torch-cuda runs PyTorch programs. Give a .pt2 file, or another target.")
+        if base_of(name) in PROGRAM_TARGETS and not is_program:
+            raise InputError(f"The target {name} runs PyTorch programs. Give a .pt2 file, or another target.")
     if options.targets:
         return list(dict.fromkeys(options.targets))
-    if not_installed("tensorrt"):
+    if not specs.SPECS["tensorrt"].installed:
         return ["onnxruntime"]
     return [
         "onnxruntime",
-        "tensorrt" if _has_driver() and not state_of(space, "tensorrt").problem else "tensorrt-network",
+        "tensorrt" if has_driver() and not state_of(space, "tensorrt").problem else "tensorrt-network",
     ]
 
 
@@ -77,7 +112,7 @@ def runtime_settings(options: Options) -> Settings:
     }
 
 
-def _has_driver() -> bool:
+def has_driver() -> bool:
     """Spares the start of a child on the many machines with no GPU."""
     try:
         ctypes.CDLL("libcuda.so.1")

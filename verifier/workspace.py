@@ -12,8 +12,10 @@ from typing import TypeVar
 from opblame.converters import tensors
 from opblame.converters.backend import Array, Settings
 from opblame.converters.process import Child, Confine
-from opblame.converters.runtimes import SPECS, Runtime
+from opblame.converters.runtimes import Runtime
+from opblame.converters.specs import locate
 from opblame.converters.tensors import Values
+from opblame.converters.toolchains import Toolchain
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ class Workspace(ExitStack):
         self.verbose = verbose
         self.confine = confine
         self.runtimes: dict[str, Runtime] = {}
+        self._program_children: dict[str, Child] = {}
         self.reuse_builds = False
         """Whether more samples of the same shapes are to come."""
         self.reference_seconds = 0.0
@@ -36,21 +39,39 @@ class Workspace(ExitStack):
         self._lock = threading.Lock()
 
     def runtime(self, name: str) -> Runtime:
+        """Of a judge, or of a target that `targets.check` has let through."""
         with self._lock:
             if name not in self.runtimes:
-                self.runtimes[name] = Runtime(SPECS[name], self.folder, self.verbose, self.settings)
+                spec, toolchain = locate(name)
+                # A bare name may stand for the only toolchain that has it, and then both names share a child.
+                twins = [r for r in self.runtimes.values() if (r.spec.name, r.toolchain) == (spec.name, toolchain)]
+                self.runtimes[name] = (
+                    twins[0] if twins else Runtime(spec, self.folder, self.verbose, self.settings, toolchain)
+                )
                 self._children.callback(self.runtimes[name].child.close)
             return self.runtimes[name]
 
     def versions(self) -> dict[str, str]:
         """Of the runtimes that have been used."""
-        return {name: version for runtime in self.runtimes.values() for name, version in runtime.child.versions.items()}
+        children = [*(runtime.child for runtime in self.runtimes.values()), *self._program_children.values()]
+        return {name: version for child in children for name, version in child.labelled_versions().items()}
 
-    def torch_child(self, name: str, confined: bool) -> Child:
-        confine = self.confine if confined else None
-        child = Child("opblame.converters.pytorch.host", self.folder / name, self.verbose, confine)
+    def child(self, module: str, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
+        """A new child, whose folder has that name. Confine one that loads a format able to run code."""
+        child = Child(module, self.folder / name, self.verbose, self.confine if confined else None, toolchain)
         self._children.callback(child.close)
         return child
+
+    def torch_child(self, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
+        return self.child("opblame.converters.pytorch.host", name, confined, toolchain)
+
+    def program_child(self, target: str) -> Child:
+        """The child of a target that loads the user's PyTorch program itself."""
+        with self._lock:
+            if target not in self._program_children:
+                spec, toolchain = locate(target)
+                self._program_children[target] = self.child(spec.module, target, True, toolchain)
+            return self._program_children[target]
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Do something meanwhile. The work is in the children, so threads are enough."""

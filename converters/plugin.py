@@ -1,0 +1,37 @@
+"""Inside a child: makes a backend of a third party's module, which imports nothing of opblame."""
+
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from opblame.converters.backend import Feeds, Program, Result, Settings, UnavailableError
+
+
+class Plugin:
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+
+    def describe(self) -> dict[str, str]:
+        for name in ("describe", "build"):
+            if not callable(getattr(self.module, name, None)):
+                raise UnavailableError(f"its module, {self.module.__name__}, has no function {name}.")
+        return {str(name): str(version) for name, version in self.module.describe().items()}
+
+    def traits(self) -> dict[str, object]:
+        return {"gpu": bool(getattr(self.module, "GPU", False)), "built_on": str(getattr(self.module, "BUILT_ON", ""))}
+
+    def build(self, model: Path, feeds: Feeds, settings: Settings) -> Program:
+        run = self.module.build(model, _own(feeds))
+
+        def program(feeds: Feeds) -> Result:
+            if not isinstance(outputs := run(_own(feeds)), dict):
+                raise UnavailableError(f"its plugin returned a {type(outputs).__name__}, not a dict by output name")
+            return Result({name: np.asarray(array) for name, array in outputs.items()})
+
+        return program
+
+
+def _own(feeds: Feeds) -> Feeds:
+    """Our arrays are read-only views of files, which many libraries refuse."""
+    return {name: array.copy() for name, array in feeds.items()}

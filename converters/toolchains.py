@@ -1,0 +1,86 @@
+"""Toolchains: named Python environments in which a child process runs. Cheap to import.
+
+Each is a folder with a record in it. Only `opblame toolchain` writes there, so a name in an upload can pick one, but
+never define one.
+"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,30}"
+RECORD = "toolchain.json"
+VARIABLE = "OPBLAME_TOOLCHAINS"
+
+
+class ToolchainError(Exception):
+    """No environment can serve. The message names the fix."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    name: str
+    python: Path
+    import_path: list[str]
+    prefixes: list[str]
+    """Where the interpreter is installed. A sandbox must show these, and the import path."""
+    requirements: list[str]
+    """Empty for an interpreter that was registered, not made."""
+
+    def has(self, module: str) -> bool:
+        return PathFinder.find_spec(module, self.import_path) is not None
+
+
+def home() -> Path:
+    data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+    return Path(os.environ.get(VARIABLE) or f"{data}/opblame/toolchains").expanduser().absolute()
+
+
+def toolchains() -> dict[str, Toolchain]:
+    folders = [record.parent for record in sorted(home().glob(f"*/{RECORD}"))]
+    return {folder.name: _read(folder) for folder in folders if re.fullmatch(NAME, folder.name)}
+
+
+def named(name: str) -> Toolchain:
+    known = toolchains()
+    if name not in known:
+        others = f"There {'are' if len(known) > 1 else 'is'} {', '.join(known)}. " if known else ""
+        raise ToolchainError(
+            f"there is no toolchain {name}. {others}To make it, run: opblame toolchain add {name} REQUIREMENT..."
+        )
+    if not known[name].python.exists():
+        raise ToolchainError(f"the interpreter of the toolchain {name}, {known[name].python}, is gone. Add it again.")
+    return known[name]
+
+
+def having(modules: Sequence[str], name: str, install: str, pick: str) -> Toolchain | None:
+    """Where any of these modules is to be imported: in the toolchain named, else here (None), else in the only one.
+
+    `install` is the command that would provide them, and `pick` says how to name a toolchain.
+    """
+    if name:
+        if not any(map((toolchain := named(name)).has, modules)):
+            raise ToolchainError(f"the toolchain {name} has no {' or '.join(modules)}.")
+        return toolchain
+    if any(map(find_spec, modules)):
+        return None
+    able = [toolchain.name for toolchain in toolchains().values() if any(map(toolchain.has, modules))]
+    if not able:
+        raise ToolchainError(f"it is not installed. {install}")
+    if len(able) > 1:
+        raise ToolchainError(f"it is in the toolchains {' and '.join(able)}. Name one, as in {pick}{able[0]}.")
+    return named(able[0])
+
+
+def _read(folder: Path) -> Toolchain:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        lists = [list(record[key]) for key in ("import_path", "prefixes", "requirements")]
+        return Toolchain(folder.name, Path(record["python"]), *lists)
+    except (ValueError, KeyError, TypeError):
+        raise ToolchainError(f"{folder / RECORD} is damaged. Run: opblame toolchain remove {folder.name}") from None
