@@ -1,0 +1,147 @@
+"""What may be asked of a sweep, and the document that it gives. Cheap to import.
+
+Stored sweeps must open in every later release, so keys are only ever added, and with a default.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from opblame.verifier.options import Target
+from opblame.verifier.report import Finding, Verdict
+
+Suite = Literal["node", "onnx", "aten"]
+Outcome = Literal["right", "wrong", "refused", "crashed", "disputed", "not_checked"]
+SUITES: tuple[Suite, ...] = get_args(Suite)
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+PARTS = 24
+"""A sweep is cut into parts 0 to PARTS - 1. All cases of one op in one suite are in the same part."""
+
+_MERIT: dict[Outcome, int] = {"right": 2, "disputed": 2, "refused": 1, "wrong": 0, "crashed": 0}
+
+
+class SweepOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    targets: list[Target] = Field(min_length=1)
+    suites: list[Suite] = []
+    """Empty means all."""
+    ops: list[str] = []
+    """Such as `Gather` or `aten.gather`, in any case. Empty means all."""
+
+
+class CaseResult(BaseModel):
+    """One case on one target."""
+
+    case: str
+    """Unique among all suites, and the same in every sweep."""
+    suite: Suite
+    op: str
+    target: str
+    version: str = ""
+    """That of its entry in `SweepReport.targets`."""
+    outcome: Outcome
+    detail: str = ""
+    reproducer: str = ""
+    """The name of a folder, where reproducers were written. Refusals of one op for one reason share it."""
+
+
+class SweptTarget(BaseModel):
+    """One version of a target. The target `onnx` is PyTorch's exporter."""
+
+    name: str
+    version: str = ""
+    """The converter's own, such as `1.32.0`."""
+    versions: dict[str, str] = {}
+    verdict: Verdict = "incomplete"
+    """Filled in by `merge`."""
+    not_checked: list[str] = []
+    """What was asked for and could not be checked. Anything here rules out `pass`."""
+    notes: list[str] = []
+
+
+class CaseChange(BaseModel):
+    """A case that fares better or worse on a target than on the version of it that was named before."""
+
+    change: Literal["broke", "mended"]
+    before: CaseResult
+    after: CaseResult
+
+
+class SweepReport(BaseModel):
+    format: Literal[1] = 1
+    verdict: Verdict = "incomplete"
+    findings: list[Finding] = []
+    """`nodes` holds the names of cases."""
+    targets: list[SweptTarget] = []
+    cases: list[CaseResult] = []
+    changes: list[CaseChange] = []
+    parts: list[int] = []
+    environment: dict[str, str] = {}
+    """The versions of opblame and the references, and the hardware."""
+    seconds: float = 0
+
+
+def unchecked_part(target: str, part: int, reason: str) -> SweepReport:
+    """Stands in for a part that could not be run."""
+    return SweepReport(targets=[SweptTarget(name=target, not_checked=[f"part {part}: {reason}"])], parts=[part])
+
+
+def merge(parts: Iterable[SweepReport]) -> SweepReport:
+    """One report of parts of any targets. Targets keep the order in which they first appear."""
+    parts = list(parts)
+    # Each target's part has its own copy of the exporter's results.
+    rows = {(row.target, row.version, row.case): row for part in parts for row in part.cases}
+    found = {(each.target, each.fingerprint): each for part in parts for each in part.findings}
+    findings = sorted(found.values(), key=lambda each: (each.severity != "error", each.target, each.ops, each.nodes))
+    cases = sorted(rows.values(), key=lambda row: (SUITES.index(row.suite), row.op, row.case))
+    targets = _merge_targets([target for part in parts for target in part.targets], cases)
+    verdicts: list[Verdict] = ["fail", "incomplete", "pass"]
+    return SweepReport(
+        verdict=min((target.verdict for target in targets), key=verdicts.index, default="incomplete"),
+        findings=findings,
+        targets=targets,
+        cases=cases,
+        changes=_changes(targets, cases),
+        parts=sorted({number for part in parts for number in part.parts}),
+        environment={name: value for part in parts for name, value in part.environment.items()},
+        seconds=round(sum(part.seconds for part in parts), 2),
+    )
+
+
+def _merge_targets(entries: Sequence[SweptTarget], cases: Sequence[CaseResult]) -> list[SweptTarget]:
+    """An entry with no version ran nothing, so it joins the first version of its name."""
+    first = {entry.name: entry.version for entry in reversed(entries) if entry.version}
+    merged: dict[tuple[str, str], SweptTarget] = {}
+    for entry in entries:
+        version = entry.version or first.get(entry.name, "")
+        target = merged.setdefault((entry.name, version), SweptTarget(name=entry.name, version=version))
+        target.versions |= entry.versions
+        target.not_checked = list(dict.fromkeys(target.not_checked + entry.not_checked))
+        target.notes = list(dict.fromkeys(target.notes + entry.notes))
+    for key, target in merged.items():
+        outcomes = {row.outcome for row in cases if (row.target, row.version) == key}
+        is_complete = not target.not_checked and bool(outcomes - {"not_checked"})
+        target.verdict = "fail" if outcomes & {"wrong", "crashed"} else "pass" if is_complete else "incomplete"
+    return list(merged.values())
+
+
+def _changes(targets: Sequence[SweptTarget], cases: Sequence[CaseResult]) -> list[CaseChange]:
+    rows: defaultdict[tuple[str, str], dict[str, CaseResult]] = defaultdict(dict)
+    for row in cases:
+        if row.outcome in _MERIT:
+            rows[row.target, row.version][row.case] = row
+    versions = defaultdict(list)
+    for target in targets:
+        versions[target.name.partition("@")[0]].append(rows[target.name, target.version])
+    return [
+        CaseChange(change="mended" if gain > 0 else "broke", before=old[case], after=new[case])
+        for each in versions.values()
+        for old, new in pairwise(each)
+        for case in old
+        if case in new and (gain := _MERIT[new[case].outcome] - _MERIT[old[case].outcome])
+    ]
