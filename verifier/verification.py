@@ -18,7 +18,7 @@ from opblame.verifier.graph import Axis, Graph, Node
 from opblame.verifier.graph_stages import GraphStages, Progress
 from opblame.verifier.inputs import Draw
 from opblame.verifier.ledger import Ledger
-from opblame.verifier.options import Options, Target
+from opblame.verifier.options import Options, Target, base_of
 from opblame.verifier.panel import Panel
 from opblame.verifier.runner import Runner
 from opblame.verifier.target_stage import TargetStage
@@ -55,13 +55,14 @@ class Verification:
         if not (graph := self.chain.deployed):
             book.not_checked.append("there is no ONNX graph to run")
             return
-        if name == "tensorrt" and (problem := state_of(self.space, name).problem):
-            book.not_checked.append(f"the engine: {problem}")
-            name = "tensorrt-network"
         runtime = self.space.runtime(name)
-        is_cpu = not runtime.spec.gpu and runtime.spec.family != "tensorrt"
+        if base_of(name) == "tensorrt" and (problem := state_of(self.space, name).problem):
+            book.not_checked.append(f"the engine: {problem}")
+            runtime = self.space.runtime(runtime.sibling("tensorrt-network"))
+        # Nothing is known of a third party's kernels, so it gets the graph as it is.
+        is_cpu = not (runtime.spec.gpu or runtime.spec.plugin) and runtime.spec.family != "tensorrt"
         wide = is_cpu and any(graph.dtype(tensor) == floats.HALVES["bf16"] for tensor in graph.types)
-        if name == "tensorrt-network":
+        if runtime.spec.name == "tensorrt-network":
             book.notes.append(NETWORK_NOTE)
         if wide:
             book.notes.append("It lacks bfloat16 kernels on the CPU, so it computed each op in float32 and rounded.")
