@@ -15,6 +15,8 @@ from opblame.converters.toolchains import Toolchain, ToolchainError
 
 ENTRY_POINTS = "opblame.targets"
 NAME = r"[a-z][a-z0-9_-]{0,31}"
+RESERVED = ("onnx", "pt2", "paddle")
+"""Reports and workers use these for other things than targets."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def plugins(toolchain: Toolchain | None = None) -> dict[str, Spec]:
     return {
         point.name: Spec(point.name, point.name, "", point.name, (), plugin=point.module)
         for point in points
-        if re.fullmatch(NAME, point.name) and point.name not in (*SPECS, "onnx")
+        if re.fullmatch(NAME, point.name) and point.name not in (*SPECS, *RESERVED)
     }
 
 

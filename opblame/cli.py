@@ -9,6 +9,7 @@ from opblame import __version__
 from opblame.arguments import add_verification_arguments
 from opblame.converters.toolchains import ToolchainError
 from opblame.service_commands import add_service_commands
+from opblame.sweep_command import add_sweep_command
 from opblame.toolchain_commands import add_toolchain_commands
 from opblame.verifier.errors import InputError
 
@@ -29,6 +30,7 @@ def make_parser() -> ArgumentParser:
     verify.set_defaults(run=_verify)
 
     commands.add_parser("doctor", help="list the targets that this machine can run").set_defaults(run=_doctor)
+    add_sweep_command(commands)
     add_toolchain_commands(commands)
     add_service_commands(commands)
     return parser

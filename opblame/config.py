@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from opblame.verifier.errors import InputError
-from opblame.verifier.options import Precision, Target, parse_shapes
+from opblame.verifier.options import Precision, Target, ToolchainName, parse_shapes
 from opblame.waivers import Several, Waiver
 
 MAX_BYTES = 1024**2
@@ -31,6 +31,7 @@ class Settings(BaseModel):
     atol: Amount | None = None
     rtol: Amount | None = None
     search_seconds: Amount | None = None
+    source_toolchain: ToolchainName | None = None
 
     @field_validator("shapes")
     @classmethod

@@ -51,6 +51,10 @@ def _report(outcome: Outcome, report: Report) -> Iterator[str]:
         items += [f"**Not checked** on {_code(target.name)}: {_code(gap)}" for gap in target.not_checked]
         notes = [*wording.wrong_outputs(report, target.name), *target.notes]
         items += [f"On {_code(target.name)}: {_code(note)}" for note in notes]
+    for upgrade in report.upgrades:
+        title, changes = _code(wording.upgrade_title(report, upgrade)), wording.upgrade_changes(report, upgrade)
+        fates = [f"**{fate}** {_code(wording.subject(finding))}" for fate, finding in changes]
+        items += [f"{title}: {fate}" for fate in fates or [wording.NO_CHANGE]]
     items += [f"Quantisation noise: {_code(row.strip())}" for row in wording.noise(report)]
     items += [_code(note) for note in report.notes]
     if report.baseline:

@@ -6,7 +6,7 @@ import sys
 
 from opblame import wording
 from opblame.gate import Outcome, Summary
-from opblame.verifier.report import Report
+from opblame.verifier.report import Finding, Report
 
 FINDINGS_SHOWN = 25
 COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}
@@ -55,7 +55,8 @@ def render(outcome: Outcome, colour: bool = False) -> str:
     if len(findings) > FINDINGS_SHOWN:
         lines += ["", f"{len(findings) - FINDINGS_SHOWN} more findings are in the full report (--html or --json FILE)."]
     if report := outcome.report:
-        lines += ["", *map(plain, [*_targets(report), *_noise(report), *_baseline(report), *report.notes])]
+        rest = [*_targets(report), *_upgrades(report), *_noise(report), *_baseline(report), *report.notes]
+        lines += ["", *map(plain, rest)]
     return "\n".join(lines)
 
 
@@ -99,7 +100,19 @@ def _noise(report: Report) -> list[str]:
     return [f"{wording.NOISE_HEADING}:", *rows] if rows else []
 
 
+def _upgrades(report: Report) -> list[str]:
+    lines = []
+    for upgrade in report.upgrades:
+        rows = _fates(wording.upgrade_changes(report, upgrade)) or [f"  {wording.NO_CHANGE}"]
+        lines += [f"{wording.upgrade_title(report, upgrade)}:", *rows]
+    return lines
+
+
 def _baseline(report: Report) -> list[str]:
-    rows = [f"  {fate}: {wording.subject(each)}  [{wording.place(each)}]" for fate, each in wording.departed(report)]
+    return [f"Compared with {report.baseline.name}", *_fates(wording.departed(report))] if report.baseline else []
+
+
+def _fates(findings: list[tuple[str, Finding]]) -> list[str]:
+    rows = [f"  {fate}: {wording.subject(each)}  [{wording.place(each)}]" for fate, each in findings]
     more = [f"  and {len(rows) - FINDINGS_SHOWN} more"] if len(rows) > FINDINGS_SHOWN else []
-    return [f"Compared with {report.baseline.name}", *rows[:FINDINGS_SHOWN], *more] if report.baseline else []
+    return [*rows[:FINDINGS_SHOWN], *more]

@@ -6,8 +6,8 @@ from typing import Annotated, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from opblame.verifier.fingerprints import DIGITS
-from opblame.verifier.options import TARGETS
-from opblame.verifier.report import ONNX, Finding, Kind, Stage
+from opblame.verifier.options import Target
+from opblame.verifier.report import Finding, Kind, Stage
 
 T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -24,7 +24,8 @@ class Waiver(BaseModel):
     ops: Several[str] | None = Field(default=None, min_length=1)
     nodes: Several[str] | None = Field(default=None, min_length=1)
     model: str | None = None
-    target: str | None = None
+    target: Target | None = None
+    """Exactly as the finding has it, so that a waiver for one version does not excuse the next."""
     stage: Stage | None = None
     kind: Kind | None = None
 
@@ -42,13 +43,6 @@ class Waiver(BaseModel):
         if len(text) != DIGITS or text.lower().strip("0123456789abcdef"):
             raise ValueError(f"a fingerprint has {DIGITS} hex digits; copy it from the finding")
         return text.lower()
-
-    @field_validator("target")
-    @classmethod
-    def _is_a_target(cls, text: str) -> str:
-        if text not in (ONNX, *TARGETS):
-            raise ValueError(f"a finding's target is one of {', '.join((ONNX, *TARGETS))}")
-        return text
 
     @model_validator(mode="after")
     def _is_not_blanket(self) -> Self:

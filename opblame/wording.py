@@ -4,10 +4,11 @@ import math
 from collections import Counter
 
 from opblame.gate import Outcome
-from opblame.verifier.report import Finding, OutputResult, Report
+from opblame.verifier.report import Finding, OutputResult, Report, Upgrade
 
 NAMES_SHOWN = 10
 NOISY_OPS_SHOWN = 5
+NO_CHANGE = "no finding differs"
 NOISE_HEADING = "Ops that add the most quantisation noise (signal to noise)"
 
 
@@ -82,6 +83,21 @@ def departed(report: Report) -> list[tuple[str, Finding]]:
         return []
     fixed = [("fixed", finding) for finding in report.baseline.fixed]
     return fixed + [("not checked again", finding) for finding in report.baseline.not_checked]
+
+
+def versioned(report: Report, target: str) -> str:
+    version = next((each.version for each in report.targets if each.name == target), "")
+    return f"{target} ({version})" if version else target
+
+
+def upgrade_title(report: Report, upgrade: Upgrade) -> str:
+    return f"From {versioned(report, upgrade.before)} to {versioned(report, upgrade.after)}"
+
+
+def upgrade_changes(report: Report, upgrade: Upgrade) -> list[tuple[str, Finding]]:
+    """Each finding that only one of two versions has, after a word for what became of it."""
+    fates = {"broke": upgrade.broke, "mended": upgrade.mended, "not compared": upgrade.not_compared}
+    return [(fate, each) for fate, prints in fates.items() for each in report.findings if each.fingerprint in prints]
 
 
 def op_tally(report: Report, target: str) -> str:

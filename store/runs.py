@@ -15,7 +15,8 @@ from secrets import token_hex
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, object_session
 
-from opblame.store import files, origins, reports, webhook_deliveries
+from opblame.store import abilities, files, origins, reports, webhook_deliveries
+from opblame.store.abilities import PT2 as PT2
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError, QueueFullError
@@ -26,7 +27,6 @@ from opblame.verifier.options import Options
 from opblame.verifier.report import Report
 
 MAX_ATTEMPTS = 3
-PT2 = "pt2"
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
             raise ConflictError("This Idempotency-Key was used for other files or options. Send a new one.")
         if earlier:
             return earlier
+    abilities.check_targets(session, options.targets, options.source_toolchain)
     check_room(store, session)
     for upload in uploads:
         files.keep(session, project, upload)
 
-    needs = [*(options.targets or ["onnxruntime"]), *([PT2] if model.name.lower().endswith(".pt2") else [])]
     run = Run(
         id=token_hex(8),
         project=project,
@@ -84,7 +84,7 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
         precision=options.precision,
         options=options.model_dump(mode="json"),
         save_engine=submission.save_engine,
-        needs=sorted(set(needs)),
+        needs=abilities.needs_of(model.name, options),
         idempotency_key=submission.idempotency_key,
         rerun_of=submission.rerun_of,
         status="queued",

@@ -21,6 +21,7 @@ from opblame.verifier.options import PROGRAM_TARGETS, Options, base_of
 from opblame.verifier.panel import JUDGES
 from opblame.verifier.report import ONNX, Finding, ModelInfo, Report, Sample, TargetResult, Verdict
 from opblame.verifier.reproducers import write_reproducer
+from opblame.verifier.upgrades import upgrades
 from opblame.verifier.verification import Verification
 from opblame.verifier.workspace import Workspace
 
@@ -46,9 +47,10 @@ def verify_files(
     with Workspace(targets.runtime_settings(options), verbose, confine) as space:
         chosen = targets.choose(space, options, is_program=kind == "pt2")
         _wake(space, [name for name in chosen if name != "torch-cuda"])
-        progress(f"{'Loading and exporting' if kind == 'pt2' else 'Loading'} {model.name}")
-        chain = build_chain(space, model, converted, options.precision)
-        _wake(space, JUDGES[:2])
+        export = any(base_of(name) not in PROGRAM_TARGETS for name in chosen)
+        progress(f"{'Loading and exporting' if export and kind != 'onnx' else 'Loading'} {model.name}")
+        chain = build_chain(space, model, converted, options.precision, export, options.source_toolchain)
+        _wake(space, JUDGES[:2] if chain.deployed else [])
         notes = list(chain.notes)
         draws = _draws(chain, inputs, options, notes)
         verification = Verification(chain, chosen, options, progress)
@@ -63,6 +65,8 @@ def verify_files(
         ledger = verification.ledger
         verification.finish()
         results = [ledger.result(book) for book in ledger.books.values()]
+        for result in results:
+            result.version = space.version_of(result.name)
         if engine and saved:
             if saved.exists() and _first_engine_passed(results):
                 engine.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +75,7 @@ def verify_files(
             else:
                 notes.append("No engine was saved: that takes a pass on the target tensorrt.")
         verdicts: list[Verdict] = ["fail", "incomplete", "pass"]
-        return Report(
+        report = Report(
             verdict=min((result.verdict for result in results), key=verdicts.index),
             findings=_findings(verification, repro, progress),
             model=ModelInfo(
@@ -90,6 +94,8 @@ def verify_files(
             environment=_environment(chain),
             seconds=round(time.monotonic() - started, 2),
         )
+        report.upgrades = upgrades(report)
+        return report
 
 
 def _first_engine_passed(results: Sequence[TargetResult]) -> bool:

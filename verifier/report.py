@@ -101,6 +101,8 @@ class OutputResult(BaseModel):
 class TargetResult(BaseModel):
     name: str
     verdict: Verdict
+    version: str = ""
+    """Of the runtime or converter itself, where it could be started."""
     builds: int = 0
     not_checked: list[str] = []
     """What was asked for and could not be checked. Anything here rules out `pass`."""
@@ -135,6 +137,17 @@ class Baseline(BaseModel):
     """The report can't show that these are gone."""
 
 
+class Upgrade(BaseModel):
+    """Two versions of one target, the older first. The lists hold fingerprints; a fault that both have is in none."""
+
+    before: str
+    after: str
+    broke: list[str] = []
+    mended: list[str] = []
+    not_compared: list[str] = []
+    """Found on one version, where the other was not checked far enough to tell."""
+
+
 class Report(BaseModel):
     format: Literal[1] = 1
     verdict: Verdict
@@ -151,6 +164,7 @@ class Report(BaseModel):
     """Versions and hardware."""
     seconds: float = 0
     baseline: Baseline | None = None
+    upgrades: list[Upgrade] = []
 
     @model_validator(mode="after")
     def _fill_fingerprints(self) -> Self:

@@ -91,7 +91,7 @@ def choose(space: Workspace, options: Options, is_program: bool) -> list[Target]
     check(options.targets)
     for name in options.targets:
         if base_of(name) in PROGRAM_TARGETS and not is_program:
-            raise InputError(f"The target {name} runs PyTorch programs. Give a .pt2 file, or another target.")
+            raise InputError(f"The target {name} runs exported PyTorch programs. Give a .pt2 file, or another target.")
     if options.targets:
         return list(dict.fromkeys(options.targets))
     if not specs.SPECS["tensorrt"].installed:

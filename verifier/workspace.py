@@ -56,6 +56,13 @@ class Workspace(ExitStack):
         children = [*(runtime.child for runtime in self.runtimes.values()), *self._program_children.values()]
         return {name: version for child in children for name, version in child.labelled_versions().items()}
 
+    def version_of(self, target: str) -> str:
+        """A backend describes its own runtime first. With no GPU, the target's network stands in for it."""
+        name, at, toolchain = target.partition("@")
+        children = {**self._program_children, **{key: runtime.child for key, runtime in self.runtimes.items()}}
+        started = (children[key] for key in (target, f"{name}-network{at}{toolchain}") if key in children)
+        return next((version for child in started for version in child.versions.values()), "")
+
     def child(self, module: str, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
         """A new child, whose folder has that name. Confine one that loads a format able to run code."""
         child = Child(module, self.folder / name, self.verbose, self.confine if confined else None, toolchain)

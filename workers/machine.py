@@ -7,11 +7,11 @@ import socket
 import sys
 from importlib.metadata import distributions, version
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 
+from opblame.converters.toolchains import ToolchainError, having, toolchains
+from opblame.store.abilities import PADDLE, PT2
 from opblame.store.core import Store
-from opblame.store.runs import PT2
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
 from opblame.verifier.errors import InputError
@@ -22,6 +22,15 @@ log = logging.getLogger(__name__)
 
 START_UP_LIMITS = {"run_seconds": 600, "run_memory_bytes": None, "run_disk_bytes": sys.maxsize}
 """An operator's limits are for runs, and must not keep a worker from starting."""
+FRAMEWORKS = {
+    PT2: ("torch", ["torch"], "In a clone of opblame, run: pip install '.[torch]'"),
+    PADDLE: (
+        "paddle2onnx",
+        ["paddlepaddle", "paddle2onnx"],
+        "Run: opblame toolchain add paddle paddlepaddle paddle2onnx",
+    ),
+}
+"""For each kind of model: the module that it needs, the packages whose versions matter, and how to get them."""
 
 
 def choose_sandbox(store: Store, folder: Path, gpu: str | None) -> Sandbox:
@@ -57,11 +66,11 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
             )
         states = json.loads(cell.report.read_bytes())
     problems = {state["name"]: state["problem"] for state in states}
-    problems[PT2] = "" if find_spec("torch") else "needs the torch extra: pip install '.[torch]'"
+    sources, source_versions = _sources()
+    problems |= sources
     abilities = sorted(name for name, problem in problems.items() if not problem)
     versions = {name: text for state in states if not state["problem"] for name, text in state["versions"].items()}
-    if PT2 in abilities:
-        versions["torch"] = version("torch")
+    versions |= source_versions
     return Worker(
         id=worker_id,
         host=socket.gethostname(),
@@ -76,6 +85,25 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
     )
 
 
+def _sources() -> tuple[dict[str, str], dict[str, str]]:
+    """Why each kind of model can't be opened here ('' where it can), and the versions of the frameworks."""
+    problems = {}
+    for kind, (module, _, install) in FRAMEWORKS.items():
+        try:
+            having([module], "", install, "source_toolchain=")
+            problems[kind] = ""
+        except ToolchainError as error:
+            problems[kind] = str(error)
+    names = [package for _, packages, _ in FRAMEWORKS.values() for package in packages]
+    versions = {package.name: package.version for name in names for package in distributions(name=name)}
+    for toolchain in toolchains().values():
+        for name in names:
+            for package in distributions(name=name, path=toolchain.import_path):
+                versions[f"{name}@{toolchain.name}"] = package.version
+                problems[f"@{toolchain.name}"] = ""
+    return problems, versions
+
+
 def _check_hidden(store: Store, sandbox: Sandbox) -> None:
     for private in (store.settings.data, store.database.file, store.files.folder):
         for library in sandbox.libraries:
@@ -86,7 +114,11 @@ def _check_hidden(store: Store, sandbox: Sandbox) -> None:
 def _fingerprint(sandbox: Sandbox, announced: object) -> str:
     """Covers opblame's source as well as its version, which installs from two commits can share."""
     environment = sandbox.environment(Path())
-    packages = sorted({f"{package.name}=={package.version}" for package in distributions()})
+    places = {"": sys.path, **{name: toolchain.import_path for name, toolchain in toolchains().items()}}
+    packages = {
+        name: sorted({f"{package.name}=={package.version}" for package in distributions(path=path)})
+        for name, path in places.items()
+    }
     limits = [environment.get(name) for name in PASSED_ON]
     digest = hashlib.sha256(json.dumps([announced, packages, limits, sys.version], sort_keys=True).encode())
     sources = [path for package in PACKAGES for path in sorted(Path(str(files(package))).rglob("*.py"))]

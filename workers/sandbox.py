@@ -11,6 +11,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from opblame.converters import toolchains
+
 Kind = Literal["bubblewrap", "landlock", "none"]
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system")
@@ -53,6 +55,7 @@ class Sandbox(BaseModel):
             "LANG": "C.UTF-8",
             "PYTHONUSERBASE": site.getuserbase(),
             "ORT_DISABLE_TELEMETRY": "1",
+            toolchains.VARIABLE: str(toolchains.home()),
             "CUDA_VISIBLE_DEVICES": self.gpu or "",
             **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
             **{name: os.pathsep.join(map(str, split(os.environ[name]))) for name in SEARCH_PATHS if name in os.environ},
@@ -82,11 +85,14 @@ def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox
         *split(extra),
         *([bwrap] if bwrap.is_absolute() else []),
     }
+    others = toolchains.toolchains().values()
+    for toolchain in others:
+        paths |= {toolchains.home() / toolchain.name, *map(Path, [*toolchain.prefixes, *toolchain.import_path])}
     # A virtual environment may reach its interpreter through a linked folder, so both spellings are needed.
-    interpreter = Path(sys.executable)
-    while interpreter.is_symlink():
-        interpreter = Path(os.path.normpath(interpreter.parent / interpreter.readlink()))
-        paths.add(interpreter.parent)
+    for interpreter in [Path(sys.executable), *(toolchain.python for toolchain in others)]:
+        while interpreter.is_symlink():
+            interpreter = Path(os.path.normpath(interpreter.parent / interpreter.readlink()))
+            paths.add(interpreter.parent)
     paths |= {path.resolve() for path in paths}
     outermost = [path for path in sorted(paths) if path.exists() and paths.isdisjoint(path.parents)]
     return Sandbox(kind=kind, libraries=outermost, gpu=gpu, bwrap=str(bwrap))

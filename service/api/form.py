@@ -17,7 +17,7 @@ from opblame.store.origins import Origin
 from opblame.store.runs import File, Submission
 from opblame.store.tables import Role
 from opblame.verifier.errors import InputError
-from opblame.verifier.options import Precision, Target, make_options, parse_shapes
+from opblame.verifier.options import Precision, Target, ToolchainName, make_options, parse_shapes
 from opblame.workers.names import MAX_FILES, check_distinct, relative_name
 
 MAX_FIELD_BYTES = 4096
@@ -34,9 +34,9 @@ class RunForm(Origin, BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, protected_namespaces=())
 
     model: FilePart
-    """An .onnx or .pt2 file, or a zip or tar that holds one with its external data and inputs."""
+    """An ONNX, .pt2, TorchScript or Paddle model, or a zip or tar that holds one with its weights and inputs."""
     model_data: list[FilePart] = []
-    """The model's external data. Each file's name is its path from the model."""
+    """The model's external data, or Paddle's weights. Each file's name is its path from the model."""
     converted: FilePart | None = None
     """An ONNX file made from the model, to check against it."""
     converted_data: list[FilePart] = []
@@ -44,6 +44,8 @@ class RunForm(Origin, BaseModel):
     """Files whose names share a folder, such as `test_data_set_0/input_0.pb`, are read as that folder."""
     project: ProjectName | None = None
     target: list[Target] = []
+    """`NAME`, or `NAME@TOOLCHAIN` for a toolchain that a worker has announced."""
+    source_toolchain: ToolchainName | None = None
     precision: Precision | None = None
     shape: list[str] = []
     """`NAME=DIMS`, such as `input_ids=2x32`."""
@@ -133,7 +135,7 @@ def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> S
     options = make_options(
         targets=list(dict.fromkeys(form.target)),
         shapes=parse_shapes(form.shape),
-        **form.model_dump(include={"precision", "edges", "seed", "atol", "rtol", "search_seconds"}),
+        **form.model_dump(include={"precision", "edges", "seed", "atol", "rtol", "search_seconds", "source_toolchain"}),
     )
     project = project_for(caller, form.project)
     files = [*source, *converted, *form.inputs]

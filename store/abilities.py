@@ -1,0 +1,41 @@
+"""What a worker can do, and what a run needs of one.
+
+An ability is a target, a kind of model (`pt2`, `paddle`), or `@NAME` for a toolchain that can export models.
+"""
+
+from collections.abc import Iterable
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from opblame.converters import specs
+from opblame.converters.toolchains import toolchains
+from opblame.store.tables import Worker
+from opblame.verifier.errors import InputError
+from opblame.verifier.formats import ability
+from opblame.verifier.options import TARGETS, Options
+
+PT2, PADDLE = "pt2", "paddle"
+
+
+def is_target(name: str) -> bool:
+    return name not in (PT2, PADDLE) and not name.startswith("@")
+
+
+def needs_of(model_name: str, options: Options) -> list[str]:
+    source = f"@{options.source_toolchain}" if options.source_toolchain else ability(model_name)
+    return sorted({*(options.targets or ["onnxruntime"]), source} - {""})
+
+
+def check_targets(session: Session, targets: Iterable[str], source_toolchain: str = "") -> None:
+    """Refuse what would wait for ever. A worker that is still starting beside the API has announced nothing yet."""
+    asked = [name for name in targets if name not in TARGETS]
+    if not asked and not source_toolchain:
+        return
+    announced = [name for worker in session.scalars(select(Worker)) for name in (*worker.abilities, *worker.problems)]
+    known = list(dict.fromkeys([*specs.available(), *filter(is_target, announced)]))
+    for name in asked:
+        if name not in known:
+            raise InputError(f"No worker has announced the target {name}: {specs.no_such_target(name, known)}")
+    if source_toolchain and source_toolchain not in toolchains() and f"@{source_toolchain}" not in announced:
+        raise InputError(f"No worker has announced the toolchain {source_toolchain}. The operator adds toolchains.")
