@@ -1,11 +1,11 @@
 """Lays out the plot of error along the graph. Positions are percentages, from the left and from the top."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from opblame.verifier.report import Number, OpResult
+from opblame.verifier.report import Finding, Number, OpResult
 
 MOST_COLUMNS = 160
 MOST_TICKS = 5
@@ -26,6 +26,9 @@ class Column:
     own: float | None
     allowed: float | None
     accumulated: float | None
+    group: Finding | None
+    """What blames `worst`, if that is right on its own."""
+    together: float | None
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,22 @@ class Plot:
         ]
 
 
-def plot(rows: Sequence[OpResult]) -> Plot | None:
+def wrong_together(rows: Sequence[OpResult], findings: Sequence[Finding]) -> dict[str, Finding]:
+    """Of one target's nodes, those that are right on their own and blamed in a group, each with its finding."""
+    groups = {(each.target, node): each for each in reversed(findings) if len(each.nodes) > 1 for node in each.nodes}
+    return {
+        row.node: groups[row.target, row.node]
+        for row in rows
+        if (row.target, row.node) in groups and row.error is not None and _size(row.error) <= (row.allowed or 0)
+    }
+
+
+def plot(rows: Sequence[OpResult], groups: Mapping[str, Finding] | None = None) -> Plot | None:
     """For one target's rows, on a logarithmic scale with a place of their own for zero and for infinity."""
-    sizes = [_size(value) for row in rows for value in (row.error, row.accumulated) if value is not None]
+    groups = groups or {}
+    joint = {node: _joint_error(finding) for node, finding in groups.items()}
+    measured = [(row.error, row.accumulated, joint.get(row.node)) for row in rows]
+    sizes = [_size(value) for values in measured for value in values if value is not None]
     if not sizes:
         return None
     # An allowed error may be as small as the type can hold, which would squash the rest. So only the greatest counts.
@@ -73,12 +89,17 @@ def plot(rows: Sequence[OpResult]) -> Plot | None:
         worst = max(group, key=lambda row: (URGENCY.get(row.status, 0), _size(row.error or 0)))
         spread = max((_size(row.accumulated) for row in group if row.accumulated is not None), default=None)
         x = round((position + 0.5) * 100 / count, 2)
-        columns.append(Column(x, worst, len(group), height(worst.error), height(worst.allowed), height(spread)))
+        own, allowed, together = height(worst.error), height(worst.allowed), height(joint.get(worst.node))
+        columns.append(Column(x, worst, len(group), own, allowed, height(spread), groups.get(worst.node), together))
 
     ticks: list[tuple[float, str]] = [(ZERO, "0")]
     for power in range(high, low - 1, -math.ceil((high - low + 1) / MOST_TICKS)):
         ticks.append((LOWEST + (power - low) / (high - low) * (HIGHEST - LOWEST), f"1e{power}" if power else "1"))
     return Plot(columns, ticks + ([(INFINITE, "∞, NaN")] if math.inf in sizes else []))
+
+
+def _joint_error(finding: Finding) -> float | None:
+    return _size(float(finding.worst.actual) - float(finding.worst.expected)) if finding.worst else None
 
 
 def _size(value: Number) -> float:

@@ -5,13 +5,12 @@ from typing import Annotated
 from fastapi import Depends, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from opblame.service import views
+from opblame.service import shown_once, views
 from opblame.service.api.schemas import ProjectName, TokenName
 from opblame.service.context import TheStore
 from opblame.service.pages import ROWS, render
 from opblame.service.sign_in import Reader, Writer, signed_in_router
 from opblame.store import access, queries
-from opblame.store.core import Store
 from opblame.store.tables import Scope
 
 router = signed_in_router()
@@ -38,7 +37,9 @@ def workers_page(request: Request, store: TheStore, caller: Reader) -> Response:
 
 @router.get("/tokens", dependencies=[Depends(_admin)])
 def tokens_page(request: Request, store: TheStore) -> Response:
-    return _tokens(request, store, secret=None)
+    with store.database.read() as session:
+        values = {"tokens": access.tokens(session), "projects": queries.projects(session, access.ADMIN)}
+        return shown_once.show(request, lambda secret: render(request, "tokens.html", 200, secret=secret, **values))
 
 
 @router.post("/tokens", dependencies=[Depends(_admin)])
@@ -52,7 +53,7 @@ def make_token(
 ) -> Response:
     with store.database.write() as session:
         secret = access.make_token(session, project, name, scope)[1]
-    return _tokens(request, store, secret)
+    return shown_once.redirect(request, "/tokens", secret)
 
 
 @router.post("/tokens/{id}/revoke", dependencies=[Depends(_admin)])
@@ -60,9 +61,3 @@ def revoke_token(id: str, store: TheStore, _: Writer) -> Response:
     with store.database.write() as session:
         access.revoke_token(session, id)
     return RedirectResponse("/tokens", 303)
-
-
-def _tokens(request: Request, store: Store, secret: str | None) -> Response:
-    with store.database.read() as session:
-        projects = queries.projects(session, access.ADMIN)
-        return render(request, "tokens.html", tokens=access.tokens(session), projects=projects, secret=secret)

@@ -27,10 +27,12 @@ def run_list(request: Request, store: TheStore, caller: Reader, page: PageNumber
     wanted = chosen(request, "project", "name", "branch", "status", "verdict")
     limit, offset = window(page)
     with store.database.read() as session:
+        found = queries.runs(session, caller, limit=limit, offset=offset, **wanted)
         return render(
             request,
             "runs.html",
-            runs=views.show_runs(store, session, queries.runs(session, caller, limit=limit, offset=offset, **wanted)),
+            runs=views.show_runs(store, session, found),
+            blamed=queries.blamed_ops(session, (run.id for run in found)),
             branches=queries.branches(session, caller),
             chosen=wanted,
             choices={
@@ -68,6 +70,7 @@ def run_page(
     limit, offset = window(findings, FINDING_ROWS)
     shown = ordered[offset:][:limit]
     by_target = {name: _rows(report, name) for name in (target.name for target in report.targets)}
+    groups = {name: error_plot.wrong_together(each, report.findings) for name, each in by_target.items()}
     graphs = {name: Graph(_rows(report, name)) for name in {finding.target for finding in shown}}
     return render(
         request,
@@ -78,7 +81,8 @@ def run_page(
         known=known,
         stages=get_args(Stage),
         statuses={name: Counter(row.status for row in each) for name, each in by_target.items()},
-        plots={name: error_plot.plot(each) for name, each in by_target.items()},
+        plots={name: error_plot.plot(each, groups[name]) for name, each in by_target.items()},
+        groups=groups,
         findings=[(finding, graphs[finding.target].around(finding.nodes)) for finding in shown],
         finding_page=findings,
         finding_rows=FINDING_ROWS,

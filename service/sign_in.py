@@ -11,7 +11,7 @@ from fastapi.responses import RedirectResponse
 from opblame.service.api.auth import identify
 from opblame.service.context import TheStore
 from opblame.service.pages import COOKIE, csrf_token, render
-from opblame.store import access
+from opblame.store import access, queries
 from opblame.store.access import SIGN_IN_LASTS, Caller
 
 MAX_FORM_BYTES = 16 * 1024
@@ -28,11 +28,14 @@ def _visitor(request: Request, store: TheStore) -> Caller | None:
 Visitor = Annotated[Caller | None, Depends(_visitor)]
 
 
-def _reader(request: Request, caller: Visitor) -> Caller:
+def _reader(request: Request, store: TheStore, caller: Visitor) -> Caller:
     if not caller:
         back = request.url.path + (f"?{request.url.query}" if request.url.query else "")
         query = f"?{urlencode({'next': back})}" if request.method == "GET" and back != "/" else ""
         raise HTTPException(303, "Sign in first.", {"Location": f"/sign-in{query}"})
+    if project := request.query_params.get("project", "").strip():
+        with store.database.read() as session:
+            queries.check_project(session, caller, project)
     return caller
 
 

@@ -6,13 +6,16 @@ from fastapi import Depends, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import ValidationError
 
+from opblame.service import shown_once
 from opblame.service.api import webhook_schemas as schemas
 from opblame.service.api import webhooks as api
 from opblame.service.context import TheStore
 from opblame.service.pages import render
 from opblame.service.sign_in import Reader, Writer, signed_in_router
+from opblame.store import webhook_queries
 from opblame.store.access import Caller
 from opblame.store.core import Store
+from opblame.store.webhook_tables import Endpoint, Integration
 
 router = signed_in_router()
 
@@ -57,7 +60,14 @@ def add_integration(request: Request, store: TheStore, caller: Writer, fields: F
     except ValidationError as error:
         return _refuse(request, store, caller, "integration", fields, error)
     made = api.add_integration(wanted, request, store, caller)
-    return render(request, "webhook_secret.html", integration=made, endpoint=None)
+    return shown_once.redirect(request, f"/webhooks/integrations/{made.id}", made.secret)
+
+
+@router.get("/webhooks/integrations/{id}")
+def new_integration(id: str, request: Request, store: TheStore, caller: Reader) -> Response:
+    with store.database.read() as session:
+        integration = api.show_integration(request, store, webhook_queries.one(session, caller, Integration, id))
+    return _with_secret(request, integration=integration, endpoint=None)
 
 
 @router.post("/webhooks/integrations/{id}/delete")
@@ -73,7 +83,14 @@ def add_endpoint(request: Request, store: TheStore, caller: Writer, fields: Fiel
     except ValidationError as error:
         return _refuse(request, store, caller, "endpoint", fields, error)
     made = api.add_endpoint(wanted, request, store, caller)
-    return render(request, "webhook_secret.html", integration=None, endpoint=made)
+    return shown_once.redirect(request, f"/webhooks/endpoints/{made.id}", made.secret)
+
+
+@router.get("/webhooks/endpoints/{id}")
+def new_endpoint(id: str, request: Request, store: TheStore, caller: Reader) -> Response:
+    with store.database.read() as session:
+        endpoint = schemas.Endpoint.model_validate(webhook_queries.one(session, caller, Endpoint, id))
+    return _with_secret(request, integration=None, endpoint=endpoint)
 
 
 @router.post("/webhooks/endpoints/{id}/{action}")
@@ -93,6 +110,10 @@ def act_on_endpoint(
 def redeliver(id: str, store: TheStore, caller: Writer) -> Response:
     api.redeliver(id, store, caller)
     return RedirectResponse("/webhooks#deliveries", 303)
+
+
+def _with_secret(request: Request, **made: object) -> Response:
+    return shown_once.show(request, lambda secret: render(request, "webhook_secret.html", 200, secret=secret, **made))
 
 
 def _refuse(

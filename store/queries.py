@@ -1,13 +1,13 @@
 """Reads on behalf of a caller. Each starts from `Caller.runs`, which is what keeps projects apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from sqlalchemy import ColumnElement, Row, and_, exists, func, or_, select, true
 from sqlalchemy.orm import Session, selectinload
 
 from opblame.store import files
-from opblame.store.access import Caller
+from opblame.store.access import DEFAULT_PROJECT, Caller
 from opblame.store.errors import ConflictError, NotFoundError
 from opblame.store.tables import ACTIVE, Blob, FindingOp, FindingRow, OpRow, Project, Role, Run, RunFile, StoredReport
 from opblame.store.tallies import key_text
@@ -18,6 +18,12 @@ RECENT_RUNS = 500
 
 def projects(session: Session, caller: Caller) -> Sequence[str]:
     return [caller.project] if caller.project else session.scalars(select(Project.name).order_by(Project.name)).all()
+
+
+def check_project(session: Session, caller: Caller, name: str) -> None:
+    """A misspelt project must not look like one in which nothing fails."""
+    if name != (caller.project or DEFAULT_PROJECT) and (caller.project or not session.get(Project, name)):
+        raise NotFoundError(f"There is no project {name[:80]!r} that this token can see. Check its spelling.")
 
 
 def branches(session: Session, caller: Caller) -> list[str]:
@@ -48,6 +54,16 @@ def active_counts(session: Session, caller: Caller) -> dict[str, int]:
     query = select(Run.status, func.count()).where(caller.runs, Run.status.in_(ACTIVE)).group_by(Run.status)
     counts = dict(session.execute(query).all())
     return {status: counts.get(status, 0) for status in ACTIVE}
+
+
+def blamed_ops(session: Session, shown: Iterable[str]) -> dict[str, list[str]]:
+    """For runs that the caller has been shown: the ops that their errors name, or else their warnings."""
+    group = FindingOp.run_id, FindingOp.severity, FindingOp.op
+    query = select(*group).where(FindingOp.run_id.in_(list(shown))).group_by(*group)
+    named: dict[str, dict[str, list[str]]] = {}
+    for run_id, severity, op in session.execute(query.order_by(func.min(FindingOp.position), FindingOp.op)):
+        named.setdefault(run_id, {}).setdefault(severity, []).append(op)
+    return {run_id: ops.get("error") or ops["warning"] for run_id, ops in named.items()}
 
 
 def busy_workers(session: Session) -> set[str | None]:

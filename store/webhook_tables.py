@@ -82,6 +82,7 @@ class Endpoint(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     project: Mapped[str] = mapped_column(ForeignKey(Project.name), index=True)
+    name: Mapped[str] = mapped_column(default="", server_default="")
     url: Mapped[str]
     secret: Mapped[str]
     site: Mapped[str]

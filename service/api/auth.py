@@ -8,8 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
+from opblame.service.context import TheStore
 from opblame.service.problems import documented
-from opblame.store import access
+from opblame.store import access, queries
 from opblame.store.access import DEFAULT_PROJECT, Caller
 
 bearer = HTTPBearer(auto_error=False, scheme_name="token")
@@ -76,3 +77,14 @@ async def _caller(request: Request) -> Caller:
 
 
 TheCaller = Annotated[Caller, Depends(_caller)]
+
+
+def _lister(request: Request, store: TheStore, caller: TheCaller) -> Caller:
+    if (project := request.query_params.get("project")) is not None:
+        with store.database.read() as session:
+            queries.check_project(session, caller, project)
+    return caller
+
+
+Lister = Annotated[Caller, Depends(_lister)]
+"""The caller of a route that has the filter `project`."""

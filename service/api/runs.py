@@ -6,7 +6,7 @@ from fastapi import Header, Query, Request, Response
 
 from opblame.service import views
 from opblame.service.api import schemas
-from opblame.service.api.auth import TheCaller, guarded_router
+from opblame.service.api.auth import Lister, TheCaller, guarded_router
 from opblame.service.api.form import request_body
 from opblame.service.api.intake import receive_run
 from opblame.service.context import TheStore
@@ -32,8 +32,8 @@ async def start_run(
     return run
 
 
-@router.get("/runs")
-def list_runs(store: TheStore, caller: TheCaller, where: Annotated[schemas.RunFilter, Query()]) -> list[schemas.Run]:
+@router.get("/runs", responses=documented(404))
+def list_runs(store: TheStore, caller: Lister, where: Annotated[schemas.RunFilter, Query()]) -> list[schemas.Run]:
     """Newest first."""
     with store.database.read() as session:
         return views.show_runs(store, session, queries.runs(session, caller, **where.model_dump()))

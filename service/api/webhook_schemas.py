@@ -149,6 +149,8 @@ class EndpointRequest(Wish):
 
     project: ProjectName | None = None
     url: Url
+    name: Annotated[str, StringConstraints(max_length=200)] = ""
+    """To tell it from others on the same host, since its path is never shown."""
 
 
 class EndpointChange(Wish):
@@ -158,6 +160,7 @@ class EndpointChange(Wish):
 class Endpoint(View):
     id: str
     project: str
+    name: str
     url: str
     """Without its path and query, which are often a secret."""
     enabled: bool

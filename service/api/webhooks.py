@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from opblame.integrations.outgoing import new_secret
 from opblame.integrations.providers import PROVIDERS
 from opblame.service.api import webhook_schemas as schemas
-from opblame.service.api.auth import TheCaller, guarded_router, project_for
+from opblame.service.api.auth import Lister, TheCaller, guarded_router, project_for
 from opblame.service.context import TheStore
 from opblame.service.problems import documented
 from opblame.store import webhook_checks as checks
@@ -74,9 +74,9 @@ def add_integration(
     return schemas.NewIntegration(**dict(show_integration(request, store, integration)), secret=made)
 
 
-@router.get("/integrations")
+@router.get("/integrations", responses=documented(404))
 def list_integrations(
-    request: Request, store: TheStore, caller: TheCaller, where: Annotated[schemas.ProjectFilter, Query()]
+    request: Request, store: TheStore, caller: Lister, where: Annotated[schemas.ProjectFilter, Query()]
 ) -> list[schemas.Integration]:
     with store.database.read() as session:
         found = queries.newest(session, caller, Integration, **where.model_dump())
@@ -102,10 +102,8 @@ def delete_integration(id: str, store: TheStore, caller: TheCaller) -> None:
         session.delete(queries.one(session, caller, Integration, id))
 
 
-@router.get("/checks")
-def list_checks(
-    store: TheStore, caller: TheCaller, where: Annotated[schemas.CheckFilter, Query()]
-) -> list[schemas.Check]:
+@router.get("/checks", responses=documented(404))
+def list_checks(store: TheStore, caller: Lister, where: Annotated[schemas.CheckFilter, Query()]) -> list[schemas.Check]:
     """What became of each pipeline, newest first."""
     with store.database.read() as session:
         return list(map(schemas.Check.model_validate, queries.newest(session, caller, Check, **where.model_dump())))
@@ -133,12 +131,13 @@ def add_endpoint(
     with store.database.write() as session:
         project = project_for(caller, wanted.project)
         endpoint = deliveries.add_endpoint(session, project, wanted.url, _site(request, store))
+        endpoint.name = wanted.name
     return schemas.NewEndpoint.model_validate(endpoint)
 
 
-@router.get("/endpoints")
+@router.get("/endpoints", responses=documented(404))
 def list_endpoints(
-    store: TheStore, caller: TheCaller, where: Annotated[schemas.ProjectFilter, Query()]
+    store: TheStore, caller: Lister, where: Annotated[schemas.ProjectFilter, Query()]
 ) -> list[schemas.Endpoint]:
     with store.database.read() as session:
         found = queries.newest(session, caller, Endpoint, **where.model_dump())
@@ -166,9 +165,9 @@ def ping_endpoint(id: str, store: TheStore, caller: TheCaller) -> schemas.Delive
     return schemas.Delivery.model_validate(delivery)
 
 
-@router.get("/deliveries")
+@router.get("/deliveries", responses=documented(404))
 def list_deliveries(
-    store: TheStore, caller: TheCaller, where: Annotated[schemas.DeliveryFilter, Query()]
+    store: TheStore, caller: Lister, where: Annotated[schemas.DeliveryFilter, Query()]
 ) -> list[schemas.Delivery]:
     """Newest first."""
     with store.database.read() as session:

@@ -80,7 +80,9 @@ def test_nothing_leaks_to_another_project(desk):
         assert (theirs.status_code, theirs.text) == (404, absent.text), path
     for path in ("/runs", "/ops", "/findings"):
         assert owner.get(path).json()
-        assert stranger.get(path).json() == stranger.get(path, params={"project": "vision"}).json() == []
+        assert stranger.get(path).json() == []
+        real, unreal = (stranger.get(path, params={"project": name}) for name in ("vision", "visoin"))
+        assert (real.status_code, real.text) == (404, unreal.text.replace("visoin", "vision"))
 
     assert owner.get(f"/files/{WEIGHTS}").status_code == 204
     assert stranger.get(f"/files/{WEIGHTS}").status_code == 404

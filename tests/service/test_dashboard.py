@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 import pytest
 from fastapi.testclient import TestClient
 
+from opblame.verifier.report import Element
 from tests.service.deployment import TOKEN
 from tests.service.desk import report_of
 
@@ -84,8 +85,10 @@ def test_a_session_has_only_its_tokens_rights(desk):
     own = desk.start(project="speech")
     browser, page = sign_in(desk, desk.token("speech", "read")["token"])
     desk.start(b"waits", name="secret.onnx", project="vision", branch="secret")
-    for path in (*PAGES, "/?project=vision", "/op?op=Trilu&project=vision"):
+    for path in PAGES:
         assert not re.search("secret|mask|op=Trilu&amp;target|>vision<", browser.get(path).raise_for_status().text)
+    for path in ("/?project=vision", "/op?op=Trilu&project=vision"):
+        assert browser.get(path).status_code == 404
     done = desk.finish(desk.start(b"own", project="speech"), report_of())
     assert browser.get(f"/runs/{done['id']}/compare?with={theirs['id']}").status_code == 404
     assert browser.get("/tokens").status_code == 403
@@ -134,7 +137,8 @@ def test_the_admin_makes_a_token_that_is_shown_once_and_revokes_it(desk):
     browser, page = sign_in(desk)
     made = browser.post("/tokens", data={"csrf": csrf(page), "project": "vision", "name": "ci", "scope": "read"})
     secret = re.search(r"OPBLAME_TOKEN=(opb_[\w-]+)", made.text)[1]
-    assert secret not in browser.get("/tokens").text
+    assert made.request.method == "GET"  # So a reload makes no second token.
+    assert secret not in browser.get(str(made.url)).text
     assert desk.client(secret).get("/runs").status_code == 200
     browser.post(re.search(r"/tokens/\w+/revoke", made.text)[0], data={"csrf": csrf(page)})
     assert desk.client(secret).get("/runs").status_code == 401
@@ -157,3 +161,29 @@ def test_every_finding_of_a_run_can_be_reached(desk):
     first, second = (browser.get(f"/runs/{run['id']}?findings={page}").text for page in (1, 2))
     assert "?findings=2#findings" in first
     assert [page.count("<article") for page in (first, second)] == [20, 5]
+
+
+def test_a_mistyped_project_is_not_a_clean_one(desk):
+    desk.finish(desk.start(project="vision"), report_of(("mask", "Trilu")))
+    browser, _ = sign_in(desk)
+    for client, path in [(browser, "/"), (browser, "/runs"), (desk.api, "/runs"), (desk.api, "/ops")]:
+        assert "Trilu" in client.get(path, params={"project": "vision"}).text or client is desk.api
+        answer = client.get(path, params={"project": "visoin"})
+        assert (answer.status_code, "There is no project" in answer.text) == (404, True)
+
+
+def test_the_list_of_runs_names_the_guilty_ops(desk):
+    desk.finish(desk.start(), report_of(("mask", "Trilu"), ("pool", "MaxPool"), ("other", "Trilu")))
+    assert "<b>Trilu, MaxPool</b>" in sign_in(desk)[0].get("/runs").text
+
+
+def test_a_fault_of_a_group_is_plotted_as_one(desk):
+    report = report_of(("conv", "Conv"), ("clip", "Clip"))
+    worst = Element(tensor="y", index=[0], expected=1.0, actual=3.0, allowed=1e-5, wrong=1, size=4)
+    group = {"nodes": ["conv", "clip"], "ops": ["Conv", "Clip"], "stage": "optimize", "worst": worst}
+    report.findings = [report.findings[0].model_copy(update=group)]
+    for row in report.ops:
+        row.error, row.allowed = 0.0, 1e-5
+    page = sign_in(desk)[0].get(f"/runs/{desk.finish(desk.start(), report)['id']}").text
+    assert page.count('<circle class="joint"') == 2
+    assert "Right on its own; wrong together with clip" in page

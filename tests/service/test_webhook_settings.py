@@ -69,8 +69,9 @@ def test_another_project_sees_and_changes_nothing(desk):
     endpoint = owner.post("/endpoints", json=HOOK).json()["id"]
     delivery = owner.post(f"/endpoints/{endpoint}/ping").json()["id"]
     for listing in ("integrations", "checks", "endpoints", "deliveries"):
-        counts = [len(api.get(f"/{listing}?project=vision").json()) for api in (owner, desk.api, stranger)]
-        assert counts == [1, 1, 0]
+        assert [len(api.get(f"/{listing}?project=vision").json()) for api in (owner, desk.api)] == [1, 1]
+        assert stranger.get(f"/{listing}").json() == []
+        assert stranger.get(f"/{listing}?project=vision").status_code == 404
     for method, path, body in [
         ("PATCH", f"/integrations/{integration['id']}", {}),
         ("GET", f"/checks/{check}", None),
@@ -93,6 +94,7 @@ def test_the_page_shows_a_secret_once(desk):
         submit("/webhooks/endpoints", **HOOK),
     ]
     assert all("whsec_" in page.text and page.headers["cache-control"] == "no-store" for page in pages)
+    assert all(page.request.method == "GET" and "whsec_" not in browser.get(str(page.url)).text for page in pages)
     [integration], [endpoint] = (desk.api.get(path).json() for path in ("/integrations", "/endpoints"))
     assert (integration["options"]["targets"], integration["allow_forks"]) == (["onnxruntime", "openvino"], True)
     assert "Redeliver" in submit(f"/webhooks/endpoints/{endpoint['id']}/ping").text
@@ -116,3 +118,12 @@ def test_forms_need_a_writer_and_pages_escape(desk):
     assert submit("/webhooks/endpoints", **HOOK).status_code == 403
     assert signed_in(desk)[0].post("/webhooks/endpoints", data=HOOK).status_code == 403
     assert desk.api.get("/endpoints").json() == []
+
+
+def test_endpoints_on_one_host_can_be_told_apart(desk):
+    browser, submit = signed_in(desk)
+    submit("/webhooks/endpoints", url="https://example.com/first-secret", name="Team chat")
+    unnamed = desk.api.post("/endpoints", json={"url": "https://example.com/second-secret"}).json()
+    page = browser.get("/webhooks").text
+    assert all(text in page for text in ("<b>Team chat</b>", f">{unnamed['id'][:6]}<"))
+    assert "-secret" not in page
