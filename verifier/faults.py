@@ -1,7 +1,8 @@
 """A fault as a stage sees it: in the names of that stage's graph, with what is needed to show it again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from opblame.converters.runtimes import Failure
 from opblame.converters.tensors import Tensor, Values
@@ -44,6 +45,8 @@ class Fault:
     """The tensors of the PyTorch program, for a fault in exporting it."""
     among: tuple[Node, ...] = ()
     """The part of that program which shows the fault."""
+    write: Callable[[Path], bool] | None = None
+    """Writes a reproducer into the folder, where the target has a way of its own. False if it could not."""
 
 
 def describe_failure(title: str, failure: Failure, reason: str = "") -> str:

@@ -235,7 +235,8 @@ class OpCheck:
 
 def is_parser_fault(engine: Runner, piece: Piece, scales: Scales) -> bool:
     """Whether TensorRT's network is already wrong, before any kernel is chosen."""
-    network = replace(engine, runtime=engine.space.runtime("tensorrt-network")).using(compile=False)
+    runtime = engine.space.runtime(engine.runtime.sibling("tensorrt-network"))
+    network = replace(engine, runtime=runtime).using(compile=False)
     outcome = network.run_piece(piece, scales.feeds)
     if isinstance(outcome, Failure):
         return True

@@ -37,6 +37,11 @@ _EVALUATOR = """    from evaluator.tensorrt import {module}
     return {module}.build(Path(MODEL), inputs, {{}})(inputs).outputs
 """
 
+PLUGIN = """    import {module} as plugin
+
+    return plugin.build(Path(MODEL), inputs)(inputs)
+"""
+
 RUN = {
     "onnxruntime": _ORT.format(level="ENABLE_ALL", provider="CPU"),
     "onnxruntime-plain": _ORT.format(level="DISABLE_ALL", provider="CPU"),

@@ -17,33 +17,55 @@ from opblame.verifier.chain import Chain
 from opblame.verifier.faults import Evidence, Fault
 from opblame.verifier.graph import weight_size
 from opblame.verifier.onnx_files import read_model
+from opblame.verifier.options import PROGRAM_TARGETS, base_of
 from opblame.verifier.report import Finding
 from opblame.verifier.weights import weight_array
 
 SINGLE_FILE_BYTES = 2**30
 
 
-def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, number: int) -> str:
+def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, prefix: int | str) -> str:
     """Returns the folder's name, which is empty where nothing could be cut out."""
     label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
-    folder = root / f"{number}-{finding.target}-{label}"
-    nodes = [node.name for node in fault.among or fault.nodes or chain.model.nodes]
-    allowed = fault.worst.allowed if fault.worst else None
-    if not (chain.program and fault.eager and chain.program.write_reproducer(nodes, fault.eager, folder, allowed)):
-        if not fault.evidence:
-            return ""
-        folder.mkdir(parents=True, exist_ok=True)
-        _write_onnx(fault.evidence, folder)
+    folder = root / f"{prefix}-{finding.target}-{label}"
+    if not _write_files(chain, fault, folder):
+        return ""
     versions = chain.space.versions() | (chain.program.versions if chain.program else {})
+    if fault.evidence:  # Of several versions of a runtime, only the one that showed it.
+        child = fault.evidence.runner.runtime.child
+        others = {name: version for name, version in versions.items() if base_of(name) not in child.versions}
+        versions = child.labelled_versions() | others
     lines = [
         f"{', '.join(finding.ops) or 'The whole model'} at {', '.join(finding.nodes) or 'its outputs'}",
         f"Target {finding.target}, {finding.stage} stage: {finding.message}",
         *([f"Remedy: {finding.remedy}"] if finding.remedy else []),
         f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",
-        "To see it: python repro.py",
+        f"To see it: python repro.py{_where(chain, fault, finding)}",
     ]
     (folder / "README.txt").write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
     return folder.name
+
+
+def _write_files(chain: Chain, fault: Fault, folder: Path) -> bool:
+    if fault.write:
+        return fault.write(folder)
+    nodes = [node.name for node in fault.among or fault.nodes or chain.model.nodes]
+    allowed = fault.worst.allowed if fault.worst else None
+    if chain.program and fault.eager and chain.program.write_reproducer(nodes, fault.eager, folder, allowed):
+        return True
+    if fault.evidence:
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_onnx(fault.evidence, folder)
+    return bool(fault.evidence)
+
+
+def _where(chain: Chain, fault: Fault, finding: Finding) -> str:
+    toolchain = None
+    if base_of(finding.target) in PROGRAM_TARGETS and fault.write:
+        toolchain = chain.space.program_child(finding.target).toolchain
+    elif fault.evidence:
+        toolchain = fault.evidence.runner.runtime.toolchain
+    return f", in an environment like the toolchain {toolchain.name}" if toolchain else ""
 
 
 def _write_onnx(evidence: Evidence, folder: Path) -> None:
@@ -77,8 +99,9 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     _save(folder / "expected.npz", wanted)
     runtime = runner.runtime.spec
     head = repro_scripts.HEAD.format(outputs=ascii(outputs), inputs=ascii([names.get(name, name) for name in feeds]))
-    (folder / "repro.py").write_text(head + repro_scripts.RUN[runtime.name] + repro_scripts.TAIL, encoding="utf-8")
-    if runtime.family == "tensorrt":
+    run = repro_scripts.PLUGIN.format(module=runtime.plugin) if runtime.plugin else repro_scripts.RUN[runtime.name]
+    (folder / "repro.py").write_text(head + run + repro_scripts.TAIL, encoding="utf-8")
+    if runtime.family == "tensorrt" and not runtime.plugin:
         _copy_evaluator(folder / "evaluator")
 
 
