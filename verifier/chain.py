@@ -1,5 +1,6 @@
 """The graphs on the way from the user's model to what the targets are given."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,12 +9,16 @@ from opblame.verifier.errors import InputError
 from opblame.verifier.faults import Fault
 from opblame.verifier.formats import model_format
 from opblame.verifier.graph import Graph, Input, in_order
+from opblame.verifier.inputs.given import Given
 from opblame.verifier.link import Link, has_halves, link_converted, narrowed_inputs
 from opblame.verifier.lowering import lower
 from opblame.verifier.onnx_graph import load_graph
 from opblame.verifier.options import Precision
+from opblame.verifier.paddle_model import PaddleModel
 from opblame.verifier.program import Program
 from opblame.verifier.regions import retype
+from opblame.verifier.script import Script
+from opblame.verifier.source import Source
 from opblame.verifier.workspace import Workspace
 
 
@@ -21,7 +26,8 @@ from opblame.verifier.workspace import Workspace
 class Chain:
     space: Workspace
     model: Graph
-    program: Program | None = None
+    program: Source | None = None
+    """The model in its framework, unless it is ONNX."""
     links: list[Link] = field(default_factory=list)
     bridge: Link | None = None
     """Our own export of a program that the user has converted. It only helps to match their tensors."""
@@ -39,6 +45,12 @@ class Chain:
     @property
     def inputs(self) -> list[Input]:
         return narrowed_inputs(self.links[0]) if self.links and self.links[0].stage == "convert" else self.model.inputs
+
+    @property
+    def as_onnx(self) -> Graph | None:
+        """The model in ONNX, with its inputs under their own names, from which to learn what values they take."""
+        exports = (link.derived for link in (*self.links, self.bridge) if link and link.stage == "export")
+        return self.model if self.model.is_onnx else next(exports, None)
 
     @property
     def has_holes(self) -> bool:
@@ -66,16 +78,26 @@ def build_chain(
     precision: Precision,
     export: bool = True,
     toolchain: str = "",
+    inputs: Given = (),
+    shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
 ) -> Chain:
-    """Without `export`, no ONNX graph is made of a program. `toolchain` names the one that has its framework."""
+    """Without `export`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
+
+    TorchScript does not declare what it takes, which is learnt from the user's `inputs` and `shapes`.
+    """
     if converted and model_format(converted) != "onnx":
         raise InputError(
-            f"{converted.name} is not an ONNX file. Give the .pt2 as the model, and its export as converted."
+            f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
         )
-    is_onnx = model_format(model) == "onnx"
+    kind = model_format(model)
     theirs = space.start(lambda: load_graph(converted, space.folder)) if converted else None
-    program = None if is_onnx else Program(space, model)
+    program: Source | None = None
+    if kind == "torchscript":
+        program = Script(space, model, toolchain, inputs, shapes or {})
+    elif kind != "onnx":
+        program = (PaddleModel if kind == "paddle" else Program)(space, model, toolchain)
     chain = Chain(space, program.graph if program else load_graph(model, space.folder), program)
+    chain.notes += program.notes if program else []
     if theirs and converted:
         _add_converted(chain, theirs.result(), converted.name)
         chain.bridge = link_export(space, program)[0] if program else None
@@ -87,7 +109,7 @@ def build_chain(
     return chain
 
 
-def link_export(space: Workspace, program: Program, optimize: bool = True) -> tuple[Link | None, list[Fault]]:
+def link_export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Link | None, list[Fault]]:
     export = program.export(optimize)
     nodes = {node.name: node for node in program.graph.nodes}
     faults = [

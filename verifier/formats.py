@@ -4,9 +4,10 @@ import zipfile
 from pathlib import Path
 from typing import Literal
 
+from opblame.verifier import paddle_files
 from opblame.verifier.errors import InputError
 
-Format = Literal["onnx", "pt2"]
+Format = Literal["onnx", "pt2", "torchscript", "paddle"]
 
 ZIP = b"PK\x03\x04"
 SAVE_IT = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
@@ -15,10 +16,8 @@ NOT_CONTENT = {
     b"<": "is an HTML or XML page, most likely from a download that failed. Download the raw file again.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
 }
-ABILITIES = {
-    **dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript"), "pt2"),
-    **dict.fromkeys((".json", ".pdmodel"), "paddle"),
-}
+TORCHSCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".torchscript")
+ABILITIES = dict.fromkeys((".pt2", *TORCHSCRIPT_SUFFIXES), "pt2") | dict.fromkeys(paddle_files.PROGRAMS, "paddle")
 
 
 def ability(file_name: str) -> str:
@@ -26,9 +25,25 @@ def ability(file_name: str) -> str:
     return ABILITIES.get(Path(file_name).suffix.lower(), "")
 
 
-def runs_code(path: Path) -> bool:
-    """Whether opening this file as a model could run code that it holds."""
+def locate(path: Path) -> Path:
+    """The model's own file. A Paddle model also goes by its folder, its prefix or its weights."""
+    return paddle_files.locate(path)
+
+
+def is_zip(path: Path) -> bool:
     return _head(path).startswith(ZIP)
+
+
+def runs_code(path: Path) -> bool:
+    """Whether opening this file as a model could run code that it holds. Paddle's ops read and write files."""
+    return is_zip(path) or paddle_files.is_program(path)
+
+
+def is_torchscript(path: Path) -> bool:
+    try:
+        return model_format(path) == "torchscript"
+    except InputError:
+        return False
 
 
 def check_is_content(path: Path) -> bytes:
@@ -48,8 +63,17 @@ def check_is_content(path: Path) -> bytes:
 
 def model_format(path: Path) -> Format:
     head = check_is_content(path)
+    if path.suffix.lower() in paddle_files.CHECKPOINTS:
+        raise InputError(f"{path.name} holds Paddle's weights, with no graph. {paddle_files.SAVE_IT}")
     if head.startswith(b"\x80") or _is_safetensors(head):
         raise InputError(f"{path.name} holds weights or a pickle, with no graph. {SAVE_IT}")
+    if paddle_files.is_program(path):
+        return "paddle"
+    if path.suffix.lower() == ".json":
+        raise InputError(
+            f"{path.name} is not a Paddle model: give the .json file that paddle.jit.save wrote, as it wrote it. "
+            "If it holds inputs, give it as inputs."
+        )
     if not head.startswith(ZIP):
         return "onnx"
     try:
@@ -60,17 +84,19 @@ def model_format(path: Path) -> Format:
     if names & {"archive_format", "serialized_exported_program.json"}:
         return "pt2"
     if "constants.pkl" in names:
-        raise InputError(f"{path.name} is a TorchScript file, which opblame does not read. {SAVE_IT}")
+        return "torchscript"
     if "data.pkl" in names:
         raise InputError(f"{path.name} is a state_dict or checkpoint from torch.save, with no graph. {SAVE_IT}")
-    raise InputError(f"{path.name} is a zip archive, not a model. Give the .onnx or .pt2 file itself.")
+    raise InputError(f"{path.name} is a zip archive, not a model. Give the model's file itself.")
 
 
 def external_files(model: Path) -> list[Path]:
-    """The files beside an ONNX model that hold its weights."""
+    """The files beside a model that hold its weights."""
+    if (kind := model_format(model)) == "paddle":
+        return [file for file in [paddle_files.weights_of(model)] if file]
     from opblame.verifier.onnx_files import external_paths
 
-    return external_paths(model) if model_format(model) == "onnx" else []
+    return external_paths(model) if kind == "onnx" else []
 
 
 def _is_safetensors(head: bytes) -> bool:

@@ -60,6 +60,8 @@ class Node:
     """What a backend calls it when it runs the untouched file."""
     module: str = ""
     source: str = ""
+    condition: str = ""
+    """The tensor that picks one of its two branches, if it has such."""
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return next((helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name), default)

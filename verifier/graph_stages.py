@@ -83,14 +83,12 @@ class GraphStages:
         """The exporter's optimiser has faults of its own, and it blurs which node another fault comes from."""
         known = page.known
         faults = [fault for fault in page.faults if fault.nodes and not known.issuperset(fault.nodes)]
-        assert self.chain.program
-        if (
-            faults
-            and not self._unoptimised
-            and (link := link_export(self.space, self.chain.program, optimize=False)[0])
-        ):
+        program = self.chain.program
+        if not (faults and program and program.unoptimised):
+            return
+        if not self._unoptimised and (link := link_export(self.space, program, optimize=False)[0]):
             self._unoptimised = PairStage(self.space, link, self.options)
-        if not (faults and (stage := self._unoptimised) and values.keys() >= set(stage.link.inputs.values())):
+        if not ((stage := self._unoptimised) and values.keys() >= set(stage.link.inputs.values())):
             return
         trial = Page(Book(ONNX), page.sample, page.probe)
         stage.check(
@@ -102,7 +100,7 @@ class GraphStages:
         for fault in faults:
             again = [other for other in trial.faults if not other.nodes or set(other.nodes) & set(fault.among)]
             if not again:
-                fault.remedy = "torch.onnx.export(..., optimize=False)"
+                fault.remedy = program.unoptimised
             elif len(again) == 1 and again[0].nodes and set(again[0].nodes) < set(fault.among):
                 fault.nodes = min(again[0].nodes, fault.nodes, key=len)
 

@@ -45,6 +45,7 @@ def _nodes(graph: onnx.GraphProto) -> list[Node]:
             outputs = tuple(name for name in proto.output if name)
             key = proto.name or f"#{position}"
             nodes.append(Node(name, proto.op_type, tuple(reads(proto)), outputs, len(nodes), proto, key))
+            nodes[-1].condition = nodes[-1].operand(0) if proto.op_type == "If" else ""
     return nodes
 
 

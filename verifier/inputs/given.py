@@ -21,6 +21,8 @@ from opblame.verifier.inputs.values import integer_limits, is_integer
 
 POSITIONAL = re.compile(r"(?:arr|input)_(\d+)")
 
+Given = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
+
 
 @dataclass(frozen=True)
 class _Item:
@@ -33,23 +35,39 @@ class _Item:
     """The name of a file that holds nothing else."""
 
 
-def read_inputs(
-    sources: Sequence[Path | Mapping[str, Any] | Sequence[Any]], inputs: Sequence[Input], notes: list[str]
-) -> list[Draw]:
-    """One draw for each complete set of inputs. Neighbouring sources that each hold a part are combined."""
-    draws = []
+class _Undeclared(Input):
+    def describe(self) -> str:
+        return self.name
+
+
+def read_inputs(sources: Given, inputs: Sequence[Input], notes: list[str]) -> list[Draw]:
+    """One draw for each complete set of inputs."""
+    return [_draw(items, inputs, notes) for items in _sets(sources, inputs)]
+
+
+def read_undeclared(sources: Given, names: Sequence[str], needed: int) -> list[dict[str, Array]]:
+    """The sets as they are, for a model that declares only its inputs' names. Those after `needed` have defaults."""
+    inputs = [_Undeclared(name, np.dtype("V"), None) for name in names]
+    parts = list(_parts(sources, inputs))
+    named = {item.name or item.hint for items in parts for item in items}
+    by_position = max([needed, *(len(items) for items in parts if not _names(items))])
+    taken = [value for at, value in enumerate(inputs) if at < by_position or value.name in named]
+    return [{name: item.array for name, item in _assign(items, taken, []).items()} for items in _sets(sources, taken)]
+
+
+def _sets(sources: Given, inputs: Sequence[Input]) -> Iterator[list[_Item]]:
+    """Neighbouring sources that each hold a part are combined."""
     pending: list[_Item] = []
     for items in _parts(sources, inputs):
         if pending and (len(pending) + len(items) > len(inputs) or _names(pending) & _names(items)):
             break
         pending += items
         if len(pending) >= len(inputs):
-            draws.append(_draw(pending, inputs, notes))
+            yield pending
             pending = []
     if pending:
         missing = [declared.name for declared in inputs if declared.name not in _assign(pending, inputs, [])]
         raise mismatch(f"{_label(pending)}: no value for {', '.join(missing)}", inputs)
-    return draws
 
 
 def _parts(sources: Sequence[object], inputs: Sequence[Input]) -> Iterator[list[_Item]]:
