@@ -12,14 +12,16 @@ import numpy as np
 from opblame.converters.runtimes import Outcome
 from opblame.converters.tensors import Values
 from opblame.verifier import floats, screening
+from opblame.verifier.aten_stage import AtenStage
 from opblame.verifier.book import Book, Page
 from opblame.verifier.chain import Chain
 from opblame.verifier.graph import Axis, Graph, Node
 from opblame.verifier.graph_stages import GraphStages, Progress
 from opblame.verifier.inputs import Draw
 from opblame.verifier.ledger import Ledger
-from opblame.verifier.options import Options, Target, base_of
+from opblame.verifier.options import PROGRAM_TARGETS, Options, Target, base_of
 from opblame.verifier.panel import Panel
+from opblame.verifier.program import Program
 from opblame.verifier.runner import Runner
 from opblame.verifier.target_stage import TargetStage
 from opblame.verifier.targets import NETWORK_NOTE, state_of
@@ -41,10 +43,14 @@ class Verification:
         self.graphs = GraphStages(chain, self.ledger, options, progress)
         self.on_cuda = "torch-cuda" in targets
         self.targets: list[TargetStage] = []
+        self.compilers: list[AtenStage] = []
         for name in targets:
             book = self.ledger.book(name)
-            if name != "torch-cuda":
+            if base_of(name) not in PROGRAM_TARGETS:
                 self._add_target(name, book)
+            elif name != "torch-cuda":
+                assert isinstance(chain.program, Program)
+                self.compilers.append(AtenStage(self.space, chain.program, book, options))
         self.engine: Path | None = None
         """Where the next engine for the untouched model is to be saved."""
         self._size = 0
@@ -88,14 +94,17 @@ class Verification:
             feeds = chain.feeds(values)
             self._start_targets(feeds, probe, wholes)
             witness = bool(chain.program) or any(t.runner.runtime.spec.family != "ort" for t in self.targets)
-            if screening.all_agree(chain, feeds, reference, [whole.result() for whole in wholes.values()], witness):
+            outcomes = [whole.result() for whole in wholes.values()]
+            if screening.all_agree(chain, feeds, reference, outcomes, witness) and all(
+                compiler.comes_close(values, reference) for compiler in self.compilers
+            ):
                 return ""
 
         self.progress(f"Running the reference on {draw.name}")
         if chain.program:
             if isinstance(traced := chain.program.trace(values), str):
                 for book in () if probe else self.ledger.books.values():
-                    book.not_checked.append(f"{draw.name}: PyTorch rejects these inputs: {traced}")
+                    book.not_checked.append(f"{draw.name}: {chain.program.framework} rejects these inputs: {traced}")
                 return traced
             values = traced
         feeds = chain.feeds(values)
@@ -114,16 +123,23 @@ class Verification:
         self.ledger.sign(values)
         self._saw_values |= not probe and any(array.size for array in draw.arrays.values())
         for node in () if probe else chain.model.nodes:
-            if node.op == "If" and node.operand(0) in values and node.operand(0) not in chain.model.static:
-                self._branches[node].add(bool(values[node.operand(0)].array().all()))
+            if node.condition in values and node.condition not in chain.model.static:
+                self._branches[node].add(bool(values[node.condition].array().all()))
         weights = max(graph.weight_bytes for graph in feeds)
+        if self.compilers and chain.model.path:
+            weights = max(weights, chain.model.path.stat().st_size)
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
         self._start_targets(feeds, probe, wholes)
         after_fault = self.graphs.check(draw, values, feeds, panels)
         if self.targets and chain.deployed:
             self._check_targets(draw, panels[chain.deployed], wholes, after_fault)
-        if self.on_cuda and chain.program:
+        for compiler in self.compilers:
+            self.progress(f"Checking each op on {compiler.book.name}, on {draw.name}")
+            page = Page(compiler.book, draw.name, probe)
+            compiler.check(values, page)
+            page.close()
+        if self.on_cuda and isinstance(chain.program, Program):
             self.progress(f"Checking each op on torch-cuda, on {draw.name}")
             page = Page(self.ledger.book("torch-cuda"), draw.name, probe)
             check_on_device(chain.program, values, page, self.options)
@@ -140,6 +156,8 @@ class Verification:
                 book.not_checked.append("values: every input is empty, so only shapes and types were compared")
         for target in self.targets:
             target.book.builds = target.runner.runtime.builds
+        for compiler in self.compilers:
+            compiler.finish()
 
     def untaken_branches(self) -> list[str]:
         return [

@@ -8,12 +8,11 @@ from typing import Any
 
 from ..backend import Feeds, RefusedError, Settings, UnavailableError
 from .library import ERRORS
-from .messages import join, readable
+from .messages import is_out_of_memory, join, readable
 from .parsing import Parsed
 
 # The builder names a fused region after its first and last layer, which are no more suspect than the others.
 _REGION = re.compile(r"\{ForeignNode\[.*?\]\}")
-_NO_MEMORY = re.compile(r"out ?of ?memory|bad_alloc", re.IGNORECASE)
 
 
 def configure(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
@@ -57,7 +56,7 @@ def refusal(parsed: Parsed, what: str, messages: Iterable[tuple[str, str]]) -> E
     """The exception for a step that failed with these log messages. `what` reads like "builder refuses"."""
     errors = [message for severity, message in messages if severity in ERRORS]
     subject = f"{parsed.library.flavour}'s {what}"
-    if any(_NO_MEMORY.search(error) for error in errors):
+    if any(map(is_out_of_memory, errors)):
         return UnavailableError(f"{parsed.library.flavour} ran out of memory on this machine.")
     reasons = [readable(error) for error in errors]
     nodes: dict[str, str] = {}

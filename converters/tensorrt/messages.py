@@ -41,6 +41,10 @@ def is_routine(message: str) -> bool:
     return _ROUTINE.search(message) is not None
 
 
+def is_out_of_memory(message: str) -> bool:
+    return re.search(r"out ?of ?memory|bad_alloc", message, re.IGNORECASE) is not None
+
+
 def readable(message: str) -> str:
     """The message without source locations, C++ conditions and CUDA noise. Empty where nothing else is in it."""
     return join(_readable_line(line) for line in message.splitlines() if not is_routine(line))

@@ -1,10 +1,12 @@
-"""Reads a parsed network, through TensorRT's public API, into a Graph."""
+"""Reads a network, through TensorRT's public API, into a Graph."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ..backend import Array
 from . import (  # noqa: F401  (importing a family registers its layers)
     layers_attention,
     layers_detection,
@@ -20,7 +22,9 @@ from . import (  # noqa: F401  (importing a family registers its layers)
 from .dtypes import to_numpy
 from .graph import Graph, Layer, Loop, Tensor
 from .kernels import KERNELS, UnknownError, explain
+from .library import Library
 from .parsing import Parsed, label
+from .trace import Node
 from .weights import WeightReader
 
 LOOP_ATTRIBUTES = {
@@ -33,24 +37,35 @@ CONDITIONAL_KINDS = ("CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT")
 _PROVIDED = ("dtype", "seed", "warn")
 
 
+Makers = Callable[[int], Node | None]
+"""The node that the layer with this index was made for."""
+Weights = Callable[[Any, str, str, Node | None], Array | None]
+"""As `WeightReader.read`."""
+
+
 def read(parsed: Parsed) -> Graph:
-    with parsed.library.muted():  # TensorRT complains of each attribute that is read while an input overrides it.
-        return _Reader(parsed).read()
+    return read_network(parsed.library, parsed.network, parsed.inputs, parsed.trace.maker, WeightReader(parsed).read)
+
+
+def read_network(library: Library, network: Any, inputs: Mapping[str, Any], maker: Makers, weights: Weights) -> Graph:
+    """Of a network from any source. `inputs` are its input tensors, by the names that they will be fed under."""
+    with library.muted():  # TensorRT complains of each attribute that is read while an input overrides it.
+        return _Reader(library, maker, weights).read(network, inputs)
 
 
 class _Reader:
-    def __init__(self, parsed: Parsed) -> None:
-        self._parsed = parsed
-        self._trt = parsed.library.trt
-        self._weights = WeightReader(parsed)
+    def __init__(self, library: Library, maker: Makers, weights: Weights) -> None:
+        self._library = library
+        self._trt = library.trt
+        self._maker = maker
+        self._weights = weights
         self._classes = {name.lower().replace("iifconditional", "iconditional"): name for name in dir(self._trt)}
         # The bindings give one Python object per TensorRT object while it is referenced, so these can be keys.
         self._tensors: dict[Any, Tensor] = {}
         self._loops: dict[Any, Loop] = defaultdict(Loop)
         self._conditionals: dict[Any, list[Layer]] = defaultdict(list)
 
-    def read(self) -> Graph:
-        network = self._parsed.network
+    def read(self, network: Any, inputs: Mapping[str, Any]) -> Graph:
         layers = [self._layer(index, source) for index, source in enumerate(network)]
         for boundary in self._conditionals.values():
             condition = next(layer.inputs[0] for layer in boundary if layer.kind == "CONDITION")
@@ -61,7 +76,7 @@ class _Reader:
         _find_bodies(layers, loops)
         outputs = [network.get_output(index) for index in range(network.num_outputs)]
         return Graph(
-            inputs={name: self._tensor(tensor) for name, tensor in self._parsed.inputs.items()},
+            inputs={name: self._tensor(tensor) for name, tensor in inputs.items()},
             outputs={tensor.name: self._tensor(tensor) for tensor in outputs},
             layers=layers,
             loops=loops,
@@ -73,13 +88,13 @@ class _Reader:
         return self._tensors[source]
 
     def _layer(self, index: int, source: Any) -> Layer:
-        kind = self._parsed.library.kind(source)
+        kind = self._library.kind(source)
         inputs = map(source.get_input, range(source.num_inputs))
         layer = Layer(
             index,
             kind,
             label(kind, source.name),
-            self._parsed.trace.maker(index),
+            self._maker(index),
             inputs=[None if tensor is None else self._tensor(tensor) for tensor in inputs],
             outputs=[self._tensor(source.get_output(output)) for output in range(source.num_outputs)],
         )
@@ -120,7 +135,7 @@ class _Reader:
         for name in names:
             value = self._attribute(source, name)
             if isinstance(value, np.ndarray | self._trt.Weights):
-                value = self._weights.read(value, name, source.name, layer.maker)
+                value = self._weights(value, name, source.name, layer.maker)
             layer.attributes[name] = value
 
     def _attribute(self, source: Any, name: str) -> Any:
