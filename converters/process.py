@@ -72,6 +72,11 @@ class Child:
             self.describe()
             return self._exchange(command, seconds, arguments)
 
+    def restart(self) -> None:
+        """The next call gets a new process, which nothing earlier can have spoilt."""
+        with self._lock:
+            self._stop()
+
     def close(self) -> None:
         self._closed = True
         if process := self._process:

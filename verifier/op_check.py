@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from opblame.converters.runtimes import SPECS, Failure, Outcome, Run
+from opblame.converters.runtimes import Failure, Outcome, Run
+from opblame.converters.specs import SPECS
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import floats
 from opblame.verifier.book import Gap, Page
@@ -83,7 +84,7 @@ class OpCheck:
 
     @property
     def title(self) -> str:
-        return "TensorRT" if self.runner.runtime.spec.family == "tensorrt" else self.runner.runtime.spec.title
+        return self.runner.title
 
     def _is_checkable(self, unit: Piece) -> bool:
         values = self.panel.values
@@ -174,6 +175,10 @@ class OpCheck:
         name = self.runner.runtime.spec.name
         if name == "tensorrt-network" or (name == "tensorrt" and is_parser_fault(self.runner, unit, self.scales)):
             return "convert"
+        if name == "onnxruntime" and self.runner.runtime.toolchain:  # Our own judge says nothing of another release.
+            plain = self.runner.using(level="DISABLE_ALL").run_piece(unit, self.panel.values)
+            is_right = has_all(plain, unit) and self.scales.weigh(unit, self.panel.values, plain.outputs).agrees
+            return "optimize" if is_right else "execute"
         right_unoptimised = name == "onnxruntime" and self.panel.answer(unit, "onnxruntime-plain") is self.panel.values
         return "optimize" if right_unoptimised and "onnxruntime-plain" not in ruling.sides_with else "execute"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opblame.converters.runtimes import SPECS
+from opblame.converters.specs import SPECS
 from opblame.converters.tensors import Values
 from opblame.verifier.graph import Graph, Node, Piece
 from opblame.verifier.noise import Noise

@@ -1,10 +1,13 @@
 """Runs a graph, or pieces of it, on a runtime."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeGuard
+
+import numpy as np
 
 from opblame.converters.backend import Settings
 from opblame.converters.runtimes import Failure, Outcome, Run, Runtime
@@ -20,6 +23,8 @@ SLICE_BYTES = 128 * 2**20
 GPU_SLICE_BYTES = 1024 * 2**20
 SLICE_NODES = 1000
 """Runtimes' build times grow faster than the node count."""
+
+FILE_NAME = re.compile(r"\S+\.onnx")
 
 PATIENCE_SECONDS = 20.0
 GPU_PATIENCE = 30
@@ -40,6 +45,11 @@ class Runner:
     def using(self, **settings: object) -> "Runner":
         return replace(self, settings={**self.settings, **settings})
 
+    @property
+    def title(self) -> str:
+        spec = self.runtime.spec
+        return "TensorRT" if spec.family == "tensorrt" and not spec.plugin else spec.title
+
     @cached_property
     def _rewrite(self) -> Rewrite | None:
         halves = self.wide and any(floats.is_half(self.graph.dtype(name)) for name in self.graph.types)
@@ -55,6 +65,17 @@ class Runner:
         if self._rewrite:
             return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
         return self._run(self.graph.path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
+
+    def refuses_any_file(self, failure: Failure) -> bool:
+        """Whether a trivial model of the same IR version and opsets fails with the same words, so no op is to blame."""
+        if failure.built or failure.nodes:
+            return False
+        control = Carving(self.graph, {}, self.space.folder)
+        del control.model.functions[:]
+        value = control.feed("control", self.space.store({"": np.ones(2, np.float32)})[""])
+        control.model.graph.output.add(name=control.emit("Abs", [value]), type=control.model.graph.input[0].type)
+        outcome = self.run_carving(control)
+        return isinstance(outcome, Failure) and FILE_NAME.sub("", outcome.message) == FILE_NAME.sub("", failure.message)
 
     def run_carving(self, carving: Carving, feeds: Values | None = None, keep: bool = False) -> Outcome:
         body = carving.model.graph

@@ -60,8 +60,12 @@ class TargetStage:
         if isinstance(whole, Run) and whole.unavailable:
             page.not_checked(whole.unavailable)
             return
+        if isinstance(whole, Failure) and self.runner.refuses_any_file(whole):
+            page.faults.append(self.failure_of_whole(panel, whole))
+            page.miss(panel.graph.nodes, f"{self.runner.title} takes no model of this IR version and opset")
+            return
         spec = self.runner.runtime.spec
-        scales = replace(panel.scales, gpu=spec.gpu, noise=replace(panel.scales.noise, tf32=spec.gpu and panel.tf32))
+        scales = self._scales(panel)
         runs = isinstance(whole, Run)
         check = OpCheck(
             self._without_builder() if runs else self.runner, panel, scales, page, runs, page.probe or after_fault
@@ -82,6 +86,22 @@ class TargetStage:
             for fault in page.faults:
                 if fault.evidence and not set(fault.nodes) & page.known:
                     fault.remedy = remedies.for_onnxruntime(fault.evidence, scales) if fault.stage == "optimize" else ""
+
+    def failure_of_whole(self, panel: Panel, failure: Failure) -> Fault:
+        stage: Stage = "execute" if failure.built else "convert"
+        message = describe_failure(self.runner.title, failure)
+        return Fault("error", stage, kind_of(failure), (), message, evidence=self.untouched(panel))
+
+    def untouched(self, panel: Panel) -> Evidence:
+        piece = Piece(tuple(panel.graph.nodes), tuple(panel.graph.outputs))
+        wanted = {name: panel.values[name] for name in piece.outputs if name in panel.values}
+        scales = self._scales(panel)
+        tolerances = {name: scales.tolerance(piece, name, tensor.dtype) for name, tensor in wanted.items()}
+        return Evidence(self.runner, piece, panel.feeds, wanted, tolerances, untouched=True)
+
+    def _scales(self, panel: Panel) -> Scales:
+        gpu = self.runner.runtime.spec.gpu
+        return replace(panel.scales, gpu=gpu, noise=replace(panel.scales.noise, tf32=gpu and panel.tf32))
 
     def _without_builder(self) -> Runner:
         return self.runner.using(compile=False) if self.runner.runtime.spec.name == "tensorrt-network" else self.runner
@@ -114,7 +134,7 @@ class TargetStage:
             fault = Fault(
                 "error", "execute", difference.kind, (), unexplained(difference, self.options), difference.worst
             )
-            page.faults.append(replace(fault, evidence=self._whole(check)))
+            page.faults.append(replace(fault, evidence=self.untouched(check.panel)))
 
     def _explain_failure(self, check: OpCheck, failure: Failure) -> None:
         graph, page, trace = check.panel.graph, check.page, check.panel.trace
@@ -128,7 +148,7 @@ class TargetStage:
                 victims |= graph.descendants([node])
                 message = describe_failure(check.title, failure, failure.nodes[node.key])
                 page.faults.append(
-                    Fault("error", "convert", kind_of(failure), (node,), message, evidence=self._whole(check))
+                    Fault("error", "convert", kind_of(failure), (node,), message, evidence=self.untouched(check.panel))
                 )
         check.settled = [unit for unit in check.settled if check.refused.isdisjoint(unit.nodes)]
         self._search(check)
@@ -136,14 +156,7 @@ class TargetStage:
         if not any(
             fault.kind in ("unsupported", "crash") and (page.probe or fault.severity == "error") for fault in faults
         ):
-            stage: Stage = "execute" if failure.built else "convert"
-            message = describe_failure(check.title, failure)
-            page.faults.append(Fault("error", stage, kind_of(failure), (), message, evidence=self._whole(check)))
-
-    def _whole(self, check: OpCheck) -> Evidence:
-        graph = check.panel.graph
-        evidence = check.evidence(Piece(tuple(graph.nodes), tuple(graph.outputs)))
-        return replace(evidence, feeds=check.panel.feeds, untouched=True)
+            page.faults.append(self.failure_of_whole(check.panel, failure))
 
     def _search(self, check: OpCheck) -> bool:
         """Look for faults that need several nodes. True if one was found."""
@@ -223,7 +236,7 @@ class TargetStage:
             fault = Fault("warning", "convert", "dtype" if "float64" in text else "values", (node,), text)
             fault.topic = FLOAT64_TOPIC if fault.kind == "dtype" else f"warning {text[:32]}"
             fault.layers = whole.layers.get(key, []) if isinstance(whole, Run) else []
-            fault.evidence = check.evidence(units[node]) if node in units else self._whole(check)
+            fault.evidence = check.evidence(units[node]) if node in units else self.untouched(check.panel)
             check.page.faults.append(fault)
 
 

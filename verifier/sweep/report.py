@@ -3,6 +3,7 @@
 Stored sweeps must open in every later release, so keys are only ever added, and with a default.
 """
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -10,8 +11,9 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from opblame.verifier.options import Target
+from opblame.verifier.options import Target, base_of
 from opblame.verifier.report import Finding, Verdict
+from opblame.verifier.upgrades import version_order
 
 Suite = Literal["node", "onnx", "aten"]
 Outcome = Literal["right", "wrong", "refused", "crashed", "disputed", "not_checked"]
@@ -21,7 +23,8 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 PARTS = 24
 """A sweep is cut into parts 0 to PARTS - 1. All cases of one op in one suite are in the same part."""
 
-_MERIT: dict[Outcome, int] = {"right": 2, "disputed": 2, "refused": 1, "wrong": 0, "crashed": 0}
+MERIT: dict[Outcome, int] = {"right": 2, "disputed": 2, "refused": 1, "wrong": 0, "crashed": 0}
+"""Between two versions, a case whose merit falls broke, and one whose merit rises was mended."""
 
 
 class SweepOptions(BaseModel):
@@ -32,6 +35,28 @@ class SweepOptions(BaseModel):
     """Empty means all."""
     ops: list[str] = []
     """Such as `Gather` or `aten.gather`, in any case. Empty means all."""
+
+    def wants(self, op: str) -> bool:
+        return not self.ops or op.lower() in (name.lower() for name in self.ops)
+
+
+def suite_of(part: int) -> Suite:
+    return SUITES[part * len(SUITES) // PARTS]
+
+
+def part_of(suite: Suite, op: str) -> int:
+    each = PARTS // len(SUITES)
+    return SUITES.index(suite) * each + zlib.crc32(op.lower().encode()) % each
+
+
+def parts_of(options: SweepOptions) -> dict[int, Suite]:
+    """The parts that may hold a case that is asked for."""
+    suites = options.suites or SUITES
+    parts = [part for part in range(PARTS) if suite_of(part) in suites]
+    if options.ops:
+        pairs = [(suite, op) for suite in suites for op in options.ops]
+        parts = [part_of(suite, op) for suite, op in pairs if op.lower().startswith("aten.") == (suite == "aten")]
+    return {part: suite_of(part) for part in sorted(parts)}
 
 
 class CaseResult(BaseModel):
@@ -65,7 +90,7 @@ class SweptTarget(BaseModel):
 
 
 class CaseChange(BaseModel):
-    """A case that fares better or worse on a target than on the version of it that was named before."""
+    """A case that fares better or worse on a target than on its next older version."""
 
     change: Literal["broke", "mended"]
     before: CaseResult
@@ -133,15 +158,15 @@ def _merge_targets(entries: Sequence[SweptTarget], cases: Sequence[CaseResult]) 
 def _changes(targets: Sequence[SweptTarget], cases: Sequence[CaseResult]) -> list[CaseChange]:
     rows: defaultdict[tuple[str, str], dict[str, CaseResult]] = defaultdict(dict)
     for row in cases:
-        if row.outcome in _MERIT:
+        if row.outcome in MERIT:
             rows[row.target, row.version][row.case] = row
     versions = defaultdict(list)
-    for target in targets:
-        versions[target.name.partition("@")[0]].append(rows[target.name, target.version])
+    for target in sorted(targets, key=lambda target: version_order(target.version)):
+        versions[base_of(target.name)].append(rows[target.name, target.version])
     return [
         CaseChange(change="mended" if gain > 0 else "broke", before=old[case], after=new[case])
         for each in versions.values()
         for old, new in pairwise(each)
         for case in old
-        if case in new and (gain := _MERIT[new[case].outcome] - _MERIT[old[case].outcome])
+        if case in new and (gain := MERIT[new[case].outcome] - MERIT[old[case].outcome])
     ]

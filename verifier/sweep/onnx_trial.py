@@ -1,0 +1,126 @@
+"""Puts one ONNX case to targets, alone, and has it judged as a verification would."""
+
+from dataclasses import replace
+
+from opblame.converters.runtimes import Failure, Run
+from opblame.converters.tensors import Values
+from opblame.verifier.book import Book, Gap, Page
+from opblame.verifier.chain import Chain
+from opblame.verifier.compare import Difference, Tolerance, compare
+from opblame.verifier.faults import Fault
+from opblame.verifier.graph import Piece
+from opblame.verifier.onnx_graph import load_graph
+from opblame.verifier.options import Options
+from opblame.verifier.panel import Panel
+from opblame.verifier.runner import Runner
+from opblame.verifier.sweep.cases import OnnxCase
+from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
+from opblame.verifier.target_stage import TargetStage
+from opblame.verifier.workspace import Workspace
+
+OPTIONS = Options()
+
+
+def try_case(space: Workspace, case: OnnxCase, targets: list[str], tally: Tally) -> None:
+    if case.unfit:
+        for target in targets:
+            tally.add(case.label, target, Judgement("not_checked", case.unfit))
+        return
+    trial = Trial(space, case)
+    for target in targets:
+        judgement = trial.on(target)
+        if judgement.outcome in ("wrong", "crashed"):  # An earlier case may have spoilt the process.
+            space.runtime(target).child.restart()
+            first, judgement = judgement, trial.on(target)
+            if judgement.outcome != first.outcome:
+                tally.targets[target].notes.append(
+                    f"{case.label.name} was {first.outcome} after other cases, but {judgement.outcome} in a new "
+                    "process. Either it varies from run to run, or one of those had spoilt the process."
+                )
+        tally.add(case.label, target, judgement, Chain(space, trial.graph))
+
+
+class Trial:
+    def __init__(self, space: Workspace, case: OnnxCase) -> None:
+        self.space, self.authority = space, case.authority
+        self.graph = load_graph(space.write_model(case.model.SerializeToString()), space.folder)
+        self.whole = Piece(tuple(self.graph.nodes), tuple(self.graph.outputs))
+        self.stated = space.store(case.authority.outputs) if case.authority else {}
+        space.reference_seconds = 0
+        self.panel = Panel(space, self.graph, space.store(case.feeds), probe=False, tf32=False)
+        self.panel.audit()
+        self.confirmed = bool(case.authority) and self._side_with_authority()
+
+    def _side_with_authority(self) -> bool:
+        """Have the trace computed by a reference that gives the stated outputs, if there is one.
+
+        Those are not compared with a target's directly, since many have too few digits for the error allowed.
+        """
+        for runner in self.panel.runners:
+            if self._is_stated(self.panel.values):
+                return True
+            outcome = runner.run_piece(self.whole, self.panel.feeds)
+            if isinstance(outcome, Run) and self._is_stated(outcome.outputs):
+                self.panel.overrule(dict.fromkeys(self.graph.nodes, runner.runtime.spec.name))
+        return self._is_stated(self.panel.values)
+
+    def _is_stated(self, values: Values) -> bool:
+        return values.keys() >= self.stated.keys() and self._against_authority(values).agrees
+
+    def _against_authority(self, values: Values) -> Difference:
+        assert self.authority
+        tolerance = Tolerance(relative=self.authority.rtol, absolute=self.authority.atol)
+        if all(compare(name, stated, values[name], tolerance).agrees for name, stated in self.stated.items()):
+            return Difference(0)
+        return self.panel.scales.weigh(self.whole, self.stated, values)
+
+    def on(self, target: str) -> Judgement:
+        panel = self.panel
+        if panel.trace.refusals and not self.authority:
+            return Judgement("not_checked", panel.trace.why_stuck(next(iter(panel.trace.refusals))))
+        stage = TargetStage(Runner(self.space, self.space.runtime(target), self.graph), Book(target), OPTIONS)
+        run = stage.run_untouched(panel.feeds, probe=False)
+        if isinstance(run, Failure):
+            return gravest([stage.failure_of_whole(panel, run)])
+        if missing := [name for name in self.graph.outputs if name not in run.outputs]:
+            return Judgement("not_checked", run.why_missing(missing[0]), is_gap=True)
+        if self.authority and not self.confirmed:
+            return self._by_authority_alone(stage, run)
+        judgement = self._by_panel(stage, run, vouched=self.confirmed)
+        if judgement.outcome == "wrong" and self.confirmed and self._is_stated(run.outputs):
+            return self._by_panel(stage, run, vouched=False)  # The authority is too coarse to tell who is right.
+        return judgement
+
+    def _by_panel(self, stage: TargetStage, run: Run, vouched: bool) -> Judgement:
+        panel, book = self.panel, Book(stage.book.name)
+        panel.vouched = set(self.graph.nodes) if vouched else set()
+        # A lone node is judged by the untouched run, with its dynamic axes and variable operands.
+        is_alone = len(self.graph.nodes) == 1
+        page = Page(book, "", probe=False)
+        replace(stage, book=book).check(panel, page, run, dict.fromkeys(panel.units, run) if is_alone else {}, False)
+        for fault in page.faults if is_alone else ():
+            fault.evidence = fault.evidence and replace(fault.evidence, feeds=panel.feeds, untouched=True)
+        if page.faults:
+            return gravest(page.faults)
+        if book.not_checked:
+            return Judgement("not_checked", book.not_checked[0], is_gap=True)
+        if book.missed and not book.measured:
+            gap, reason = max(book.missed.values())
+            return Judgement("not_checked", reason, is_gap=gap == Gap.SERIOUS)
+        return RIGHT
+
+    def _by_authority_alone(self, stage: TargetStage, run: Run) -> Judgement:
+        """No reference gives the stated outputs. Where one gives others, the authority is itself in doubt."""
+        assert self.authority
+        if (difference := self._against_authority(run.outputs)).agrees:
+            return RIGHT
+        evidence = stage.untouched(self.panel)
+        tolerance = Tolerance(relative=self.authority.rtol, absolute=self.authority.atol)
+        evidence = replace(evidence, expected=self.stated, tolerances=dict.fromkeys(self.stated, tolerance))
+        message = f"{stage.runner.title} differs from {self.authority.title}: {difference.message}"
+        fault = Fault("error", "execute", difference.kind, self.whole.nodes, message, difference.worst, evidence)
+        if stage.runner.runtime.spec.name == "tensorrt-network":
+            fault.stage = "convert"
+        if not self.panel.trace.refusals:
+            fault.severity, fault.message = "warning", f"Disputed, as no reference gives that either: {message}"
+        return gravest([fault])
