@@ -1,5 +1,6 @@
 """Narrows the blame for a region that fails to the fewest of the source's nodes."""
 
+import re
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from opblame.verifier.runner import has_all
 from opblame.verifier.weights import weight_array
 
 TRIALS = 8
+ARITHMETIC = re.compile(r"(aten\.|aten::|pd_op\.)(add|sub|mul|div|clamp|clip|scale(?!d))")
 
 
 def culprits(regions: Regions, piece: Piece) -> tuple[Node, ...]:
@@ -72,7 +74,7 @@ def _is_size(regions: Regions, node: Node) -> bool:
 
 def _does_nothing(regions: Regions, node: Node) -> bool:
     """Adding a tiny epsilon may change no bit, and still be what the conversion gets wrong."""
-    if node.op in ops.ARITHMETIC or node.op.startswith(("aten.add", "aten.sub", "aten.mul", "aten.div", "aten.clamp")):
+    if node.op in ops.ARITHMETIC or ARITHMETIC.match(node.op):
         return False
     if len(node.outputs) != 1 or not (result := regions.source.get(node.outputs[0])):
         return False

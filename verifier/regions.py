@@ -186,7 +186,7 @@ class Regions:
         for name in self.fed.keys() - self.anchors.keys():
             del self.fed[name], self.expected[name]
         for name in self.anchors.keys() - self.fed.keys():
-            self.expected[name] = self.source[self.anchors[name]]
+            self.expected[name] = self._as_held(name, self.source[self.anchors[name]])
             own = self._seen[name].dtype if name in self._seen else graph.dtype(name)
             self.fed[name] = retype(self.space, self.expected[name], own)
         self.pieces = [piece for piece in graph.units(self.anchors) if piece.nodes[-1] in graph.live]
@@ -194,6 +194,16 @@ class Regions:
             Piece((), (name,)) for name in self.link.outputs if name in self.anchors and name not in graph.producer
         ]
         self.run(self.pieces)
+
+    def _as_held(self, name: str, tensor: Tensor) -> Tensor:
+        """An exporter may hold a scalar as a vector of one, or the reverse. That is no fault if no output shows it."""
+        own, link = self._seen.get(name), self.link
+        if link.source.is_onnx or not own or {own.shape, tensor.shape} != {(), (1,)}:
+            return tensor
+        outputs = {new: old for new, old in link.outputs.items() if old in link.source.outputs}
+        shapes = [(self.panel.values.get(new), self.source.get(old)) for new, old in outputs.items()]
+        shows = any(got and want and got.size == want.size and got.shape != want.shape for got, want in shapes)
+        return tensor if shows or name in outputs else replace(tensor, shape=own.shape)
 
     def _refine(self) -> bool:
         """On the source's inputs, the inner tensors of a region behind a fault match again."""

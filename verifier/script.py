@@ -58,7 +58,7 @@ def _declare(name: str, sets: list[dict[str, Array]], signature: dict[str, Any],
     """An axis is dynamic where the sets, or the shapes asked for, differ."""
     first = sets[0][name]
     dtype = signature["types"][name] or type_name(first.dtype.newbyteorder("="))
-    if dtype == "float64":  # What numpy and JSON give unasked.
+    if dtype == "float64" and not signature["types"][name]:  # What numpy and JSON give unasked.
         dtype = signature["weights"] or dtype
     if first.dtype.kind in "USOV" and packing.is_native(first.dtype):
         raise InputError(f"The input {name} is given as {type_name(first.dtype)}. TorchScript takes numbers.")

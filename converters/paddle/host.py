@@ -41,11 +41,11 @@ class Loaded:
         for name, value in (program.inputs | program.outputs).items():
             if not program.dtype(value):
                 raise UnfitError(f"takes or gives {name}, which is not a tensor of a type that numpy has.")
-        if names := program.weights():
+        if program.weights():
             if not weights.is_file():
                 raise UnfitError(f"has weights, but {weights.name} is not beside it. Put it there, or send it along.")
             try:
-                self.untouched.load_weights(self.file.with_suffix(".pdiparams"), names)
+                self.untouched.load_weights(self.file.with_suffix(".pdiparams"))
             except Exception as error:
                 raise UnfitError(f"does not fit {weights.name}: {reason(error)} Save both again.") from None
 

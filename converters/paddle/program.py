@@ -6,7 +6,7 @@ Values are numbered. A list of tensors is one value, which `builtin.combine` mak
 import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,18 @@ class Op:
         return any(map(_is_random, _nested(self.raw)))
 
     @property
+    def stored_as(self) -> str:
+        """Its name in the .pdiparams file, if it is there. A parameter that does not persist is scratch space."""
+        if self.kind == PARAMETER:
+            return str(self.raw["A"][3]) if self.raw["OA"][0] else ""
+        persists = self.kind in INPUTS and _find(self.raw.get("OA", ()), "persistable")
+        return str(self.attribute("name")) if persists and persists[0]["D"] else ""
+
+    @property
+    def is_input(self) -> bool:
+        return self.kind in INPUTS and not self.stored_as
+
+    @property
     def is_operand(self) -> bool:
         """Paddle makes an op of each number or list of numbers that the user passed to another."""
         is_number = self.kind == "pd_op.full" and math.prod(self.attribute("shape")) == 1
@@ -69,13 +81,13 @@ class Program:
             self.ops.append(Op(raw, kind, f"{kind}.{counts[kind]}", reads, [r["%"] for r in _results(raw)]))
             counts[kind] += 1
         self.maker = {value: op for op in self.ops for value in op.results}
-        self.inputs = {op.attribute("name"): op.results[0] for op in self.ops if op.kind in INPUTS}
+        self.inputs = {op.attribute("name"): op.results[0] for op in self.ops if op.is_input}
         fetches = sorted((op for op in self.ops if op.kind == FETCH), key=lambda op: op.attribute("col"))
         self.outputs = {op.attribute("name"): op.reads[0] for op in fetches}
         self.used = {value for op in self.ops for value in op.reads}
         self.constant: set[int] = set()
         for op in self.ops:
-            if op.kind not in INPUTS and not op.is_random and self.constant.issuperset(op.reads):
+            if not op.is_input and not op.is_random and self.constant.issuperset(op.reads):
                 self.constant.update(op.results)
 
     def dtype(self, value: int) -> str:
@@ -88,7 +100,7 @@ class Program:
 
     def weights(self) -> list[str]:
         """In the order of the .pdiparams file."""
-        return sorted({op.raw["A"][3] for op in self.ops if op.kind == PARAMETER})
+        return sorted({op.stored_as for op in self.ops} - {""})
 
     def with_fetches(self, values: Mapping[str, int]) -> Json:
         """The program with these outputs. Each is copied as soon as it is made, before any op can write to it."""
@@ -166,7 +178,11 @@ def _nested(raw: Json) -> Iterator[Json]:
 
 
 def _attribute(raw: Json, name: str) -> Any:
-    return next((entry["AT"].get("D") for entry in raw["A"] if isinstance(entry, dict) and entry["N"] == name), None)
+    return _find(raw.get("A", ()), name)
+
+
+def _find(entries: Iterable[Any], name: str) -> Any:
+    return next((entry["AT"].get("D") for entry in entries if isinstance(entry, dict) and entry["N"] == name), None)
 
 
 def _is_random(raw: Json) -> bool:

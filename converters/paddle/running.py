@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -33,12 +32,9 @@ class Runner:
         results = self._executor.run(self.program, copies, list(self._outputs.values()), scope=self._scope)
         return dict(zip(self._outputs, results, strict=True))
 
-    def load_weights(self, file: Path, names: Sequence[str]) -> None:
-        ops = [op for op in self.program.global_block().ops if op.name() == "builtin.parameter"]
-        create = paddle.base.libpaddle.pir.create_loaded_parameter
-        create([op.result(0) for op in ops], self._scope, self._executor._default_executor)
-        tensors = [self._scope.find_var(name).get_tensor() for name in names]
-        paddle.base.core.load_combine_func(str(file), list(names), tensors, False, paddle.CPUPlace())
+    def load_weights(self, file: Path) -> None:
+        with paddle.static.scope_guard(self._scope):
+            paddle.static.load_vars(self._executor, str(file.parent), self.program, filename=file.name)
 
 
 def write(document: Json, folder: Path) -> Path:

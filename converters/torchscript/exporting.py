@@ -1,0 +1,136 @@
+"""Exports a module with PyTorch's TorchScript exporter, and carries that past the ops which it can't translate."""
+
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from opblame.converters.pytorch.reasons import reason
+from opblame.converters.torchscript import internals
+from opblame.converters.torchscript.dataflow import Node, nested
+from opblame.converters.torchscript.lineage import HOLE, Lineage
+from opblame.converters.torchscript.loading import Loaded, load_inlined
+from opblame.converters.torchscript.tapping import twins_of
+
+UNLISTED = "-"
+"""The label of sizes, lists and whatever else is no node of the model."""
+
+
+class Exporter:
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._steps = {step.name: step for step in loaded.flow.steps if step.outputs}
+        self._unsupported: dict[str, str] = {}
+
+    def export(self, fold: bool, folder: Path) -> dict[str, Any]:
+        path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
+        try:
+            self._export(fold, path)
+            model = onnx.load(path, load_external_data=False)
+            lineage = Lineage(model, self._loaded)
+            if self._unsupported:
+                lineage.close_holes(self._unsupported.keys())
+                onnx.save(model, path)
+        except Exception as error:
+            traceback.print_exc()
+            return {"failure": f"The exporter failed with {_short(error)}", "unsupported": self._unsupported}
+        return {"path": str(path), "unsupported": self._unsupported} | lineage.describe()
+
+    def _export(self, fold: bool, path: Path) -> None:
+        loaded = self._loaded
+        module = load_inlined(loaded.model)
+        twins = twins_of(loaded.graph, graph := module.forward.graph)
+        labels = {inner: UNLISTED for node in graph.nodes() for inner in nested(node)}
+        labels |= {twins[inner]: name for name, step in self._steps.items() for inner in nested(step.node)}
+        makers = {output: name for name, step in self._steps.items() for output in step.outputs}
+        labels |= {twins[tap.after]: makers[tap.name] for tap in loaded.flow.taps if tap.name in makers}
+        internals.label(labels)
+        if graph.findNode("prim::DictConstruct") and (values := loaded.returned_values):
+            _return_tuple(graph, [twins[value] for value in values])
+        outputs = tuple(loaded.run(loaded.example).values())
+        dynamic = {
+            value["name"]: {at: dim["symbol"].replace("?", "axis") for at, dim in _dynamic(value["dims"])}
+            for value in loaded.inputs
+        }
+        with internals.watch_export(self._translate, outputs):
+            torch.onnx.export(
+                module,
+                self._arguments(graph),
+                str(path),
+                dynamo=False,
+                input_names=list(dynamic),
+                output_names=loaded.outputs,
+                dynamic_axes=dynamic,
+                do_constant_folding=fold,
+            )
+
+    def _arguments(self, graph: Any) -> tuple[Any, ...]:
+        """Those that were given. The others become their defaults."""
+        signature, example = self._loaded.signature, self._loaded.example
+        given = signature.given(example)
+        with graph.insert_point_guard(next(iter(graph.nodes()), graph.return_node())):
+            for at, argument in reversed(list(enumerate(signature.arguments, 1))):
+                if argument.name not in given:
+                    list(graph.inputs())[at].replaceAllUsesWith(graph.insertConstant(argument.default_value))
+                    graph.eraseInput(at)
+        pairs = zip(signature.arguments, signature.call(example), strict=True)
+        return tuple(value for argument, value in pairs if argument.name in given)
+
+    def _translate(self, function: Callable[..., Any] | None, context: Any, *inputs: Any, **attributes: Any) -> Any:
+        node = context.original_node
+        try:
+            if function:
+                return function(context, *inputs, **attributes)
+            why = f"The exporter has no translation for {node.kind()}."
+        except Exception as error:
+            why = f"The exporter's translation of {node.kind()} failed with {_short(error).rstrip('.')}."
+        name = internals.label_of(node)
+        # What reads a hole of unknown type may fail only for that.
+        if not any(value.node().kind() == HOLE and not _has_rank(value) for value in _tensors(inputs)):
+            self._unsupported.setdefault(name if name in self._steps else node.kind(), why)
+        return self._hole(context, node, list(_tensors(inputs)), name)
+
+    def _hole(self, context: Any, node: Node, inputs: list[Any], name: str) -> Any:
+        if not node.outputsSize():
+            return []
+        made = context.op(HOLE, *inputs, outputs=node.outputsSize())
+        step, loaded = self._steps.get(name), self._loaded
+        is_dynamic = any(True for value in loaded.inputs for _ in _dynamic(value["dims"]))
+        if step and step.node.kind().rstrip("_") == node.kind().rstrip("_"):
+            for value, output in zip(made if isinstance(made, tuple) else [made], step.outputs, strict=False):
+                if (like := loaded.seen.get(output)) is not None:
+                    kind: Any = torch._C.TensorType.create_from_tensor(torch.empty(0, dtype=like.dtype))
+                    value.setType(kind.with_sizes([None if is_dynamic else size for size in like.shape]))
+        return made
+
+
+def _return_tuple(graph: Any, values: list[Any]) -> None:
+    """ONNX has no dicts, and the exporter takes none."""
+    result = graph.appendNode(graph.create("prim::TupleConstruct", values)).output()
+    result.setType(torch._C.TupleType([value.type() for value in values]))
+    graph.eraseOutput(0)
+    graph.registerOutput(result)
+
+
+def _dynamic(dims: list[Any]) -> Iterator[tuple[int, Any]]:
+    return ((at, dim) for at, dim in enumerate(dims) if not isinstance(dim, int))
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if value.node().kind() == "prim::ListConstruct":
+            yield from _tensors(value.node().inputs())
+        elif value.node().kind() != "prim::Constant":
+            yield value
+
+
+def _has_rank(value: Any) -> bool:
+    return value.type().kind() == "TensorType" and value.type().dim() is not None
+
+
+def _short(error: Exception) -> str:
+    return reason(error).partition("[Caused by the value")[0].strip()

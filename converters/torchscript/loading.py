@@ -1,0 +1,172 @@
+"""A TorchScript file, twice: untouched as the reference, and with its calls inlined, to read its inner tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from opblame.converters import tensors
+from opblame.converters.backend import Feeds
+from opblame.converters.pytorch.arrays import is_value
+from opblame.converters.torchscript import describing
+from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap
+from opblame.converters.torchscript.signature import Signature, UnfitError
+from opblame.converters.torchscript.tapping import Listener, Tapped
+
+RETURN = "return"
+
+
+class RejectedError(Exception):
+    """The inputs can't be traced."""
+
+
+def load(model: str) -> Any:
+    return torch.jit.load(model, map_location="cpu")  # type: ignore[no-untyped-call]
+
+
+def load_inlined(model: str) -> Any:
+    """Inlined as the exporter does it, which keeps each node's module path."""
+    module = load(model).eval()
+    torch._C._jit_pass_onnx_function_substitution(module.forward.graph)
+    return module
+
+
+class Loaded:
+    def __init__(self, model: str, untouched: Any, inputs: list[dict[str, Any]], samples: list[Any]) -> None:
+        self.model, self.inputs = model, inputs
+        self.notes: list[str] = []
+        if any(getattr(module, "training", False) for module in untouched.modules()):
+            self.notes.append("The module was saved in training mode. Like the exporter, opblame called eval().")
+        self.untouched, self.inlined = untouched.eval(), load_inlined(model)
+        self.signature = Signature(untouched)
+        self.graph = self.inlined.forward.graph
+        feeds, result, taken = self._survey([tensors.arrays_from_json(sample) for sample in samples])
+        self.example = feeds
+        given = self.signature.given(feeds)
+        arguments = zip(self.signature.arguments, list(self.graph.inputs())[1:], strict=True)
+        self.flow = Dataflow(self.graph, {value: given[a.name] for a, value in arguments if a.name in given}, taken)
+        self._guards = {f"#{at}": (node, side) for at, (node, side) in enumerate(self.flow.fixed.items())}
+        guards = [Tap(node, node.input(), name) for name, (node, _) in self._guards.items()]
+        self._tapped = Tapped(self.graph, [*self.flow.taps, *guards])
+        self._name_outputs(len(list(leaves(result))))
+        self.seen: dict[str, torch.Tensor] = {}
+        """Each tensor's type and shape on the first inputs."""
+        self.random: set[str] = set()
+        self._rehearse()
+
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        """The untouched module's outputs."""
+        results = list(leaves(self.untouched(*self.signature.call(feeds))))
+        if len(results) != len(self.outputs):
+            raise RejectedError(f"it returns {len(results)} tensors, not {len(self.outputs)} as on the first inputs")
+        return dict(zip(self.outputs, results, strict=True))
+
+    def trace(self, feeds: Feeds, listener: Listener) -> None:
+        """Ends with the outputs, which are the untouched module's wherever nothing random is involved."""
+
+        def hear(name: str, value: torch.Tensor) -> None:
+            if name not in self._guards:
+                listener(name, value)
+            elif bool(value) != self._guards[name][1]:
+                raise RejectedError("their sizes take another branch than those of the given inputs")
+
+        torch.manual_seed(0)
+        outputs = self.run(feeds)
+        torch.manual_seed(0)
+        traced = leaves(self._tapped.run([self.inlined._c, *self.signature.call(feeds)], hear))
+        for (name, output), twin in zip(outputs.items(), traced, strict=True):
+            if not _same(output, twin):
+                raise RejectedError(f"it gives another {name} when it is run again, so it can't be traced")
+            listener(name, output)
+
+    def describe(self) -> dict[str, Any]:
+        nodes = [describing.describe(step) for step in self.flow.steps if step.outputs]
+        if self._returned:
+            reads = self.flow.reads(self.flow.result) if len(self._returned) == len(self.outputs) else self._reads
+            nodes.append({"name": RETURN, "op": "prim::Return", "inputs": reads, "outputs": self._returned})
+        opaque = ", ".join(step.name for step in self.flow.steps if list(step.node.blocks()))
+        notes = [f"Each checked as one op, on the paths that the inputs take: {opaque}."] if opaque else []
+        return {"nodes": nodes, "outputs": self.outputs, "random": list(self.random), "notes": [*self.notes, *notes]}
+
+    def _survey(self, samples: list[Feeds]) -> tuple[Feeds, Any, dict[Node, bool]]:
+        """The first sample that runs, its result, and the branches on which all that run agree."""
+        branches = list(_branches(self.graph))
+        tapped = Tapped(self.graph, [Tap(node, node.input(), str(at)) for at, node in enumerate(branches)])
+        sides: dict[Node, set[bool]] = {}
+        ran, failures = [], []
+        for feeds in samples:
+            try:
+                ran.append((feeds, self.untouched(*self.signature.call(feeds))))
+            except Exception as error:
+                failures.append(error)
+                continue
+            arguments = [self.inlined._c, *self.signature.call(feeds)]
+            tapped.run(arguments, lambda at, value: sides.setdefault(branches[int(at)], set()).add(bool(value)))
+        if not ran:
+            raise UnfitError(f"rejects the inputs: {last_line(failures[0]).rstrip('.')}.")
+        return *ran[0], {node: taken.pop() for node, taken in sides.items() if len(taken) == 1}
+
+    def _name_outputs(self, count: int) -> None:
+        """An output that is not simply some node's tensor is made by a last node, which stands for the return."""
+        flow = self.flow
+        values = [value for value in flow.leaves(flow.result) if not _is_nothing(value)]
+        self.returned_values = values if len(values) == count else []
+        made = {name for step in flow.steps for name in step.outputs}
+        self.outputs: list[str] = []
+        self._returned: list[str] = []
+        self._reads: list[str] = []
+        for at in range(count):
+            name = flow.names.get(values[at]) if self.returned_values else None
+            if name not in made or name in self.outputs:
+                self._returned.append(name := flow.fresh_name("output"))
+                self._reads += flow.reads(values[at]) if self.returned_values else []
+            self.outputs.append(name)
+        self._reads = list(dict.fromkeys(self._reads))
+
+    def _rehearse(self) -> None:
+        """A node is random if it moves the generator on."""
+        makers = {name: step for step in self.flow.steps for name in step.outputs}
+        state = [torch.get_rng_state()]
+
+        def hear(name: str, value: torch.Tensor) -> None:
+            if name in makers:
+                self.seen[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+                state.append(torch.get_rng_state())
+                step = makers[name]
+                if not torch.equal(state.pop(0), state[0]) or describing.is_random(step.node):
+                    self.random.add(step.name)
+
+        self._tapped.run([self.inlined._c, *self.signature.call(self.example)], hear)
+
+
+def leaves(result: object) -> Iterator[Any]:
+    if isinstance(result, Mapping | list | tuple):
+        for item in result.values() if isinstance(result, Mapping) else result:
+            yield from leaves(item)
+    elif is_value(result):
+        yield result
+
+
+def last_line(error: Exception) -> str:
+    """The interpreter puts two tracebacks before the cause."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:400]
+
+
+def _branches(block: Any) -> Iterator[Node]:
+    for node in block.nodes():
+        if node.kind() == "prim::If":
+            yield node
+            for side in node.blocks():
+                yield from _branches(side)
+
+
+def _is_nothing(value: Any) -> bool:
+    return hasattr(value, "type") and value.type().kind() in ("NoneType", "StringType")
+
+
+def _same(one: Any, other: Any) -> bool:
+    one, other = torch.as_tensor(one), torch.as_tensor(other)
+    if one.shape != other.shape or not one.is_floating_point() or not one.numel():
+        return torch.equal(one, other)
+    room = 16 * torch.finfo(one.dtype).eps * float(one.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(one, other, rtol=0, atol=room, equal_nan=True)
