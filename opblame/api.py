@@ -39,15 +39,16 @@ def verify(
     rtol: float | None = None,
     search_seconds: float | None = None,
     repro: PathLike | None = None,
+    source_toolchain: str | None = None,
 ) -> Report:
     """Convert a model, run it beside a reference and name the operators that make it wrong.
 
     Args:
-        model: The path of an .onnx or .pt2 file, a ModelProto, an ExportedProgram or an nn.Module. A module is exported
-            in this process, in the mode that it is in, on the largest set of `inputs`. An axis is dynamic where another
-            set, or one of `shapes`, differs from that one.
+        model: The path of an ONNX, .pt2, TorchScript or Paddle model, or else a ModelProto, an ExportedProgram, a
+            ScriptModule or an nn.Module. An nn.Module is exported in this process, in the mode that it is in, on the
+            largest set of `inputs`. An axis is dynamic where another set, or one of `shapes`, differs from that one.
         inputs: One set of inputs or a list of sets. A set is a path, a mapping by name, a tuple by position, or one
-            array or tensor. With none, inputs are generated.
+            array or tensor. With none, inputs are generated, but TorchScript needs some.
         targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
         converted: An ONNX model that was made from `model`, to check in place of opblame's own conversion.
         precision: The precision to convert to and check at.
@@ -58,6 +59,7 @@ def verify(
         rtol: Likewise, relative to the expected value.
         search_seconds: The time allowed, per target, for narrowing faults that only show in a group of nodes.
         repro: A folder in which to write a reproducer for each finding.
+        source_toolchain: The toolchain in which the model's own framework and its exporter run.
 
     Raises:
         InputError: For bad usage, or a model or inputs that can't be read. A faulty model is a report, not an error.
@@ -71,12 +73,17 @@ def verify(
         atol=atol,
         rtol=rtol,
         search_seconds=search_seconds,
+        source_toolchain=source_toolchain,
     )
     sets = _input_sets(inputs)
     with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
         folder = Path(temporary)
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
             path = _as_file(model, folder / "model.onnx")
+        elif (torch := sys.modules.get("torch")) and isinstance(
+            model, torch.jit.ScriptModule | torch.jit.ScriptFunction
+        ):
+            torch.jit.save(model, path := folder / "model.pt")
         else:
             path = folder / "model.pt2"
             sets = _save_torch(model, sets, options, path)

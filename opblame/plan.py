@@ -2,12 +2,14 @@
 
 import re
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from opblame.arguments import CONFIG_NAME, option_flags
 from opblame.config import Config, Entry, read_config
 from opblame.verifier.errors import InputError
+from opblame.verifier.formats import locate
 from opblame.verifier.options import Options, make_options
 from opblame.waivers import Waiver
 
@@ -39,7 +41,9 @@ def make_plan(args: Namespace) -> Plan:
     config = read_config(path) if path else Config()
     folder = path.parent if path else Path()
     entries: list[Entry | None] = [
-        entry for entry in config.models if not args.model or (folder / entry.path).resolve() == args.model.resolve()
+        entry
+        for entry in config.models
+        if not args.model or _file_of(folder / entry.path).resolve() == _file_of(args.model).resolve()
     ]
     if not args.model:
         if not entries:
@@ -51,12 +55,12 @@ def make_plan(args: Namespace) -> Plan:
 
     checks = []
     for number, entry in enumerate(entries or [None], 1):
-        name = args.name or (entry.title if entry else args.model.name)
+        name = args.name or (entry.title if entry else args.model.name or _file_of(args.model).name)
         own_folder = f"{number}-{re.sub(r'[^A-Za-z0-9_.-]+', '_', name)[:100]}" if len(entries) > 1 else ""
         checks.append(
             Check(
                 name=name,
-                model=folder / entry.path if entry else args.model,
+                model=_file_of(folder / entry.path if entry else args.model),
                 options=make_options(**config.options() | (entry.options() if entry else {}) | option_flags(args)),
                 inputs=args.inputs or [folder / each for each in (entry.inputs if entry else [])],
                 converted=args.converted or (folder / entry.converted if entry and entry.converted else None),
@@ -65,3 +69,9 @@ def make_plan(args: Namespace) -> Plan:
             )
         )
     return Plan(checks, config.waivers, config=path, is_whole=len(entries) == len(config.models))
+
+
+def _file_of(model: Path) -> Path:
+    with suppress(InputError, OSError):  # Its own check will say what is wrong, and the other models still get theirs.
+        return locate(model)
+    return model

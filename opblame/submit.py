@@ -19,7 +19,7 @@ from opblame.origin import read_origin
 from opblame.plan import Check, make_plan
 from opblame.terminal import Progress, plain
 from opblame.verifier.errors import InputError
-from opblame.verifier.formats import check_is_content, external_files
+from opblame.verifier.formats import check_is_content, external_files, locate
 from opblame.verifier.options import Options
 from opblame.workers.archives import is_archive
 
@@ -107,7 +107,7 @@ def form_fields(options: Options, save_engine: bool = False) -> Fields:
 
 def attachments(model: Path, converted: Path | None, inputs: list[Path]) -> list[Attachment]:
     files = []
-    for field, path in (("model", model), ("converted", converted)):
+    for field, path in (("model", locate(model)), ("converted", converted)):
         if path:
             files.append(Attachment(field, path.name, path))
             for data in [] if is_archive(path) and path.is_file() else external_files(path):

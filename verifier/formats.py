@@ -17,6 +17,9 @@ NOT_CONTENT = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
 }
 TORCHSCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".torchscript")
+OWN_SUFFIXES = (".onnx", ".pt2", ".pdmodel")
+SHARED_SUFFIXES = (".json", *TORCHSCRIPT_SUFFIXES)
+"""Models have these, and so have other files."""
 ABILITIES = dict.fromkeys((".pt2", *TORCHSCRIPT_SUFFIXES), "pt2") | dict.fromkeys(paddle_files.PROGRAMS, "paddle")
 
 
@@ -39,9 +42,12 @@ def runs_code(path: Path) -> bool:
     return is_zip(path) or paddle_files.is_program(path)
 
 
-def is_torchscript(path: Path) -> bool:
+def is_model(path: Path) -> bool:
+    """For picking models from among other files. A .json or .pt file may be inputs, so there the content decides."""
+    if (suffix := path.suffix.lower()) not in SHARED_SUFFIXES:
+        return suffix in OWN_SUFFIXES
     try:
-        return model_format(path) == "torchscript"
+        return model_format(path) == ("paddle" if suffix == ".json" else "torchscript")
     except InputError:
         return False
 

@@ -25,9 +25,8 @@ class GraphStages:
         self.chain, self.space, self.options, self.progress = chain, chain.space, options, progress
         self.stages = [PairStage(self.space, link, options, ledger.origins) for link in chain.links]
         self.given_in_half = not chain.program and has_halves(chain.model)
-        self.book = (
-            ledger.book(ONNX) if chain.links or chain.program or self.given_in_half or chain.not_checked else None
-        )
+        has_stage = chain.links or chain.faults or self.given_in_half or chain.not_checked
+        self.book = ledger.book(ONNX) if has_stage else None
         if self.book:
             self.book.faults += chain.faults
             self.book.not_checked += chain.not_checked

@@ -9,6 +9,7 @@ PROGRAMS = (".json", ".pdmodel")
 WEIGHTS = ".pdiparams"
 CHECKPOINTS = (".pdparams", ".pdopt", WEIGHTS)
 SAVE_IT = "Save an inference model with paddle.jit.save(layer, 'folder/model', input_spec), and give its model.json."
+HEAD_BYTES = 256
 MAGIC = re.compile(rb'\s*\{\s*"base_code"\s*:')
 """Paddle sorts its keys, so this one comes first. JSON that holds inputs never has it."""
 
@@ -17,7 +18,11 @@ def is_program(path: Path) -> bool:
     if path.suffix.lower() == ".pdmodel":  # A protobuf, which has no mark of its own.
         return True
     with path.open("rb") as file:
-        return bool(MAGIC.match(file.read(256).removeprefix(b"\xef\xbb\xbf")))
+        return is_start_of_json_program(file.read(HEAD_BYTES))
+
+
+def is_start_of_json_program(head: bytes) -> bool:
+    return bool(MAGIC.match(head.removeprefix(b"\xef\xbb\xbf")))
 
 
 def locate(path: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opblame.converters import tensors
-from opblame.converters.process import CrashError
+from opblame.converters.process import Child, CrashError
 from opblame.converters.tensors import Values
 from opblame.converters.toolchains import Toolchain
 from opblame.verifier import limits
@@ -71,6 +71,9 @@ class Program(Source):
             run.failed |= reply["failed"]
             if reply["usable"] or len(run.failed) == known:
                 return run
+
+    def _new_child(self) -> Child:
+        return self._space.torch_child("torch", True, self._toolchain)
 
     def _on_device(self, command: str, device: str, **arguments: object) -> Any:
         tf32 = bool(self._space.settings.get("tf32"))

@@ -14,11 +14,11 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from opblame.verifier import formats, paddle_files
 from opblame.verifier.errors import InputError
 from opblame.workers.names import MAX_FILES, check_distinct, relative_name
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-MODEL_SUFFIXES = (".onnx", ".pt2")
 INPUT_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".json")
 ARRAY_SUFFIXES = (".npz", ".npy", ".pt")
 MAX_RATIO = 200
@@ -81,11 +81,16 @@ def explained(name: str) -> Iterator[None]:
         raise InputError(f"{name} can't be unpacked: {cause}. Pack it again, with no password.") from None
 
 
-def holds(archive: Path, suffixes: tuple[str, ...], allowed: int) -> bool:
+def models_among(names: list[PurePosixPath], folder: Path) -> list[PurePosixPath]:
+    found = paddle_files.newest_forms([folder / name for name in names if formats.is_model(folder / name)])
+    return sorted(PurePosixPath(path.relative_to(folder)) for path in found)
+
+
+def may_hold_model(archive: Path, allowed: int) -> bool:
     with _open(archive) as opened:
         for member in _members(opened):
             name = PurePosixPath(member.name.replace("\\", "/"))
-            if name.name.lower().endswith(suffixes) and not member.is_folder and not _is_litter(name):
+            if not member.is_folder and not _is_litter(name) and _may_be_model(name, member):
                 return True
             # A tar has no index, so to list it is to unpack it.
             if isinstance(opened, tarfile.TarFile) and opened.offset > allowed:
@@ -136,15 +141,26 @@ def _members(archive: zipfile.ZipFile | tarfile.TarFile) -> Iterator[Member]:
             yield Member(info.name, info.size, info.isdir(), info.isfile(), partial(archive.extractfile, info))
 
 
+def _may_be_model(name: PurePosixPath, member: Member) -> bool:
+    if name.suffix.lower() not in formats.SHARED_SUFFIXES:
+        return name.name.lower().endswith(formats.OWN_SUFFIXES + SUFFIXES)
+    if not member.is_file or not (stream := member.open()):
+        return False
+    with stream:
+        head = stream.read(paddle_files.HEAD_BYTES)
+    return head.startswith(formats.ZIP) or paddle_files.is_start_of_json_program(head)
+
+
 def _is_litter(name: PurePosixPath) -> bool:
     return "__MACOSX" in name.parts or name.name == ".DS_Store" or name.name.startswith("._")
 
 
 def _sort_out(names: list[PurePosixPath], folder: Path) -> Contents:
-    models = [name for name in names if name.suffix.lower() in MODEL_SUFFIXES]
+    models = models_among(names, folder)
     if len(models) != 1:
         found = ", ".join(map(str, models[:5])) or "none"
-        raise InputError(f"It must hold exactly one .onnx or .pt2 file, and holds {found}.")
+        raise InputError(f"It must hold exactly one model, and holds {found}.")
+    names = [name for name in names if name not in models]
     inputs = {name.parent if in_test_data(name) else name for name in names if is_input(name)}
     unused = [str(name) for name in sorted(names) if not is_input(name) and name.suffix.lower() in ARRAY_SUFFIXES]
     return Contents(folder / models[0], [folder / name for name in sorted(inputs)], unused)

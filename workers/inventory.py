@@ -7,16 +7,14 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from opblame.verifier.errors import InputError
-from opblame.verifier.formats import external_files, runs_code
+from opblame.verifier.formats import external_files, is_model, is_zip, model_format
 from opblame.workers import archives
-from opblame.workers.archives import MODEL_SUFFIXES, SUFFIXES
 from opblame.workers.cell import Cell
 from opblame.workers.manifest import MAX_MODELS, Manifest, Model, Part, remarks
 from opblame.workers.names import MAX_FILES
 
 MAX_NESTING = 3
 """CI systems zip what they are given, and people give them tars to keep file modes."""
-WANTED = MODEL_SUFFIXES + SUFFIXES
 CONVERTED = "converted.onnx"
 
 
@@ -33,7 +31,7 @@ class Inventory:
         """An artifact is a zip, whatever its name, unless it is one file that was uploaded as it is."""
         self._room = archives.allowance(download, max_bytes)
         self.tree.mkdir()
-        link = self.tree.with_name("artifact.zip" if runs_code(download) else Path(filename).name or "artifact")
+        link = self.tree.with_name("artifact.zip" if is_zip(download) else Path(filename).name or "artifact")
         link.symlink_to(download)
         if self._is_bare_model(link, filename):
             self.names.append(PurePosixPath(Path(filename).name))
@@ -43,7 +41,7 @@ class Inventory:
         link.unlink()
 
     def models(self) -> list[Model]:
-        files = sorted(name for name in self.names if name.suffix.lower() in MODEL_SUFFIXES)
+        files = archives.models_among(self.names, self.tree)
         if len(files) > MAX_MODELS:
             raise InputError(f"It holds more than {MAX_MODELS} models.")
         converted: dict[PurePosixPath, PurePosixPath] = {}
@@ -70,14 +68,17 @@ class Inventory:
 
     def _is_bare_model(self, link: Path, filename: str) -> bool:
         if link.name != "artifact.zip":
-            return link.suffix.lower() in MODEL_SUFFIXES
+            return is_model(link)
+        with suppress(InputError):
+            if model_format(link) == "torchscript":
+                return True
         with archives.explained("The archive"):  # A .pt2 is a zip too.
-            return filename.lower().endswith(".pt2") and not archives.holds(link, WANTED, self._room)
+            return filename.lower().endswith(".pt2") and not archives.may_hold_model(link, self._room)
 
     def _unpack(self, archive: Path, at: PurePosixPath, depth: int) -> None:
         try:
             with archives.explained(str(at) if at.parts else "The archive"):
-                if not archives.holds(archive, WANTED, self._room):
+                if not archives.may_hold_model(archive, self._room):
                     return
                 if depth > MAX_NESTING:
                     raise InputError(f"Archives are opened only {MAX_NESTING} deep.")
@@ -100,7 +101,7 @@ class Inventory:
     def _with_data(self, name: PurePosixPath, is_source: bool) -> list[Part]:
         path, data = self.tree / name, []
         with suppress(InputError):  # The model's own run will say what is wrong with it.
-            data = [] if runs_code(path) else [file.relative_to(path.parent) for file in external_files(path)]
+            data = [file.relative_to(path.parent) for file in external_files(path)]
         return [
             Part(role="model" if is_source else "converted", name=name.name, number=self._number(name)),
             *(

@@ -1,10 +1,8 @@
 """One verification, inside the sandbox. This is the only part of the service that opens a model."""
 
-import errno
 import shutil
 import sys
 from pathlib import Path
-from threading import Lock
 
 from opblame.verifier.errors import InputError
 from opblame.verifier.formats import runs_code
@@ -12,18 +10,13 @@ from opblame.verifier.pipeline import verify_files
 from opblame.verifier.report import Report
 from opblame.workers.archives import Contents, is_archive, unpack
 from opblame.workers.cell import Cell, Order
+from opblame.workers.inside import leave_report, progress_writer
 
 NAMES_SHOWN = 5
 
 
 def verify(cell: Cell, order: Order) -> Report:
-    writing = Lock()
-
-    def progress(step: str) -> None:
-        with writing:
-            draft = cell.progress.with_suffix(".new")
-            draft.write_text(step, encoding="utf-8", errors="replace")
-            draft.replace(cell.progress)
+    progress = progress_writer(cell)
 
     def confine(command: list[str], folder: Path) -> list[str]:
         return order.sandbox.wrap(command, read=[cell.given, cell.temporary], write=[folder], nested=True)
@@ -62,16 +55,7 @@ def verify(cell: Cell, order: Order) -> Report:
 
 
 def main(cell: Cell) -> int:
-    try:
-        report = verify(cell, Order.model_validate_json(cell.order.read_bytes()))
-        cell.report.write_text(report.model_dump_json(), encoding="utf-8")
-    except InputError as error:
-        cell.error.write_text(str(error), encoding="utf-8", errors="replace")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        return errno.ENOSPC
-    return 0
+    return leave_report(cell, lambda: verify(cell, Order.model_validate_json(cell.order.read_bytes())))
 
 
 if __name__ == "__main__":

@@ -190,7 +190,7 @@ class Dataflow:
             for value in [*results, *written]:
                 self._made_from[value] = reads
                 self._items.pop(value, None)
-        if any(inner.kind() in READS_VALUES for inner in nested(node)) or self._from_data.intersection(operands):
+        if any(map(_reads_values, nested(node))) or self._from_data.intersection(operands):
             self._from_data.update(value for value in results if not is_tensor(value))
 
     def _root_of(self, value: Value) -> Value:
@@ -238,6 +238,10 @@ def _computes(node: Node) -> bool:
         return kind in CALLS
     on_list = node.inputsSize() and node.inputsAt(0).type().kind() in ("ListType", "DictType")
     return any(map(holds_tensors, node.outputs())) and not (on_list and _written(node))
+
+
+def _reads_values(node: Node) -> bool:
+    return node.kind() in READS_VALUES and is_tensor(node.inputsAt(0))
 
 
 def _schema(node: Node) -> Any:

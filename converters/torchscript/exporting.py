@@ -25,6 +25,8 @@ class Exporter:
         self._loaded = loaded
         self._steps = {step.name: step for step in loaded.flow.steps if step.outputs}
         self._unsupported: dict[str, str] = {}
+        self._is_blind = False
+        """There is a hole of unknown type, so that a later translation may fail only for that."""
 
     def export(self, fold: bool, folder: Path) -> dict[str, Any]:
         path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
@@ -89,19 +91,22 @@ class Exporter:
         except Exception as error:
             why = f"The exporter's translation of {node.kind()} failed with {_short(error).rstrip('.')}."
         name = internals.label_of(node)
-        # What reads a hole of unknown type may fail only for that.
-        if not any(value.node().kind() == HOLE and not _has_rank(value) for value in _tensors(inputs)):
+        is_whole_step = name in self._steps and not list(self._steps[name].node.blocks())
+        if not self._is_blind or (is_whole_step and not function):
             self._unsupported.setdefault(name if name in self._steps else node.kind(), why)
-        return self._hole(context, node, list(_tensors(inputs)), name)
+        made = self._hole(context, node, list(_tensors(inputs)), name)
+        self._is_blind |= not all(map(_has_rank, made))
+        return made[0] if len(made) == 1 else made
 
-    def _hole(self, context: Any, node: Node, inputs: list[Any], name: str) -> Any:
+    def _hole(self, context: Any, node: Node, inputs: list[Any], name: str) -> list[Any]:
         if not node.outputsSize():
             return []
-        made = context.op(HOLE, *inputs, outputs=node.outputsSize())
+        hole = context.op(HOLE, *inputs, outputs=node.outputsSize())
+        made = list(hole) if isinstance(hole, tuple) else [hole]
         step, loaded = self._steps.get(name), self._loaded
         is_dynamic = any(True for value in loaded.inputs for _ in _dynamic(value["dims"]))
         if step and step.node.kind().rstrip("_") == node.kind().rstrip("_"):
-            for value, output in zip(made if isinstance(made, tuple) else [made], step.outputs, strict=False):
+            for value, output in zip(made, step.outputs, strict=False):
                 if (like := loaded.seen.get(output)) is not None:
                     kind: Any = torch._C.TensorType.create_from_tensor(torch.empty(0, dtype=like.dtype))
                     value.setType(kind.with_sizes([None if is_dynamic else size for size in like.shape]))
