@@ -36,7 +36,7 @@ class Call:
     dynamic: dict[str, list[int]]
 
     def __call__(self, operands: dict[str, torch.Tensor]) -> Any:
-        return eval(self.code, {}, Names(self.types | operands, batch_sizes=lambda *sizes: torch.tensor(sizes)))
+        return eval(self.code, {}, Names(self.types | operands))
 
     def example(self, name: str) -> torch.Tensor:
         given = self.inputs[name]

@@ -9,6 +9,7 @@ import onnx
 from opblame.converters import tensors
 from opblame.converters.process import Child, CrashError
 from opblame.converters.tensors import Values
+from opblame.verifier.aten_check import FALLS_BACK
 from opblame.verifier.book import Book, Gap
 from opblame.verifier.chain import Chain, link_export
 from opblame.verifier.errors import InputError
@@ -22,7 +23,7 @@ from opblame.verifier.report import ONNX
 from opblame.verifier.source import SECONDS
 from opblame.verifier.sweep.cases import Authority, OnnxCase
 from opblame.verifier.sweep.onnx_probes import why_invalid
-from opblame.verifier.sweep.onnx_trial import try_case
+from opblame.verifier.sweep.onnx_trial import Trial
 from opblame.verifier.sweep.probes import TYPES, Probe
 from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
 from opblame.verifier.verification import Verification
@@ -31,7 +32,6 @@ from opblame.verifier.workspace import Workspace
 HOST = "opblame.converters.pytorch.probe_host"
 BATCH = 64
 """Past this, the exporter's time for each probe grows, and so does that of a search."""
-FALLS_BACK = "it falls back to PyTorch"
 
 
 class SharedProgram(Program):
@@ -65,13 +65,15 @@ class AtenTrial:
         through_onnx = [target for target in targets if target not in direct]
         for start in range(0, len(probes), BATCH):
             batch = probes[start : start + BATCH]
-            for group in filter(None, (direct, through_onnx)):
-                self._try(batch, [ONNX, *group] if group is through_onnx else group)
+            if direct:
+                self._try(batch, direct)
+            if through_onnx:
+                self._try(batch, [ONNX, *through_onnx])
             for probe in batch:
                 self.tally.advance(probe.label)
 
     def _try(self, probes: Sequence[Probe], targets: list[str]) -> None:
-        """A batch is halved until all that goes wrong in it belongs to one probe."""
+        """A batch is halved until all that goes wrong in it can be put down to probes."""
         if trouble := self._try_together(probes, targets):
             if len(probes) == 1:
                 self._skip(probes[0], targets, Judgement("not_checked", trouble, is_gap=True))
@@ -133,36 +135,44 @@ class AtenTrial:
             return f"PyTorch rejects it: {rejected}"
         shares, ledger = _shares(chain, probes), verification.ledger
         books = [ledger.books[target] for target in targets if target in ledger.books]
-        for book in books if len(probes) > 1 else ():
-            owners = [set(ledger.own(fault.nodes)) for fault in book.faults]
-            if book.not_checked or not all(own and any(own <= share.nodes for share in shares) for own in owners):
-                return "a fault belongs to no single probe"
+        blamed = [set(ledger.own(fault.nodes)) for book in books for fault in book.faults]
+        if len(probes) > 1 and (any(book.not_checked for book in books) or not all(blamed)):
+            return "a fault belongs to no probe"
         eager = chain.program.trace(self.space.store(draw.arrays), outputs_only=True)
         if isinstance(eager, str):
             return eager
+        again = []
         for share in shares:
-            for book in books:
-                judgement = _judgement(verification, book, share)
-                if book.name == ONNX:
-                    self._pass_on(chain, share, eager, judgement, targets[1:])
-                else:
-                    self.tally.add(share.probe.label, book.name, judgement, chain)
+            judgements = {book.name: _judgement(verification, book, share) for book in books}
+            trial = None
+            if ONNX in judgements and judgements[ONNX].outcome in ("right", "disputed"):
+                trial, judgements[ONNX] = self._cut_out(chain, share, eager, judgements[ONNX])
+            # The exporter sees the batch as one program. A target that takes programs tries a suspect alone itself.
+            in_doubt = ONNX in judgements and (
+                judgements[ONNX].outcome in ("wrong", "crashed") or (trial and not trial.confirmed)
+            )
+            is_entangled = any(nodes & share.nodes and nodes - share.nodes for nodes in blamed)
+            if len(probes) > 1 and (in_doubt or is_entangled or any(each.is_gap for each in judgements.values())):
+                again.append(share.probe)
+                continue
+            for target, judgement in judgements.items():
+                self.tally.add(share.probe.label, target, judgement, chain)
+            if trial:
+                trial.run(targets[1:], self.tally)
+            elif ONNX in judgements:
+                reason = f"its export to ONNX is {judgements[ONNX].outcome.replace('_', ' ')}"
+                self._skip(share.probe, targets[1:], Judgement("not_checked", reason))
+        for probe in again:  # Only what a probe does alone is held against anyone.
+            self._try([probe], targets)
         return ""
 
-    def _pass_on(self, chain: Chain, share: Share, eager: Values, export: Judgement, targets: list[str]) -> None:
-        """Each target gets what the probe became as a model of its own, and only if that is right."""
-        label = share.probe.label
-        if export.outcome in ("right", "disputed"):
-            case = _exported(self.space, chain.links[0], share, eager)
-            if not (why := why_invalid(case.model)):
-                self.tally.add(label, ONNX, export, chain)
-                try_case(self.space, case, targets, self.tally)
-                return
+    def _cut_out(self, chain: Chain, share: Share, eager: Values, export: Judgement) -> tuple[Trial | None, Judgement]:
+        """What the probe became, as a model of its own. A target can't be blamed for refusing an invalid one."""
+        case = _exported(chain.links[0], share, eager)
+        if why := why_invalid(case.model):
             message = f"What it became is not valid ONNX: {why}"
-            export = gravest([Fault("error", "export", "dtype", in_order(share.nodes), message, eager=eager)])
-        self.tally.add(label, ONNX, export, chain)
-        reason = f"its export to ONNX is {export.outcome.replace('_', ' ')}"
-        self._skip(share.probe, targets, Judgement("not_checked", reason))
+            return None, gravest([Fault("error", "export", "dtype", in_order(share.nodes), message, eager=eager)])
+        return Trial(self.space, case), export
 
     def _skip(self, probe: Probe, targets: list[str], judgement: Judgement) -> None:
         for target in targets:
@@ -187,15 +197,15 @@ def _judgement(verification: Verification, book: Book, share: Share) -> Judgemen
     if book.not_checked:
         return Judgement("not_checked", book.not_checked[0], is_gap=True)
     gaps = [gap for node, gap in ledger.gaps(book).items() if not share.nodes.isdisjoint(ledger.own([node]))]
+    if fallback := next((reason for _, reason in gaps if reason.startswith(FALLS_BACK)), ""):
+        return Judgement("refused", fallback)
     gap, reason = max(gaps, default=(Gap.HARMLESS, "nothing of it was compared"))
-    if reason.startswith(FALLS_BACK):
-        return Judgement("refused", reason)
     if gap == Gap.HARMLESS and not share.nodes.isdisjoint(ledger.own(book.measured)):
         return RIGHT
     return Judgement("not_checked", reason, is_gap=gap == Gap.SERIOUS)
 
 
-def _exported(space: Workspace, link: Link, share: Share, eager: Values) -> OnnxCase:
+def _exported(link: Link, share: Share, eager: Values) -> OnnxCase:
     graph = link.derived
     outputs = {name: tensor for name, tensor in link.outputs.items() if tensor in share.outputs}
     piece = graph.closure(outputs, ())

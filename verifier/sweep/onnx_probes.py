@@ -47,8 +47,14 @@ def onnx_case(probe: Probe) -> OnnxCase | None:
 
 
 def why_invalid(model: onnx.ModelProto) -> str:
+    """Declared shapes are left out: before opset 22, runtimes and shape inference differ on those of pooling."""
+    bare = onnx.ModelProto()
+    bare.CopyFrom(model)
+    for value in bare.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
     try:
-        shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        shape_inference.infer_shapes(bare, check_type=True, strict_mode=True)
     except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         return " ".join(str(error).split())
     return ""

@@ -25,24 +25,13 @@ def try_case(space: Workspace, case: OnnxCase, targets: list[str], tally: Tally)
     if case.unfit:
         for target in targets:
             tally.add(case.label, target, Judgement("not_checked", case.unfit))
-        return
-    trial = Trial(space, case)
-    for target in targets:
-        judgement = trial.on(target)
-        if judgement.outcome in ("wrong", "crashed"):  # An earlier case may have spoilt the process.
-            space.runtime(target).child.restart()
-            first, judgement = judgement, trial.on(target)
-            if judgement.outcome != first.outcome:
-                tally.targets[target].notes.append(
-                    f"{case.label.name} was {first.outcome} after other cases, but {judgement.outcome} in a new "
-                    "process. Either it varies from run to run, or one of those had spoilt the process."
-                )
-        tally.add(case.label, target, judgement, Chain(space, trial.graph))
+    else:
+        Trial(space, case).run(targets, tally)
 
 
 class Trial:
     def __init__(self, space: Workspace, case: OnnxCase) -> None:
-        self.space, self.authority = space, case.authority
+        self.space, self.label, self.authority = space, case.label, case.authority
         self.graph = load_graph(space.write_model(case.model.SerializeToString()), space.folder)
         self.whole = Piece(tuple(self.graph.nodes), tuple(self.graph.outputs))
         self.stated = space.store(case.authority.outputs) if case.authority else {}
@@ -50,6 +39,19 @@ class Trial:
         self.panel = Panel(space, self.graph, space.store(case.feeds), probe=False, tf32=False)
         self.panel.audit()
         self.confirmed = bool(case.authority) and self._side_with_authority()
+
+    def run(self, targets: list[str], tally: Tally) -> None:
+        for target in targets:
+            judgement = self._on(target)
+            if judgement.outcome in ("wrong", "crashed"):  # An earlier case may have spoilt the process.
+                self.space.runtime(target).child.restart()
+                first, judgement = judgement, self._on(target)
+                if judgement.outcome != first.outcome:
+                    tally.targets[target].notes.append(
+                        f"{self.label.name} was {first.outcome} after other cases, but {judgement.outcome} in a new "
+                        "process. Either it varies from run to run, or one of those had spoilt the process."
+                    )
+            tally.add(self.label, target, judgement, Chain(self.space, self.graph))
 
     def _side_with_authority(self) -> bool:
         """Have the trace computed by a reference that gives the stated outputs, if there is one.
@@ -74,7 +76,7 @@ class Trial:
             return Difference(0)
         return self.panel.scales.weigh(self.whole, self.stated, values)
 
-    def on(self, target: str) -> Judgement:
+    def _on(self, target: str) -> Judgement:
         panel = self.panel
         if panel.trace.refusals and not self.authority:
             return Judgement("not_checked", panel.trace.why_stuck(next(iter(panel.trace.refusals))))
@@ -86,10 +88,18 @@ class Trial:
             return Judgement("not_checked", run.why_missing(missing[0]), is_gap=True)
         if self.authority and not self.confirmed:
             return self._by_authority_alone(stage, run)
+        if self._needs_no_blame(run):
+            return RIGHT
         judgement = self._by_panel(stage, run, vouched=self.confirmed)
         if judgement.outcome == "wrong" and self.confirmed and self._is_stated(run.outputs):
             return self._by_panel(stage, run, vouched=False)  # The authority is too coarse to tell who is right.
         return judgement
+
+    def _needs_no_blame(self, run: Run) -> bool:
+        """Where an aten op became several nodes and their result is right, no build is spent on each of them."""
+        if len(self.graph.nodes) == 1 or not self.confirmed or run.warnings:
+            return False
+        return self.panel.scales.weigh(self.whole, self.panel.values, run.outputs).agrees
 
     def _by_panel(self, stage: TargetStage, run: Run, vouched: bool) -> Judgement:
         panel, book = self.panel, Book(stage.book.name)

@@ -89,7 +89,7 @@ class Probe:
         dtype = dtype_named(TYPES[operand.type])
         if operand.values:
             return np.array(json.loads(operand.values)).astype(dtype)
-        random = np.random.default_rng(zlib.crc32(operand.name.encode()))
+        random = np.random.default_rng(zlib.crc32(f"{self.label.name} {operand.name}".encode()))
         shape = [self.rows if dim == "n" else int(dim) for dim in operand.dims]
         usual = {"b": "0..1", "u": "0..9", "i": "-9..9"}.get(dtype.kind, "-3..3")
         low, high = map(float, (usual if dtype.kind == "b" else operand.span or usual).split(".."))
