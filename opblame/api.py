@@ -12,6 +12,7 @@ import onnx
 
 from opblame.converters.tensors import ALIGNMENT
 from opblame.verifier.errors import InputError
+from opblame.verifier.formats import locate
 from opblame.verifier.inputs.files import read_path
 from opblame.verifier.inputs.given import POSITIONAL
 from opblame.verifier.options import Options, Precision, make_options
@@ -80,15 +81,13 @@ def verify(
         folder = Path(temporary)
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
             path = _as_file(model, folder / "model.onnx")
-        elif (torch := sys.modules.get("torch")) and isinstance(
-            model, torch.jit.ScriptModule | torch.jit.ScriptFunction
-        ):
-            torch.jit.save(model, path := folder / "model.pt")
+        elif (jit := sys.modules.get("torch.jit")) and isinstance(model, jit.ScriptModule | jit.ScriptFunction):
+            jit.save(model, path := folder / "model.pt")
         else:
             path = folder / "model.pt2"
             sets = _save_torch(model, sets, options, path)
         return verify_files(
-            path,
+            locate(path),
             options,
             inputs=[given if isinstance(given, Path | Mapping | tuple) else (given,) for given in sets],
             converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),

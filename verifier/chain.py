@@ -101,6 +101,7 @@ def build_chain(
     if theirs and converted:
         _add_converted(chain, theirs.result(), converted.name)
         chain.bridge = link_export(space, program)[0] if program else None
+        chain.links[0].merged = chain.bridge.merged if chain.bridge else set()
     elif program and export:
         link, chain.faults = link_export(space, program)
         chain.links += [link] if link else []
@@ -128,9 +129,9 @@ def link_export(space: Workspace, program: Source, optimize: bool = True) -> tup
     }
     origins = {node: sources for node, sources in origins.items() if sources}
     outputs = {name: tensor for tensor, name in export.outputs}
-    return Link(
-        "export", program.graph, graph, export.inputs, outputs, export.tensors, origins, random=program.random
-    ), faults
+    link = Link("export", program.graph, graph, export.inputs, outputs, export.tensors, origins, random=program.random)
+    link.merged = set(program.graph.nodes).difference(*origins.values())
+    return link, faults
 
 
 def _add_converted(chain: Chain, graph: Graph, name: str) -> None:

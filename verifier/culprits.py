@@ -16,6 +16,8 @@ from opblame.verifier.runner import has_all
 from opblame.verifier.weights import weight_array
 
 TRIALS = 8
+TRANSPOSES = ("aten::t", "aten::transpose", "aten::permute")
+"""The TorchScript exporter merges one of these with a Transpose that it makes of the next op."""
 ARITHMETIC = re.compile(r"(aten\.|aten::|pd_op\.)(add|sub|mul|div|clamp|clip|scale(?!d))")
 
 
@@ -36,6 +38,8 @@ def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[N
         nodes = [node for node in nodes if not any(is_twin(regions, node, other) for other in piece.nodes)] or nodes
     if len(nodes) > 1:
         nodes = [node for node in nodes if not _does_nothing(regions, node)] or nodes
+    if len(nodes) > 1:
+        nodes = [node for node in nodes if not (node.op in TRANSPOSES and node in regions.link.merged)] or nodes
     return tuple(nodes)
 
 

@@ -75,8 +75,12 @@ class GraphStages:
         fixed = {name: to_ours[tensor] for name, tensor in (link.inputs | link.outputs).items() if tensor in to_ours}
         source, derived = (Skeleton(graph, self.space.folder) for graph in (bridge.derived, link.derived))
         matcher = Matcher(source, derived, ours, link.closeness, fixed)
-        matcher.match(panel.values, name_hints(bridge.derived, link.derived), list(link.derived.producer))
-        return {name: bridge.hints[twin] for name, twin in matcher.anchors.items() if twin in bridge.hints}
+        # An exporter names a tensor after the op that it stands for. Its other names are only counted, so may mislead.
+        same = {name: name for name in link.derived.producer if name in bridge.hints}
+        matcher.match(panel.values, same or name_hints(bridge.derived, link.derived), list(link.derived.producer))
+        anchors = {name: twin for name, twin in matcher.anchors.items() if twin not in same or name in same}
+        anchors |= {name: name for name in same if anchors.get(name) not in bridge.hints}
+        return {name: bridge.hints[twin] for name, twin in anchors.items() if twin in bridge.hints}
 
     def _try_unoptimised(self, page: Page, values: Values) -> None:
         """The exporter's optimiser has faults of its own, and it blurs which node another fault comes from."""

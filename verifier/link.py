@@ -25,7 +25,9 @@ class Link:
     """The source nodes of a derived node, as far as the converter recorded them."""
     tf32: bool = False
     random: set[str] = field(default_factory=set)
-    """The nodes of a PyTorch program that draw random numbers."""
+    """The nodes of a program that draw random numbers."""
+    merged: set[Node] = field(default_factory=set)
+    """The nodes of a program of which the exporter leaves no ONNX node of their own."""
 
     @cached_property
     def rounded(self) -> bool:

@@ -7,7 +7,6 @@ import signal
 import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ OPSET = 17
 SECONDS = 900
 REASON_CHARACTERS = 400
 COMPLAINT = re.compile(r"\[ERROR\]|^(?!Fatal)\w+Error: ")
-TAGS = re.compile(r"\x1b\[[\d;]*m|^.*?\[ERROR\]|\[Paddle2ONNX\]|\[[\w.]+: [^\]]*\]|\(at [^)]*\)")
+TAGS = re.compile(r"^.*?\[ERROR\]|\x1b\[[\d;]*m|\[Paddle2ONNX\]|\[[\w.]+: [^\]]*\]|\(at [^)]*\)")
 """Colours, times, and the names that an op has in an excerpt."""
 
 
@@ -117,9 +116,8 @@ def _convert_and_exit(file: Path, target: Path) -> None:
         target.write_bytes(data)
         onnx.checker.check_model(target)
         status = 0
-    except BaseException as error:
-        with suppress(OSError):
-            os.write(2, f"\n[ERROR] {type(error).__name__}: {error}\n".encode())
+    except Exception as error:
+        os.write(2, f"\n[ERROR] {type(error).__name__}: {' '.join(str(error).split())}\n".encode())
     finally:
         os._exit(status)
 

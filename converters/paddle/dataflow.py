@@ -14,7 +14,9 @@ class Dataflow:
         """For each value, what its tensor is called. A tensor that is put in a list and taken out keeps its name."""
         self._items: dict[int, list[str]] = {}
         self._made: dict[Op, list[str]] = {}
+        self._read: dict[Op, list[str]] = {}
         for op in program.ops:
+            self._read[op] = [name for value in op.reads for name in self.parts(value).values()]
             self._add(op)
         self._name_outputs()
         self._listed = {name for names in self._made.values() for name in names} | program.inputs.keys()
@@ -23,8 +25,7 @@ class Dataflow:
         self.values |= program.outputs
 
     def reads(self, op: Op) -> list[str]:
-        names = (name for value in op.reads for name in self._items.get(value) or [self.names[value]])
-        return [name for name in dict.fromkeys(names) if name in self._listed]
+        return [name for name in dict.fromkeys(self._read[op]) if name in self._listed]
 
     def results(self, op: Op) -> list[str]:
         return self._made[op]
@@ -46,7 +47,8 @@ class Dataflow:
         needed = {name for op in self.nodes if op not in inside for name in self.reads(op)}
         ends = [name for name in made if name in needed or name in self.program.outputs or name not in read_inside]
         outputs = [*(name for name in self.program.outputs if name in ends), *ends]
-        given = [value for value, name in self.names.items() if any(name in self.results(op) for op in without)]
+        holes = {name for op in without for name in self.results(op)}
+        given = {value for value, name in self.names.items() if name in holes}
         ops = [op for op in inside if op.kind != FETCH]
         return self.program.excerpt(ops, self.traceable(outputs), self.names, given)
 
@@ -96,6 +98,9 @@ class Dataflow:
                 # An op's other results are often scratch space, which holds nothing.
                 if value in self.program.used or not (at or self.program.used.intersection(op.results)):
                     made += self._items.get(value, [name])
+            for value in op.filled:
+                self.names[value] = f"{self.names[value].partition('@')[0]}@{op.name}"
+                made.append(self.names[value])
             if op.kind != PARAMETER and not op.is_operand and made:
                 self.nodes.append(op)
                 self._made[op] = made
@@ -113,5 +118,5 @@ class Dataflow:
                     self.nodes.append(op)
                     self._made[op] = [op.attribute("name")]
         self.names = {value: renamed.get(name, name) for value, name in self.names.items()}
-        for names in (*self._made.values(), *self._items.values()):
+        for names in (*self._made.values(), *self._items.values(), *self._read.values()):
             names[:] = [renamed.get(name, name) for name in names]

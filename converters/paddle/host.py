@@ -105,12 +105,16 @@ class Host:
         return Converter(loaded.flow, loaded.file, loaded.write, self.folder).export()
 
     def excerpt(self, model: str, nodes: list[str], traced: Any) -> str | None:
-        """The folder that holds it, or None where these nodes make no program."""
+        """The folder that holds it, or None where these nodes make no program that gives what they gave."""
         loaded, values = self._load(model), tensors.from_json(traced)
         part = loaded.flow.excerpt([op for op in loaded.flow.nodes if op.name in nodes])
         if not part.outputs or not values.keys() >= {*part.inputs, *part.outputs}:
             return None
-        folder = loaded.write(part).parent
+        folder = (file := loaded.write(part)).parent
+        if not any(op.is_random for op in part.ops):
+            results = Runner(file, loaded.scope).run({name: values[name].array() for name in part.inputs})
+            if not all(_same(values[name].array(), array) for name, array in results.items()):
+                return None
         np.savez(folder / "inputs.npz", *(values[name].array() for name in part.inputs))
         np.savez(folder / "expected.npz", *(values[name].array() for name in part.outputs))
         return str(folder)

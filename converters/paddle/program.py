@@ -23,6 +23,7 @@ TENSOR, LIST = "0.t_dtensor", "0.t_vec"
 PARAMETER, FETCH = "builtin.parameter", "pd_op.fetch"
 INPUTS = ("pd_op.data", "pd_op.feed")
 GLUE = ("builtin.combine", "builtin.split", "builtin.slice")
+ARRAY_WRITES = ("1.array_write_", "1.array_pop")
 RANDOM = {
     *("bernoulli", "binomial", "class_center_sample", "dirichlet", "exponential", "gaussian", "gaussian_inplace"),
     *("gumbel_softmax", "multinomial", "poisson", "randint", "randperm", "shuffle_batch", "standard_gamma"),
@@ -61,6 +62,12 @@ class Op:
         return self.kind in INPUTS and not self.stored_as
 
     @property
+    def filled(self) -> list[int]:
+        """The tensor arrays that it, or an op in its blocks, writes to."""
+        writes = (raw["I"][0]["%"] for raw in _nested(self.raw) if raw["#"] in ARRAY_WRITES)
+        return [value for value in dict.fromkeys(writes) if value in self.reads]
+
+    @property
     def is_operand(self) -> bool:
         """Paddle makes an op of each number or list of numbers that the user passed to another."""
         is_number = self.kind == "pd_op.full" and math.prod(self.attribute("shape")) == 1
@@ -87,7 +94,8 @@ class Program:
         self.used = {value for op in self.ops for value in op.reads}
         self.constant: set[int] = set()
         for op in self.ops:
-            if not op.is_input and not op.is_random and self.constant.issuperset(op.reads):
+            is_fixed = not (op.is_input or op.is_random or op.kind == "pd_op.create_array")
+            if is_fixed and self.constant.issuperset(op.reads):
                 self.constant.update(op.results)
 
     def dtype(self, value: int) -> str:

@@ -199,7 +199,8 @@ class Dataflow:
 
     def _behind(self, operands: list[Value]) -> dict[Value, str]:
         """The named tensors among the operands, and behind the lists and sizes among them."""
-        found, seen = {}, set()
+        found: dict[Value, str] = {}
+        seen: set[Value] = set()
         while operands := [value for value in map(self.resolve, operands) if value not in seen]:
             seen.update(operands)
             found |= {value: self.names[value] for value in operands if value in self.names}

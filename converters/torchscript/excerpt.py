@@ -39,10 +39,10 @@ class Excerpt:
         inputs = [self._traced[name].array() for name in self._inputs]
         expected = [self._traced[name].array() for name in self.outputs]
         results = function(*(from_array(array, torch.empty(0)) for array in inputs))
-        for result, array in zip(results if len(expected) > 1 else [results], expected, strict=True):
+        for result, array in zip(results, expected, strict=True):
             if to_array(result).tobytes() != array.tobytes():
                 return False
-        function.save(str(folder / "model.pt"))
+        torch.jit.save(function, str(folder / "model.pt"))
         np.savez(folder / "inputs.npz", *inputs)
         np.savez(folder / "expected.npz", *expected)
         return all(array.dtype.isbuiltin == 1 for array in (*inputs, *expected))

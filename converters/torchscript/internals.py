@@ -1,4 +1,4 @@
-"""The private parts of PyTorch's TorchScript exporter that opblame reaches into. Tested with torch 2.13 and 2.14."""
+"""The private parts of PyTorch's TorchScript exporter that opblame reaches into."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ def label(labels: Mapping[Node, str]) -> None:
             state.pop_scope()
         return tensor
 
-    graph = torch.jit._get_trace_graph(make_scopes, (torch.zeros(1),))[0]  # type: ignore[no-untyped-call]
+    graph = torch.jit._get_trace_graph(make_scopes, (torch.zeros(1),))[0]  # type: ignore[attr-defined, no-untyped-call]
     scopes = dict(zip(names, graph.findAllNodes("aten::neg"), strict=True))
     for node, name in labels.items():
         node.copyMetadata(scopes[name])

@@ -52,10 +52,10 @@ class Lineage:
         outputs = [declared.get(name) or self._declare(name) for _, name in self._outputs]
         graph.input.extend(map(self._declare, sorted(holes)))
         opsets = [opset for opset in self._model.opset_import if opset.domain != "opblame"]
-        for field, items in ((graph.node, kept[::-1]), (graph.output, outputs), (self._model.opset_import, opsets)):
-            del field[:]
-            field.extend(items)
-        del graph.value_info[:]
+        del graph.node[:], graph.output[:], graph.value_info[:], self._model.opset_import[:]
+        graph.node.extend(reversed(kept))
+        graph.output.extend(outputs)
+        self._model.opset_import.extend(opsets)
 
     def _declare(self, name: str) -> onnx.ValueInfoProto:
         like = self._loaded.seen[self._tensors[name]]
