@@ -5,7 +5,7 @@ MAPPED := $(wildcard service workers integrations store migrations verifier conv
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow test-wheel test-gpu lint types constraints
+.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types constraints
 
 install: .venv/installed
 
@@ -18,17 +18,31 @@ demo: install
 	$(BIN)/python -m examples.demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not toolchain'
 
 # The second line repeats the service's tests on PostgreSQL and an S3 server, which they start on loopback.
+# Those left out choose their own database, or use none. Many of these tests mostly wait, so three share two cores.
+test-slow: ONE_BACKING := faults demo docker sandbox
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
-	$(BIN)/pytest --fleet tests/service --ignore tests/service/test_faults.py --ignore tests/service/test_demo.py
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'slow and not toolchain'
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --fleet tests/service $(ONE_BACKING:%=--ignore tests/service/test_%.py)
+
+# Several GB, most of it the CUDA build of PyTorch that Torch-TensorRT needs. To renew one, delete its folder.
+toolchains: $(foreach name,ort-old paddle torch-trt,.toolchains/$(name)/toolchain.json)
+
+.toolchains/ort-old/%: REQUIREMENTS := onnxruntime==1.22.0
+.toolchains/paddle/%: REQUIREMENTS := paddlepaddle==3.3.1 paddle2onnx==2.1.0 packaging
+.toolchains/torch-trt/%: REQUIREMENTS := torch-tensorrt-rtx==2.14.0
+.toolchains/%/toolchain.json: | install
+	OPBLAME_TOOLCHAINS=.toolchains $(BIN)/opblame toolchain add $* --quiet $(REQUIREMENTS)
+
+test-toolchains: toolchains
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m toolchain tests/toolchains
 
 test-wheel: install
 	.ci/wheel
 
-test-gpu: install
+test-gpu: toolchains
 	OPBLAME_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
 
 lint: install
@@ -40,7 +54,7 @@ types: install
 	rm -rf .typecheck && mkdir -p .typecheck/opblame
 	ln -s $(abspath $(wildcard opblame/*.py) $(MAPPED)) .typecheck/opblame/
 	cd .typecheck && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p opblame
-	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py benchmarks/*.py)
+	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py examples/plugin/*.py benchmarks/*.py)
 
 # Pins what .venv holds now. The local part of a version (+cpu) names a build, which differs between machines.
 constraints:

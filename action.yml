@@ -6,7 +6,7 @@ branding:
 
 inputs:
   model:
-    description: One .onnx or .pt2 file. Without it, every model in the configuration is checked.
+    description: One ONNX, .pt2, TorchScript or Paddle model. Without it, every model in the configuration is checked.
   config:
     description: The file of models and waivers. Without a model, it defaults to opblame.toml.
   args:

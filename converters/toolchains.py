@@ -38,7 +38,8 @@ class Toolchain:
 
 def home() -> Path:
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-    return Path(os.environ.get(VARIABLE) or f"{data}/opblame/toolchains").expanduser().absolute()
+    folder = os.environ.get(VARIABLE) or f"{data}/opblame/toolchains"
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - Path's own raises for a user with no home.
 
 
 def toolchains() -> dict[str, Toolchain]:

@@ -2,7 +2,7 @@
 
 FROM debian:bookworm-slim AS base
 RUN --mount=source=docker/install-system,target=/install-system /install-system
-ENV PATH=/opt/opblame/bin:$PATH OPBLAME_DATA=/data OPBLAME_LOG_FORMAT=json
+ENV PATH=/opt/opblame/bin:$PATH OPBLAME_DATA=/data OPBLAME_TOOLCHAINS=/opt/toolchains OPBLAME_LOG_FORMAT=json
 WORKDIR /data
 
 FROM base AS api

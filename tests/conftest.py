@@ -5,6 +5,7 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPBLAME_TOOLCHAINS"] = f"{os.devnull}/none"  # A developer's own must not change a result.
 
 
 def pytest_addoption(parser):

@@ -49,7 +49,9 @@ def verify_files(
         _wake(space, [name for name in chosen if name != "torch-cuda"])
         export = any(base_of(name) not in PROGRAM_TARGETS for name in chosen)
         progress(f"{'Loading and exporting' if export and kind != 'onnx' else 'Loading'} {model.name}")
-        chain = build_chain(space, model, converted, options.precision, export, options.source_toolchain)
+        chain = build_chain(
+            space, model, converted, options.precision, export, options.source_toolchain, inputs, options.shapes
+        )
         _wake(space, JUDGES[:2] if chain.deployed else [])
         notes = list(chain.notes)
         draws = _draws(chain, inputs, options, notes)
@@ -111,11 +113,7 @@ def _wake(space: Workspace, runtimes: Sequence[str]) -> None:
 def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Draw]:
     """The user's files are read at once, so that a bad one is refused before any work. Probes are made as needed."""
     space, takes = chain.space, chain.inputs
-    hints = (
-        chain.model
-        if chain.model.is_onnx
-        else next((link.derived for link in chain.links if link.stage == "export"), None)
-    )
+    hints = chain.as_onnx
     try:
         draws = read_inputs(inputs, takes, notes) if inputs else []
     except InputError:

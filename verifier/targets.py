@@ -4,7 +4,8 @@ import ctypes
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from opblame.converters import specs, toolchains
 from opblame.converters.backend import Settings, UnavailableError
@@ -35,8 +36,19 @@ def survey(gpu: bool = True) -> list[TargetState]:
         with Workspace(runtime_settings(Options())) as space:
             return state_of(space, name)
 
+    names = {name: _in_full(name) for name in available()}
+    distinct = list(dict.fromkeys(names.values()))
     with ThreadPoolExecutor(SURVEYED_AT_ONCE) as threads:
-        return list(threads.map(state, available()))
+        states = dict(zip(distinct, threads.map(state, distinct), strict=True))
+    return [replace(states[full], name=name) for name, full in names.items()]
+
+
+def _in_full(name: Target) -> Target:
+    """With its toolchain, where a bare name stands for the only one that has the target."""
+    with suppress(ToolchainError):
+        if toolchain := specs.locate(name)[1]:
+            return f"{base_of(name)}@{toolchain.name}"
+    return name
 
 
 def available() -> list[Target]:

@@ -15,7 +15,17 @@ from opblame.store.core import Store
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
 from opblame.verifier.errors import InputError
-from opblame.workers.sandbox import PACKAGES, PASSED_ON, Kind, Sandbox, make_sandbox, script, split
+from opblame.workers.sandbox import (
+    CONVERTERS,
+    PACKAGES,
+    PASSED_ON,
+    Kind,
+    Sandbox,
+    converter_files,
+    make_sandbox,
+    script,
+    split,
+)
 from opblame.workers.supervise import last_words, new_cell, supervise
 
 log = logging.getLogger(__name__)
@@ -27,7 +37,7 @@ FRAMEWORKS = {
     PADDLE: (
         "paddle2onnx",
         ["paddlepaddle", "paddle2onnx"],
-        "Run: opblame toolchain add paddle paddlepaddle paddle2onnx",
+        "Run: opblame toolchain add paddle paddlepaddle paddle2onnx packaging",
     ),
 }
 """For each kind of model: the module that it needs, the packages whose versions matter, and how to get them."""
@@ -119,9 +129,9 @@ def _fingerprint(sandbox: Sandbox, announced: object) -> str:
         name: sorted({f"{package.name}=={package.version}" for package in distributions(path=path)})
         for name, path in places.items()
     }
-    limits = [environment.get(name) for name in PASSED_ON]
+    limits = [environment.get(name) for name in (*PASSED_ON, CONVERTERS)]
     digest = hashlib.sha256(json.dumps([announced, packages, limits, sys.version], sort_keys=True).encode())
     sources = [path for package in PACKAGES for path in sorted(Path(str(files(package))).rglob("*.py"))]
-    for path in [*sources, *split(environment.get("OPBLAME_TENSORRT_PLUGINS", ""))]:
+    for path in [*sources, *converter_files(), *split(environment.get("OPBLAME_TENSORRT_PLUGINS", ""))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -76,7 +76,7 @@ def test_another_spelling_gives_the_same_plan(content):
         ("[[waivers]]", "[waivers]", "[[waivers]], in double brackets"),
         ("inputs", "input", "[[models]] number 1: there is no key `input`. Did you mean `inputs`?"),
         ('path = "out/b', 'Path = "out/b', "number 2: there is no key `Path`. Did you mean `path`?"),
-        ('"openvino"', '"tensort"', "'tensort': Input should be 'onnxruntime'"),
+        ('"openvino"', '"tensort"', "no such target. Did you mean tensorrt?"),
         ('["openvino"]', "[]", "at least 1 item"),
         ("atol = 1", "atol = true", "atol = 'True'"),
         ("atol = 1", "atol = 0,001", "line 15"),
