@@ -10,7 +10,7 @@ from opblame.verifier.aten_scales import AtenScales
 from opblame.verifier.book import Gap, Page
 from opblame.verifier.compare import Difference
 from opblame.verifier.faults import Fault, describe_failure, kind_of
-from opblame.verifier.graph import Node, Piece
+from opblame.verifier.graph import Node, Piece, in_order
 from opblame.verifier.op_check import FLOAT64_TOPIC
 from opblame.verifier.program import Program
 from opblame.verifier.report import Stage
@@ -23,6 +23,8 @@ NARROWED = (
     "Torch-TensorRT takes float64 only with truncate_double=True, and then computes it in float32, "
     "so this op keeps about 7 digits and overflows at 3.4e38"
 )
+GAINS_AXIS = "expected shape [], got [1]. The value is right"
+AXIS_TOPIC = "scalar"
 UNFAITHFUL = "the toolchain's PyTorch does not give the reference's values for it once it is cut out"
 
 
@@ -56,13 +58,19 @@ class AtenCheck:
     def whole_builds(self) -> bool:
         return isinstance(self.whole, AtenRun)
 
+    @property
+    def blamed(self) -> set[Node]:
+        return self.page.known | {node for each in self.page.faults if each.severity == "error" for node in each.nodes}
+
     def run(self) -> None:
-        values = self.scales.values
-        outcomes = self.scales.runner.together(self.units, values, self._needs_builder)
+        erring = self.page.book.blamed(errors_only=True)
+        units = [unit for unit in self.units if unit.nodes[0] not in erring]
+        outcomes = self.scales.runner.together(units, self.scales.values, self._needs_builder)
+        known = self.page.known
         failures = {}
-        for unit in self.units:
+        for unit in units:
             node, outcome = unit.nodes[0], outcomes[unit]
-            if node in self.page.known or self._is_past_overflow(node):
+            if node in known or self._is_past_overflow(node):
                 continue
             crashed = isinstance(outcome, Failure) and outcome.phase in ("crash", "hang")
             if not (crashed or (isinstance(outcome, AtenRun) and self._accepts(unit, outcome))):
@@ -112,7 +120,7 @@ class AtenCheck:
             reason = "it is random, so only its shape and type were checked"
         elif aten_ops.is_uninitialised(node):
             reason = "its values are uninitialised, so only its shape and type were checked"
-        difference = self.scales.weigh(unit, run, patient=not reason)
+        difference = self._scales_for(unit, run).weigh(unit, run, patient=not reason)
         if difference.kind in ("shape", "dtype") and not difference.agrees:
             return False
         if not (reason or difference.agrees):
@@ -133,6 +141,11 @@ class AtenCheck:
             self.page.measure([node], difference)
         return True
 
+    def _scales_for(self, unit: Piece, run: AtenRun) -> AtenScales:
+        """A scalar that gains an axis does no harm in most places, but it does as an output."""
+        shows = any(self.scales.gains_axis(name, run) for name in run.outputs if name in self.program.graph.outputs)
+        return replace(self.scales, whole=True) if shows else self.scales
+
     def _note_placement(self, unit: Piece, run: AtenRun) -> bool:
         """True if the node was not checked on TensorRT. What counts is where it runs in the untouched program."""
         node, values = unit.nodes[0], self.scales.values
@@ -141,6 +154,8 @@ class AtenCheck:
             self.converted.add(node)
             if any(values[name].dtype == floats.FLOAT64 for name in (*node.inputs, *node.outputs) if name in values):
                 self._warn(unit, run, Difference(0, "dtype", message=NARROWED), FLOAT64_TOPIC)
+            if any(self.scales.gains_axis(name, run) for name in unit.outputs if name in run.outputs):
+                self._warn(unit, run, Difference(0, "shape", message=GAINS_AXIS), AXIS_TOPIC)
         for _, text in run.warnings:
             self._warn(unit, run, Difference(0, message=text), f"warning {text[:32]}")
         if node.name in known.fallbacks:
@@ -181,7 +196,7 @@ class AtenCheck:
         elif node.name not in self.program.random and not self.scales.is_faithful(unit):
             self.page.miss([node], UNFAITHFUL)
         else:
-            difference = self.scales.weigh(unit, run, patient=False)
+            difference = self._scales_for(unit, run).weigh(unit, run, patient=False)
             self.page.measure([node], difference)
             fault = self.fault(unit, difference, run)
             if node.name not in run.layers:
@@ -225,8 +240,7 @@ class AtenCheck:
         return [maker.name for maker in makers if maker.op.startswith(("aten.sym_", "operator.", "torch.sym_"))]
 
     def _blamed_among(self, names: list[str]) -> str:
-        blamed = self.page.known | {node for f in self.page.faults if f.severity == "error" for node in f.nodes}
-        return next((node.name for node in blamed if node.name in names), "")
+        return next((node.name for node in in_order(self.blamed) if node.name in names), "")
 
     def _is_wrong_as_network(self, piece: Piece) -> bool:
         """Whether it is wrong before any kernel is chosen."""

@@ -17,7 +17,8 @@ _LIKE = {
     "Add": "add div leaky_relu mul prelu reciprocal rsqrt rsub sqrt square sub true_divide",
     "LayerNormalization": "layer_norm native_layer_norm rms_norm",
     "Sigmoid": """acos acosh asinh atanh celu cos cross_entropy_loss elu erf erfc expm1 gelu glu hardsigmoid hardswish
-        log log10 log1p log2 log_sigmoid log_softmax _log_softmax logit mish selu sigmoid silu sin sinh softplus tanh""",
+        log log10 log1p log2 log_sigmoid log_softmax _log_softmax logit mish selu sigmoid silu sin sinh softplus
+        tanh""",
     "MatMul": """addbmm addmm addmv baddbmm bilinear bmm cdist conv1d conv2d conv3d conv_transpose1d conv_transpose2d
         conv_transpose3d convolution dot einsum linear matmul mm mv scaled_dot_product_attention tensordot
         _native_multi_head_attention _transformer_encoder_layer_fwd""",

@@ -1,6 +1,7 @@
 """Has Torch-TensorRT compile and run a program, or pieces of it, in its confined child."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,8 +48,15 @@ class AtenRunner:
         assert graph.path
         self._space, self._graph, self._path = space, graph, graph.path
         self.child: Child = space.program_child(target)
+        entries = filter(
+            None, map(str.strip, os.environ.get("OPBLAME_TORCH_TENSORRT_CONVERTERS", "").split(os.pathsep))
+        )
+        converters = [str(Path(entry).expanduser().absolute()) if entry.endswith(".py") else entry for entry in entries]
+        self._settings = {**space.settings, "converters": converters}
         self.gpu = False
         self.builds = 0
+        self._refusal: Failure | None = None
+        """Of the untouched program. Only the builder may decide otherwise for other inputs."""
 
     def open_gpu(self) -> None:
         self.child.versions |= self.child.call("open_device", START_SECONDS, device="cuda", tf32=self._tf32)
@@ -56,7 +64,14 @@ class AtenRunner:
 
     def whole(self, values: Values, build: bool) -> Outcome:
         """`build` is False to leave out NVIDIA's builder, which only a GPU can't do without."""
-        feeds = self._reads([], values)
+        if self._refusal and not (build and self._refusal.phase == "build"):
+            return self._refusal
+        outcome = self._whole(self._reads([], values), build)
+        if build and isinstance(outcome, Failure) and not outcome.built:
+            self._refusal = outcome
+        return outcome
+
+    def _whole(self, feeds: Values, build: bool) -> Outcome:
         seconds = self._patience(len(self._graph.nodes), feeds)
         try:
             return self._outcomes("whole", seconds, feeds=tensors.to_json(feeds), mode=self._mode(build))[0][0]
@@ -84,6 +99,7 @@ class AtenRunner:
                 results = self._pieces(part, values, self._mode(build), apart)
             except CrashError as error:
                 suspects, failure = self._crash(error)
+                suspects = [at for at in suspects if part[at].nodes[-1].name in failure.nodes] or suspects
                 if len(suspects) == 1:
                     outcomes[part[suspects[0]]] = failure
                     pending.append(([piece for piece in part if piece not in outcomes], apart))
@@ -190,9 +206,8 @@ class AtenRunner:
 
     def _call(self, command: str, seconds: float, **arguments: object) -> Any:
         """The child may be a new one, and the time that it takes to get ready is not to count as a hang."""
-        (self.child.folder / AT_WORK).unlink(missing_ok=True)
         try:
-            self.child.call("load", START_SECONDS, model=str(self._path), settings=dict(self._space.settings))
+            self.child.call("load", START_SECONDS, model=str(self._path), settings=self._settings)
             if self.gpu:
                 self.open_gpu()
         except CrashError as error:
@@ -203,11 +218,13 @@ class AtenRunner:
         """The positions of the pieces that the child was at."""
         self.builds += 1
         try:
-            suspects, phase = json.loads((self.child.folder / AT_WORK).read_text())
+            suspects, phase, node = json.loads((self.child.folder / AT_WORK).read_text())
         except (OSError, ValueError):
-            suspects, phase = [], "build"
+            suspects, phase, node = [], "build", ""
         message = f"{error} while {'running' if phase == 'run' else 'compiling'} it"
-        return suspects, Failure("hang" if error.hung else "crash", message, built=phase == "run")
+        return suspects, Failure(
+            "hang" if error.hung else "crash", message, {node: message} if node else {}, built=phase == "run"
+        )
 
     def _reads(self, pieces: Sequence[Piece], values: Values) -> Values:
         """The program's inputs, which tell its sizes, and what the pieces and the arithmetic on their sizes read."""

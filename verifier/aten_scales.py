@@ -24,20 +24,25 @@ class AtenScales:
     probe: bool
     tf32: bool
     whole: bool = False
-    """The untouched program must give float64 where it says so. A piece may give float32, of which there is a warning."""
+    """A piece may give float32 for float64, and a vector of one for a scalar. The untouched program may not."""
 
     def weigh(self, piece: Piece, run: AtenRun, patient: bool = True) -> Difference:
         """The worst output. If `patient`, what rounding alone could cause is measured, and excused."""
         differences, wrong = [], {}
         for name in filter(run.outputs.__contains__, piece.outputs):
             tolerance = self.tolerance(piece, name, run)
-            differences.append(compare(name, self.values[name], run.outputs[name], tolerance))
+            actual = run.outputs[name]
+            actual = replace(actual, shape=()) if self.gains_axis(name, run) and not self.whole else actual
+            differences.append(compare(name, self.values[name], actual, tolerance))
             if not differences[-1].agrees:
-                wrong[name] = noise.Mismatch(self.values[name], run.outputs[name], tolerance)
+                wrong[name] = noise.Mismatch(self.values[name], actual, tolerance)
         worst = max(differences, key=lambda each: (each.kind in ("shape", "dtype"), each.score), default=Difference(0))
         if wrong and patient and worst.kind not in ("shape", "dtype") and self._noise_explains(piece, wrong):
             return worst.excused()
         return worst
+
+    def gains_axis(self, name: str, run: AtenRun) -> bool:
+        return (self.values[name].shape, run.outputs[name].shape) == ((), (1,))
 
     def tolerance(self, piece: Piece, output: str, run: AtenRun) -> Tolerance:
         dtype = self.values[output].dtype

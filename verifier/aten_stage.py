@@ -9,7 +9,7 @@ from opblame.converters.process import CrashError
 from opblame.converters.runtimes import Failure
 from opblame.converters.tensors import Values
 from opblame.verifier import floats, screening
-from opblame.verifier.aten_check import TITLE, AtenCheck
+from opblame.verifier.aten_check import AXIS_TOPIC, TITLE, AtenCheck
 from opblame.verifier.aten_runner import AtenRun, AtenRunner
 from opblame.verifier.aten_scales import AtenScales
 from opblame.verifier.book import Book, Page
@@ -132,11 +132,18 @@ class AtenStage:
         if worst.agrees and len(piece.outputs) == len(graph.outputs):
             page.tolerated = bool(own)
             return
-        if self._search(check) or worst.agrees or page.has_error or (page.known and not own):
+        found = self._search(check)
+        explained = graph.tainted(check.blamed)
+        rest = graph.closure([name for name, agrees in verdicts.items() if not (agrees or name in explained)], ())
+        if not rest.outputs or (found and self.budget.spent):
             return
-        behind = graph.closure([name for name, agrees in verdicts.items() if not agrees], ()).nodes
-        if narrowed := [fault for fault in page.faults if fault.topic == FLOAT64_TOPIC and fault.nodes[0] in behind]:
-            for fault in narrowed:
+        worst = max((differences[name] for name in rest.outputs), key=lambda each: each.score)
+        if not own and scales.weigh(rest, whole).agrees:
+            return
+        # What is only a warning while it stays inside the program is an error once an output shows it.
+        topic = AXIS_TOPIC if worst.kind == "shape" else FLOAT64_TOPIC
+        if latent := [fault for fault in page.faults if fault.topic == topic and fault.nodes[0] in rest.nodes]:
+            for fault in latent:
                 fault.severity, fault.message = "error", f"{fault.message}. An output shows it: {worst.message}"
             return
         fault = Fault("error", "convert", worst.kind, (), unexplained(worst, self.options), worst.worst)

@@ -60,6 +60,8 @@ class Compiler:
     mode: Mode
     sizes: Mapping[Any, int] = field(default_factory=dict)
     """The value of each of the program's symbols, on the inputs at hand."""
+    announce: Callable[[str], None] = lambda _: None
+    """Is told the node whose converter is about to be called, and '' once that has returned."""
     builds: int = 0
 
     def compile(self, program: ExportedProgram, inputs: Sequence[Any], guarded: bool = True) -> Compiled:
@@ -98,7 +100,7 @@ class Compiler:
 
     @contextmanager
     def _session(self) -> Iterator[Provenance]:
-        provenance = Provenance(internals.load())
+        provenance = Provenance(internals.load(), self.announce)
 
         def stand_in(definition: internals.Definition) -> Network:
             maker = partial(provenance.maker, definition.network)

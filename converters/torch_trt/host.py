@@ -39,7 +39,7 @@ T = TypeVar("T")
 Reply = dict[str, Any]
 
 AT_WORK = "at-work"
-"""A file that tells the parent, after a crash, which pieces were being compiled or run."""
+"""A file that tells the parent, after a crash, which pieces were being compiled or run, and which node converted."""
 KEPT_BYTES = 2**30
 OVERHEAD_BYTES = 2**24
 
@@ -56,6 +56,8 @@ class Host:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._source: Source | None = None
+        self._marker = (folder / AT_WORK).open("wb", buffering=0)
+        self._at_work: tuple[list[int], str] = [], "build"
         self._kept: dict[str, _Kept] = {}
 
     def describe(self) -> dict[str, str]:
@@ -75,13 +77,14 @@ class Host:
     def load(self, model: str, settings: Settings) -> None:
         internals.load().load_plugins(settings.get("plugins", ()))
         extensions.load(settings.get("converters", ()))
-        self._source = self._source or Source(_read(model))
+        self._loaded(model)
+        self._note([], "build")
 
     def whole(self, model: str, feeds: Any, mode: dict[str, bool]) -> Reply:
         """Compile and run the program, untouched."""
         source = self._loaded(model)
         flow, inputs = source.flow, source.inputs(tensors.from_json(feeds))
-        compiler = Compiler(Mode(**mode), internals.sizes_of(flow.program, inputs))
+        compiler = Compiler(Mode(**mode), internals.sizes_of(flow.program, inputs), self._note_node)
 
         def compile_afresh() -> Compiled:
             own = _read(model)
@@ -112,7 +115,9 @@ class Host:
     def pieces(self, model: str, pieces: list[Any], traced: Any, mode: dict[str, bool], apart: bool) -> Reply:
         """Compile and run pieces of the program. With `apart`, no two share an engine, so that a crash names one."""
         source, values = self._loaded(model), tensors.from_json(traced)
-        compiler = Compiler(Mode(**mode), internals.sizes_of(source.flow.program, source.inputs(values)))
+        compiler = Compiler(
+            Mode(**mode), internals.sizes_of(source.flow.program, source.inputs(values)), self._note_node
+        )
         assumptions = internals.size_assumptions(source.flow.program)
         before = assumptions()
         self._note(range(len(pieces)), "build")
@@ -229,7 +234,13 @@ class Host:
         return self._source
 
     def _note(self, pieces: Sequence[int], phase: str) -> None:
-        (self.folder / AT_WORK).write_text(json.dumps([list(pieces), phase]))
+        self._at_work = list(pieces), phase
+        self._note_node("")
+
+    def _note_node(self, node: str) -> None:
+        self._marker.seek(0)
+        self._marker.write(json.dumps([*self._at_work, node]).encode())
+        self._marker.truncate()
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:

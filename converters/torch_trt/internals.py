@@ -67,6 +67,9 @@ def load() -> Library:
             setattr(torch.cuda, function, lambda *_, answer=answer: answer)
     _module("torch_tensorrt")
     patch(f"{INTERPRETER}.TRT_LOGGER", library.logger).start()
+    # It lists PyTorch's ops again for each namespace at each compilation, which is a third of the time for a small one.
+    exporting: Any = _module("torch._export.utils")
+    exporting._materialize_cpp_cia_ops = cache(exporting._materialize_cpp_cia_ops)
     return library
 
 
@@ -99,6 +102,8 @@ def _until(owner_name: str, name: str, work: Callable[[], object]) -> tuple[Any,
 
 def compile_program(program: ExportedProgram, inputs: Sequence[Any], tf32: bool) -> Any:
     """A module that is called as the program's own is. The program is spoiled."""
+    if sizes := getattr(_fake_mode(program), "shape_env", None):
+        sizes.pending_fresh_unbacked_symbols.clear()  # Left by another part of the same program, they fail this one.
     args, kwargs = arguments(program, [_describable(value) for value in inputs])
     return _module("torch_tensorrt").dynamo.compile(
         program, arg_inputs=args, kwarg_inputs=kwargs, min_block_size=1, truncate_double=True, disable_tf32=not tf32
@@ -208,7 +213,7 @@ def without_engines(stand_in: Callable[[Definition], torch.nn.Module]) -> Iterat
 def why_not_converted(node: fx.Node) -> str:
     """For a node of a lowered graph that the partitioner has left to PyTorch."""
     registry = _module(REGISTRY)
-    candidates = registry.DYNAMO_CONVERTERS.get_all_converters_with_target(node.target)
+    candidates = leaves([table.get(node.target, []) for table in registry.DYNAMO_CONVERTERS.registries])
     values = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     op = getattr(node.target, "__name__", node.target) if not hasattr(node.target, "_schema") else node.target
     if not candidates:

@@ -1,7 +1,7 @@
 """Follows the user's nodes through lowering, partitioning and conversion."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +35,8 @@ class Provenance:
     """What became of each of the user's nodes in one compilation. A node that is in no table was folded away."""
 
     library: Library
+    announce: Callable[[str], None]
+    """Is told each change of `converting`."""
     layers: dict[str, list[str]] = field(default_factory=dict)
     """Of each node that a converter was called for."""
     warnings: dict[tuple[str, str], None] = field(default_factory=dict)
@@ -56,8 +58,10 @@ class Provenance:
     @contextmanager
     def note_converting(self, node: fx.Node, network: Any) -> Iterator[None]:
         self.converting = owner = owner_of(node) if node.op == "call_function" else ""
+        self.announce(owner)
         yield
         self.converting = ""
+        self.announce("")
         owners = self._owners.setdefault(network, [])
         made = [network.get_layer(index) for index in range(len(owners), network.num_layers)]
         owners += [owner] * len(made)

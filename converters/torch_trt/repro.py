@@ -1,4 +1,4 @@
-"""Compiles model.pt2 with Torch-TensorRT and runs it beside eager PyTorch's results. Exits with 1 if it fails or differs.
+"""Runs model.pt2 through Torch-TensorRT beside eager PyTorch's results. Exits with 1 if it fails or they differ.
 
 Needs Torch-TensorRT and ml_dtypes. The options are min_block_size=1 and truncate_double=True. Unless GPU is set, each
 network is given to NVIDIA's builder and then evaluated with numpy, by the code in the folder `evaluator`. Custom
