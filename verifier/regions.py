@@ -234,11 +234,23 @@ class Regions:
                     continue
                 guessed = self.matcher.proven.isdisjoint(piece.outputs)
                 spreads = guessed and not any(self.difference(reader).agrees for reader in readers)
+                spreads = spreads and not self._is_vouched_for(piece)
                 if spreads or self._is_misplaced(piece) or self._makes_no_difference(piece, readers, guessed):
                     wrong.append(piece)
         for name in (name for piece in wrong for name in piece.outputs):
             self.matcher.drop(name)
         return bool(wrong)
+
+    def _is_vouched_for(self, piece: Piece) -> bool:
+        """Where an exporter has named the anchor and an output is wrong, two ops in a row may well both be."""
+        link, values = self.link, self.panel.values
+        if link.source.is_onnx or any(link.hints.get(name) != self.anchors[name] for name in piece.outputs):
+            return False
+        pairs = [(self.source.get(old), values.get(new)) for new, old in link.outputs.items()]
+        return self.difference(piece).kind == "values" and not all(
+            want and got and want.shape == got.shape and relative_noise(want, got) <= link.closeness
+            for want, got in pairs
+        )
 
     def _is_misplaced(self, piece: Piece) -> bool:
         """Whether the anchor only happens to have like values: the two sides compute it from different tensors."""
