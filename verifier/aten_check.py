@@ -211,6 +211,7 @@ class AtenCheck:
             return
         if self.whole_builds:
             self.page.miss([node], f"{TITLE} takes it only inside the program")
+            self.settled.append(unit)  # It may still be part of a group that is wrong.
         elif culprit := self._blamed_among(self._size_makers(node)):
             self.page.miss([node], f"its sizes come from {culprit}, which is at fault")
         elif failure.phase in ("build", "run") and self.scales.runner.eager(unit, self.scales.values, {}) is None:

@@ -150,7 +150,8 @@ class AtenRunner:
         script = (converters / "torch_trt/repro.py").read_text()
         if allowed is not None:
             script = script.replace("float | None = None", f'float | None = float("{allowed}")')
-        script = script.replace("GPU = False", f"GPU = {self.gpu}").replace("TF32 = False", f"TF32 = {self._tf32}")
+        for switch, on in {"GPU": self.gpu, "TF32": self._tf32, "CUT": piece is not None}.items():
+            script = script.replace(f"{switch} = False", f"{switch} = {on}")
         (folder / "repro.py").write_text(script)
         copy = folder / "evaluator"
         shutil.copytree(

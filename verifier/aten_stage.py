@@ -151,12 +151,16 @@ class AtenStage:
 
     def _explain_failure(self, check: AtenCheck, failure: Failure) -> None:
         self._search(check)
-        page = check.page
-        if not any(
-            fault.kind in ("unsupported", "crash") and (page.probe or fault.severity == "error")
-            for fault in (*page.faults, *self.book.faults)
-        ):
-            named = tuple(node for node in self.program.graph.nodes if node.name in failure.nodes)
+        page, graph = check.page, self.program.graph
+        faults = [fault for fault in (*page.faults, *self.book.faults) if page.probe or fault.severity == "error"]
+        if any(fault.kind in ("unsupported", "crash") for fault in faults):
+            return
+        # A wrong shape or type makes a later op fail, which is then a victim.
+        victims = graph.descendants(
+            node for fault in faults if fault.kind in ("shape", "dtype") for node in fault.nodes
+        )
+        named = tuple(node for node in graph.nodes if node.name in failure.nodes)
+        if not (victims and victims.issuperset(named)):
             fault = Fault("error", "convert", kind_of(failure), named, describe_failure(TITLE, failure))
             self._blame_program(check, replace(fault, stage="execute") if failure.built and self.runner.gpu else fault)
 

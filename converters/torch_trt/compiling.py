@@ -62,14 +62,16 @@ class Compiler:
     """The value of each of the program's symbols, on the inputs at hand."""
     announce: Callable[[str], None] = lambda _: None
     """Is told the node whose converter is about to be called, and '' once that has returned."""
+    cut: bool = False
+    """Whether the programs are cut from the user's."""
     builds: int = 0
 
-    def compile(self, program: ExportedProgram, inputs: Sequence[Any], guarded: bool = True) -> Compiled:
+    def compile(self, program: ExportedProgram, inputs: Sequence[Any]) -> Compiled:
         """The program is spoiled. Raises as a Compiled does."""
         with self._session() as provenance:
             program = self._moved(program)
             module = internals.compile_program(program, self.placed(inputs), self.mode.tf32)
-        module = module if guarded else internals.unguarded(module)
+        module = internals.unguarded(module) if self.cut else module
 
         def call(values: Sequence[Any]) -> Any:
             args, kwargs = internals.arguments(program, values)
@@ -100,7 +102,7 @@ class Compiler:
 
     @contextmanager
     def _session(self) -> Iterator[Provenance]:
-        provenance = Provenance(internals.load(), self.announce)
+        provenance = Provenance(internals.load(), self.announce, self.cut)
 
         def stand_in(definition: internals.Definition) -> Network:
             maker = partial(provenance.maker, definition.network)
@@ -115,7 +117,7 @@ class Compiler:
 
         with ExitStack() as stack:
             stack.enter_context(_explaining("build", provenance))
-            stack.enter_context(internals.watching(note_lowered, provenance.note_converting, self._size_of))
+            stack.enter_context(internals.watching(note_lowered, provenance.convert, self._size_of))
             if not self.mode.gpu:
                 stack.enter_context(internals.without_engines(stand_in))
             yield provenance
@@ -155,7 +157,9 @@ def _explaining(phase: Phase, provenance: Provenance) -> Iterator[None]:
                 raise UnavailableError("Torch-TensorRT ran out of memory on this machine.") from error
             # Once a layer is invalid, so is each that reads it. The first complaints are the cause.
             causes = [text for text in map(readable, logged) if text][:2]
-            raise FailedError(phase, join([_sentence(error), *causes]), provenance.converting) from error
+            raise FailedError(
+                phase, join([_sentence(error), *causes]), provenance.converting or provenance.passes_through
+            ) from error
 
 
 def _sentence(error: Exception) -> str:

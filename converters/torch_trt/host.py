@@ -116,7 +116,7 @@ class Host:
         """Compile and run pieces of the program. With `apart`, no two share an engine, so that a crash names one."""
         source, values = self._loaded(model), tensors.from_json(traced)
         compiler = Compiler(
-            Mode(**mode), internals.sizes_of(source.flow.program, source.inputs(values)), self._note_node
+            Mode(**mode), internals.sizes_of(source.flow.program, source.inputs(values)), self._note_node, cut=True
         )
         assumptions = internals.size_assumptions(source.flow.program)
         before = assumptions()
@@ -198,7 +198,7 @@ class Host:
 
         todo = [number for number in range(len(cut.pieces)) if number not in replies]
         if len(cut.pieces) == 1:
-            alone = lambda: compiler.compile(cut.program(), inputs, guarded=False)  # noqa: E731
+            alone = lambda: compiler.compile(cut.program(), inputs)  # noqa: E731
             failure = todo and _attempt(lambda: run(todo, lambda _: self._keep(key, compiler, size, alone)))
             return [failure or replies[0]]
         lowered: list[Callable[[Sequence[int]], Compiled]] = []

@@ -134,10 +134,10 @@ def compile_lowered(graph: fx.GraphModule, settings: Any) -> Any:
 @contextmanager
 def watching(
     lowered: Callable[[fx.GraphModule], None],
-    converting: Callable[[fx.Node, Any], Any],
+    convert: Callable[[fx.Node, Any, Callable[[], Any]], Any],
     size_of: Callable[[Any], int | None],
 ) -> Iterator[None]:
-    """Call `lowered` before partitioning, and convert each node inside `converting(node, network)`, a context.
+    """Call `lowered` before partitioning, and `convert(node, network, converter)` in place of each converter.
 
     `size_of` gives the value of a symbolic size on the inputs at hand. The profile is made to suit it.
     """
@@ -147,8 +147,7 @@ def watching(
         return original(graph, *args, **kwargs)
 
     def run_node(original: Callable[..., Any], interpreter: Any, node: fx.Node) -> Any:
-        with converting(node, interpreter.ctx.net):
-            return original(interpreter, node)
+        return convert(node, interpreter.ctx.net, partial(original, interpreter, node))
 
     def size_range(original: Callable[..., Any], size: torch.SymInt, *args: Any, **kwargs: Any) -> Any:
         bounds = original(size, *args, **kwargs)

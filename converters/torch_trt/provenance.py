@@ -1,8 +1,7 @@
 """Follows the user's nodes through lowering, partitioning and conversion."""
 
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,11 +36,15 @@ class Provenance:
     library: Library
     announce: Callable[[str], None]
     """Is told each change of `converting`."""
+    cut: bool
+    """Whether the program is one that we have cut from the user's."""
     layers: dict[str, list[str]] = field(default_factory=dict)
     """Of each node that a converter was called for."""
     warnings: dict[tuple[str, str], None] = field(default_factory=dict)
     converting: str = ""
     """The node whose converter is at work, or has raised."""
+    passes_through: str = ""
+    """A node whose converter gave an engine's input as its output."""
     _pending: dict[int, fx.Node] = field(default_factory=dict)
     _makers: dict[str, Node] = field(default_factory=dict)
     _owners: dict[Any, list[str]] = field(default_factory=dict)
@@ -55,19 +58,25 @@ class Provenance:
                 if node.target is not operator.getitem:
                     self._pending[number] = node
 
-    @contextmanager
-    def note_converting(self, node: fx.Node, network: Any) -> Iterator[None]:
+    def convert(self, node: fx.Node, network: Any, converter: Callable[[], Any]) -> Any:
         self.converting = owner = owner_of(node) if node.op == "call_function" else ""
         self.announce(owner)
-        yield
+        result = converter()
         self.converting = ""
         self.announce("")
+        # TensorRT refuses a tensor that is both input and output, which in a cut is our doing.
+        if owner and getattr(result, "is_network_input", False):
+            if self.cut:
+                result = network.add_identity(result).get_output(0)
+            elif any(reader.op == "output" for reader in node.users):
+                self.passes_through = owner
         owners = self._owners.setdefault(network, [])
         made = [network.get_layer(index) for index in range(len(owners), network.num_layers)]
         owners += [owner] * len(made)
         if owner:
             self._pending.pop(node.meta.get(KEY, -1), None)
             self.layers.setdefault(owner, []).extend(label(self.library.kind(each), each.name) for each in made)
+        return result
 
     def maker(self, network: Any, layer: int) -> Node | None:
         owner = self._owners[network][layer]

@@ -17,6 +17,8 @@ import torch
 HERE = Path(__file__).parent
 GPU = False
 TF32 = False
+CUT = False
+"""Whether model.pt2 is a part of a larger program."""
 ALLOWED: float | None = None
 """The absolute error that rounding explains. None derives it from an output's type and largest value."""
 
@@ -40,7 +42,7 @@ def run() -> list[tuple[Any, Any]]:
     returned = zip(internals.leaves(program.graph.output_node().args), signature.output_specs, strict=True)
     declared = [getattr(node, "meta", {}).get("val") for node, spec in returned if spec.kind.name == "USER_OUTPUT"]
     sizes = internals.sizes_of(program, inputs)
-    compiled = compiling.Compiler(compiling.Mode(gpu=GPU, tf32=TF32), sizes).compile(program, inputs, guarded=False)
+    compiled = compiling.Compiler(compiling.Mode(gpu=GPU, tf32=TF32), sizes, cut=CUT).compile(program, inputs)
     return [(result, like) for result, like in zip(compiled(inputs), declared, strict=True) if like is not None]
 
 
