@@ -82,7 +82,7 @@ def verify(
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
             path = _as_file(model, folder / "model.onnx")
         elif (jit := sys.modules.get("torch.jit")) and isinstance(model, jit.ScriptModule | jit.ScriptFunction):
-            jit.save(model, path := folder / "model.pt")
+            jit.save(model, str(path := folder / "model.pt"))
         else:
             path = folder / "model.pt2"
             sets = _save_torch(model, sets, options, path)

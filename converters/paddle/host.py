@@ -34,7 +34,9 @@ class Loaded:
     def __init__(self, model: Path, folder: Path) -> None:
         self.model, self.folder = model, folder
         weights = model.with_suffix(".pdiparams")
-        self.file = running.upgrade(model, folder) if model.suffix.lower() == ".pdmodel" else model
+        if model.suffix not in (".json", ".pdmodel"):
+            raise UnfitError("is a Paddle model, which Paddle reads only by its own suffix, .json or .pdmodel.")
+        self.file = running.upgrade(model, folder) if model.suffix == ".pdmodel" else model
         self.scope = paddle.static.Scope()
         self.untouched = Runner(self.file, self.scope)
         self.flow = Dataflow(program := Program(json.loads(self.file.read_bytes())))

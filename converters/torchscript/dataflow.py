@@ -56,6 +56,7 @@ class Dataflow:
         self._made_from: dict[Value, list[str]] = {}
         self._root: dict[Value, Value] = {}
         self._views: dict[Value, list[Value]] = {}
+        self._attributes: dict[tuple[Value, str], Value] = {}
         self._lists: dict[Value, Step] = {}
         self._from_data: set[Value] = set()
         self._counts = Counter[str]()
@@ -160,15 +161,25 @@ class Dataflow:
                 self.names[value] = step.outputs[-1]
 
     def _holder_after(self, value: Value, node: Node) -> Value | None:
-        """The value, or one that stands for it, if that exists at the node and is read after it."""
-        holders = [value, *(other for other in self.same if self.resolve(other) is value)]
-        later = (one for one in holders if hasattr(one, "uses") and any(u.user.isAfter(node) for u in one.uses()))
-        return next(later, None)
+        """If the value may be read after the node: it, or one that stands for it, whichever exists at the node."""
+        twins = [one for one in (value, *self.same) if self.resolve(one) is value and hasattr(one, "uses")]
+        is_kept = value in self._attributes.values()
+        if not (is_kept or any(use.user.isAfter(node) for one in twins for use in one.uses())):
+            return None
+        blocks = [node.owningBlock()]
+        while (owner := blocks[-1].owningNode()) is not None:
+            blocks.append(owner.owningBlock())
+        return next((one for one in twins if one.node().owningBlock() in blocks and one.node().isBefore(node)), None)
 
     def _add_glue(self, node: Node) -> None:
         kind, operands, results = node.kind(), [self.resolve(v) for v in captured(node)], list(node.outputs())
         if kind in ("prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"):
             self._items[results[0]] = operands[1::2] if kind == "prim::DictConstruct" else operands
+        elif kind == "prim::GetAttr":
+            if (first := self._attributes.setdefault((operands[0], node.s("name")), results[0])) is not results[0]:
+                self.same[results[0]] = first
+        elif kind == "prim::SetAttr":
+            self._attributes[operands[0], node.s("name")] = operands[1]
         elif kind in ("prim::unchecked_cast", "prim::data"):
             self.same[results[0]] = operands[0]
         elif kind in PICKS[:2] and len(self._items.get(operands[0], ())) == len(results):
@@ -223,6 +234,17 @@ def captured(node: Node) -> Iterator[Value]:
     read = [value for inner in nested(node) for value in inner.inputs()]
     read += [value for block in blocks for value in block.outputs()]
     return (value for value in read if value not in own)
+
+
+def keeps_state(graph: Any) -> bool:
+    """Whether a run may change the module."""
+    nodes = [inner for node in graph.nodes() for inner in nested(node)]
+    targets = [value for node in nodes for value in _written(node)]
+    for value in targets:
+        if (viewed := _viewed(value.node())) is not None:
+            targets.append(viewed)
+    kinds = {node.kind() for node in nodes}
+    return "prim::SetAttr" in kinds or any(value.node().kind() == "prim::GetAttr" for value in targets)
 
 
 def is_tensor(value: Value) -> bool:

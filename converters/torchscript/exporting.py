@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import torch
 
+from opblame.converters.pytorch.arrays import is_value
 from opblame.converters.pytorch.reasons import reason
 from opblame.converters.torchscript import internals
 from opblame.converters.torchscript.dataflow import Node, nested
@@ -51,8 +52,7 @@ class Exporter:
         makers = {output: name for name, step in self._steps.items() for output in step.outputs}
         labels |= {twins[tap.after]: makers[tap.name] for tap in loaded.flow.taps if tap.name in makers}
         internals.label(labels)
-        if graph.findNode("prim::DictConstruct") and (values := loaded.returned_values):
-            _return_tuple(graph, [twins[value] for value in values])
+        _flatten_result(graph, loaded.result)
         outputs = tuple(loaded.run(loaded.example).values())
         dynamic = {
             value["name"]: {at: dim["symbol"].replace("?", "axis") for at, dim in _dynamic(value["dims"])}
@@ -71,14 +71,17 @@ class Exporter:
             )
 
     def _arguments(self, graph: Any) -> tuple[Any, ...]:
-        """Those that were given. The others become their defaults."""
+        """Those that were given, which are then not optional. The others become their defaults."""
         signature, example = self._loaded.signature, self._loaded.example
         given = signature.given(example)
         with graph.insert_point_guard(next(iter(graph.nodes()), graph.return_node())):
             for at, argument in reversed(list(enumerate(signature.arguments, 1))):
+                value = list(graph.inputs())[at]
                 if argument.name not in given:
-                    list(graph.inputs())[at].replaceAllUsesWith(graph.insertConstant(argument.default_value))
+                    value.replaceAllUsesWith(graph.insertConstant(argument.default_value))
                     graph.eraseInput(at)
+                elif value.type().kind() == "OptionalType":
+                    value.setType(value.type().getElementType())
         pairs = zip(signature.arguments, signature.call(example), strict=True)
         return tuple(value for argument, value in pairs if argument.name in given)
 
@@ -113,12 +116,31 @@ class Exporter:
         return made
 
 
-def _return_tuple(graph: Any, values: list[Any]) -> None:
-    """ONNX has no dicts, and the exporter takes none."""
+def _flatten_result(graph: Any, example: object) -> None:
+    """Make each tensor an output of its own. The exporter takes no dict, and would make a sequence of a list."""
+    values = list(_unpacked(graph, next(iter(graph.outputs())), example))
     result = graph.appendNode(graph.create("prim::TupleConstruct", values)).output()
     result.setType(torch._C.TupleType([value.type() for value in values]))
     graph.eraseOutput(0)
     graph.registerOutput(result)
+
+
+def _unpacked(graph: Any, value: Any, example: object) -> Iterator[Any]:
+    if not isinstance(example, dict | list | tuple):
+        yield from [value] if is_value(example) else []
+        return
+    items, kind = list(example.values() if isinstance(example, dict) else example), value.type()
+    if isinstance(example, dict):
+        if value.node().kind() != "prim::DictConstruct" or value.node().inputsSize() != 2 * len(items):
+            raise NotImplementedError("the module returns a dict that it fills step by step. Return a tuple.")
+        parts = list(value.node().inputs())[1::2]
+    else:
+        is_list = isinstance(example, list)
+        node = graph.appendNode(graph.create(f"prim::{'List' if is_list else 'Tuple'}Unpack", [value], len(items)))
+        kinds = [kind.getElementType()] * len(items) if is_list else kind.elements()
+        parts = [part.setType(each) for part, each in zip(node.outputs(), kinds, strict=True)]
+    for part, item in zip(parts, items, strict=True):
+        yield from _unpacked(graph, part, item)
 
 
 def _dynamic(dims: list[Any]) -> Iterator[tuple[int, Any]]:

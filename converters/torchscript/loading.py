@@ -1,5 +1,6 @@
 """A TorchScript file, twice: untouched as the reference, and with its calls inlined, to read its inner tensors."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from opblame.converters import tensors
 from opblame.converters.backend import Feeds
 from opblame.converters.pytorch.arrays import is_value
 from opblame.converters.torchscript import describing
-from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap
+from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap, keeps_state
 from opblame.converters.torchscript.signature import Signature, UnfitError
 from opblame.converters.torchscript.tapping import Listener, Tapped
 
@@ -35,12 +36,14 @@ class Loaded:
     def __init__(self, model: str, untouched: Any, inputs: list[dict[str, Any]], samples: list[Any]) -> None:
         self.model, self.inputs = model, inputs
         self.notes: list[str] = []
-        if any(getattr(module, "training", False) for module in untouched.modules()):
-            self.notes.append("The module was saved in training mode. Like the exporter, opblame called eval().")
+        was_training = any(getattr(module, "training", False) for module in untouched.modules())
         self.untouched, self.inlined = untouched.eval(), load_inlined(model)
         self.signature = Signature(untouched)
         self.graph = self.inlined.forward.graph
-        feeds, result, taken = self._survey([tensors.arrays_from_json(sample) for sample in samples])
+        if was_training and any(node.s("name") == "training" for node in self.graph.findAllNodes("prim::GetAttr")):
+            self.notes.append("The module was saved in training mode. Like the exporter, opblame called eval().")
+        self._keeps_state = keeps_state(self.graph)
+        feeds, self.result, taken = self._survey([tensors.arrays_from_json(sample) for sample in samples])
         self.example = feeds
         given = self.signature.given(feeds)
         arguments = zip(self.signature.arguments, list(self.graph.inputs())[1:], strict=True)
@@ -48,7 +51,7 @@ class Loaded:
         self._guards = {f"#{at}": (node, side) for at, (node, side) in enumerate(self.flow.fixed.items())}
         guards = [Tap(node, node.input(), name) for name, (node, _) in self._guards.items()]
         self._tapped = Tapped(self.graph, [*self.flow.taps, *guards])
-        self._name_outputs(len(list(leaves(result))))
+        self._name_outputs(len(list(leaves(self.result))))
         self.seen: dict[str, torch.Tensor] = {}
         """Each tensor's type and shape on the first inputs."""
         self.random: set[str] = set()
@@ -56,7 +59,7 @@ class Loaded:
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """The untouched module's outputs."""
-        results = list(leaves(self.untouched(*self.signature.call(feeds))))
+        results = list(leaves(self._run_untouched(feeds)))
         if len(results) != len(self.outputs):
             raise RejectedError(f"it returns {len(results)} tensors, not {len(self.outputs)} as on the first inputs")
         return dict(zip(self.outputs, results, strict=True))
@@ -73,7 +76,7 @@ class Loaded:
         torch.manual_seed(0)
         outputs = self.run(feeds)
         torch.manual_seed(0)
-        traced = leaves(self._tapped.run([self.inlined._c, *self.signature.call(feeds)], hear))
+        traced = leaves(self._run_tapped(self._tapped, feeds, hear))
         for (name, output), twin in zip(outputs.items(), traced, strict=True):
             if not _same(output, twin):
                 raise RejectedError(f"it gives another {name} when it is run again, so it can't be traced")
@@ -82,11 +85,20 @@ class Loaded:
     def describe(self) -> dict[str, Any]:
         nodes = [describing.describe(step) for step in self.flow.steps if step.outputs]
         if self._returned:
-            reads = self.flow.reads(self.flow.result) if len(self._returned) == len(self.outputs) else self._reads
-            nodes.append({"name": RETURN, "op": "prim::Return", "inputs": reads, "outputs": self._returned})
+            nodes.append({"name": RETURN, "op": "prim::Return", "inputs": self._reads, "outputs": self._returned})
         opaque = ", ".join(step.name for step in self.flow.steps if list(step.node.blocks()))
         notes = [f"Each checked as one op, on the paths that the inputs take: {opaque}."] if opaque else []
         return {"nodes": nodes, "outputs": self.outputs, "random": list(self.random), "notes": [*self.notes, *notes]}
+
+    def _run_untouched(self, feeds: Feeds) -> Any:
+        return self._as_saved(self.untouched)(*self.signature.call(feeds))
+
+    def _run_tapped(self, tapped: Tapped, feeds: Feeds, listener: Listener) -> Any:
+        return tapped.run([self._as_saved(self.inlined)._c, *self.signature.call(feeds)], listener)
+
+    def _as_saved(self, module: Any) -> Any:
+        """An export has no memory, so each run is the module's first."""
+        return copy.deepcopy(module) if self._keeps_state else module
 
     def _survey(self, samples: list[Feeds]) -> tuple[Feeds, Any, dict[Node, bool]]:
         """The first sample that runs, its result, and the branches on which all that run agree."""
@@ -96,12 +108,13 @@ class Loaded:
         ran, failures = [], []
         for feeds in samples:
             try:
-                ran.append((feeds, self.untouched(*self.signature.call(feeds))))
+                ran.append((feeds, self._run_untouched(feeds)))
             except Exception as error:
                 failures.append(error)
                 continue
-            arguments = [self.inlined._c, *self.signature.call(feeds)]
-            tapped.run(arguments, lambda at, value: sides.setdefault(branches[int(at)], set()).add(bool(value)))
+            self._run_tapped(
+                tapped, feeds, lambda at, value: sides.setdefault(branches[int(at)], set()).add(bool(value))
+            )
         if not ran:
             raise UnfitError(f"rejects the inputs: {last_line(failures[0]).rstrip('.')}.")
         return *ran[0], {node: taken.pop() for node, taken in sides.items() if len(taken) == 1}
@@ -110,16 +123,16 @@ class Loaded:
         """An output that is not simply some node's tensor is made by a last node, which stands for the return."""
         flow = self.flow
         values = [value for value in flow.leaves(flow.result) if not _is_nothing(value)]
-        self.returned_values = values if len(values) == count else []
+        is_spelt_out = len(values) == count
         made = {name for step in flow.steps for name in step.outputs}
         self.outputs: list[str] = []
         self._returned: list[str] = []
         self._reads: list[str] = []
         for at in range(count):
-            name = flow.names.get(values[at]) if self.returned_values else None
+            name = flow.names.get(values[at]) if is_spelt_out else None
             if name not in made or name in self.outputs:
                 self._returned.append(name := flow.fresh_name("output"))
-                self._reads += flow.reads(values[at]) if self.returned_values else []
+                self._reads += flow.reads(values[at] if is_spelt_out else flow.result)
             self.outputs.append(name)
         self._reads = list(dict.fromkeys(self._reads))
 
@@ -136,7 +149,7 @@ class Loaded:
                 if not torch.equal(state.pop(0), state[0]) or describing.is_random(step.node):
                     self.random.add(step.name)
 
-        self._tapped.run([self.inlined._c, *self.signature.call(self.example)], hear)
+        self._run_tapped(self._tapped, self.example, hear)
 
 
 def leaves(result: object) -> Iterator[Any]:

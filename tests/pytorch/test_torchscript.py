@@ -1,0 +1,134 @@
+"""TorchScript files, traced and scripted, through PyTorch's own exporter."""
+
+import io
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import opblame
+from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Dropout())
+        self.body[1].running_mean.normal_()
+        self.head = nn.Linear(4, 6)
+
+    def forward(self, image):
+        left, right = self.head(self.body(image).mean((2, 3))).tanh().chunk(2, 1)
+        scores = torch.cat([right, left], 1).view(image.size(0), -1)
+        return scores.softmax(1), scores.max(1)[1]
+
+
+class ByName(Classifier):
+    def forward(self, image):
+        return dict(zip(("scores", "best"), super().forward(image), strict=True))
+
+
+class Pool(nn.Module):
+    def forward(self, x):
+        return functional.avg_pool2d(x, 2, divisor_override=3)
+
+
+class Faulty(nn.Module):
+    """The exporter lacks lgamma, and ignores a pool's divisor."""
+
+    def __init__(self):
+        super().__init__()
+        self.pool = Pool()
+
+    def forward(self, x, steps: int, scale: float = 2.0):
+        if x.dim() == 4:
+            x = torch.lgamma(x.exp()).sin()
+        y = self.pool(x)
+        y[:, 0] = 1.0
+        y = y * scale if y.sum() > 0 else y.cos()
+        for _ in range(steps):
+            y = y + y.tanh()
+        return y.sigmoid()
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(4))
+
+    def forward(self, pair: tuple[torch.Tensor, torch.Tensor], mask: torch.Tensor | None = None):
+        self.calls.add_(1)
+        x, y = pair
+        if mask is not None:
+            x = x * mask
+        return [x + self.calls, y]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_a_traced_module_passes_at_each_size_that_is_given():
+    images = [torch.randn(2, 3, 8, 8), torch.randn(3, 3, 6, 8).double()]
+    report = verify(torch.jit.trace(ByName().eval(), images[0], strict=False), images)
+    assert (report.verdict, report.model.format, report.findings) == ("pass", "torchscript", [])
+    assert [sample.tensors["image"] for sample in report.samples] == ["float32[2,3,8,8]", "float32[3,3,6,8]"]
+    rows = statuses(report, "onnx")
+    assert {"convolution", "batch_norm", "relu", "chunk", "max"} <= rows.keys()
+    assert set(rows.values()) == {"agrees"}
+
+
+def test_every_fault_of_the_exporter_is_named_in_one_run(tmp_path):
+    torch.jit.script(Faulty()).save(tmp_path / "model.pt")
+    np.savez(tmp_path / "inputs.npz", x=np.random.default_rng(0).normal(size=(2, 2, 4, 4)).astype("f"), steps=2)
+    report = verify(tmp_path / "model.pt", tmp_path / "inputs.npz", repro=tmp_path)
+    assert blamed(report) == [["lgamma"], ["avg_pool2d"]]
+    missing, wrong = report.findings
+    assert (missing.kind, missing.ops, wrong.module) == ("unsupported", ["aten::lgamma"], "pool")
+    assert wrong.source.endswith("return functional.avg_pool2d(x, 2, divisor_override=3)")
+    assert any("the else branch of if" in note for note in report.notes)
+    assert (tmp_path / wrong.reproducer / "model.pt").exists()
+    assert_reproduces(tmp_path, wrong)
+
+
+def test_a_tampered_conversion_is_blamed_on_each_op_that_was_changed(tmp_path):
+    image = torch.randn(4, 3, 8, 8)
+    module = torch.jit.trace(Classifier().eval(), image)
+    module.save(tmp_path / "model.pt")
+    torch.onnx.export(module, (image,), file := io.BytesIO(), dynamo=False)
+    model = onnx.load_from_string(file.getvalue())
+    for node in model.graph.node:
+        if node.op_type == "Softmax":
+            node.attribute[0].i = 0
+        if node.op_type == "Relu":
+            node.op_type = "Elu"
+    report = verify(tmp_path / "model.pt", image, converted=model)
+    assert blamed(report) == [["relu"], ["softmax"]]
+    assert report.findings[0].module == "body.2"
+    assert "test_torchscript.py:" in report.findings[0].source
+
+
+def test_a_scripted_module_runs_in_the_toolchain_that_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPBLAME_TOOLCHAINS", str(tmp_path))
+    subprocess.run(
+        [sys.executable, "-m", "opblame", "toolchain", "add", "other", "--python", sys.executable], check=True
+    )
+    x = torch.randn(3, 4)
+    report = verify(
+        torch.jit.script(Counter()), {"pair_0": x, "pair_1": x + 1, "mask": x > 0}, source_toolchain="other"
+    )
+    assert (report.verdict, report.environment["torch@other"]) == ("pass", torch.__version__)
+    assert set(statuses(report, "onnx").values()) == {"agrees"}
+
+
+def test_inputs_that_the_module_rejects_are_an_error_with_its_reason():
+    with pytest.raises(opblame.InputError, match=r"model\.pt rejects the inputs: .*to have 3 channels"):
+        verify(torch.jit.script(Classifier()), torch.randn(2, 5, 8, 8))
