@@ -6,8 +6,19 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from opblame.service import health, op_pages, operator_pages, problems, run_pages, sign_in, upload_page, webhook_pages
-from opblame.service.api import files, findings, runs, tokens, webhooks, workers
+from opblame.service import (
+    health,
+    op_pages,
+    operator_pages,
+    problems,
+    run_pages,
+    sign_in,
+    support_pages,
+    sweep_pages,
+    upload_page,
+    webhook_pages,
+)
+from opblame.service.api import files, findings, runs, sweeps, tokens, webhooks, workers
 from opblame.service.middleware import Observed
 from opblame.service.pages import render
 from opblame.store.access import digest
@@ -29,8 +40,8 @@ def make_app(store: Store, admin_token: str) -> FastAPI:
     registry.register(health.StoreCollector(store))
     ProcessCollector(registry=registry)
 
-    pages = sign_in, op_pages, run_pages, upload_page, operator_pages, webhook_pages
-    for routes in (runs, findings, files, workers, tokens, webhooks, health, *pages):
+    pages = sign_in, op_pages, run_pages, upload_page, support_pages, sweep_pages, operator_pages, webhook_pages
+    for routes in (runs, findings, sweeps, files, workers, tokens, webhooks, health, *pages):
         app.include_router(routes.router)
     app.include_router(webhooks.signed)
     app.add_route("/docs", lambda request: render(request, "docs.html"), include_in_schema=False)

@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
+from sqlalchemy.orm import Session
 
 from opblame.service.api.auth import bearer, unauthorized
 from opblame.service.context import TheStore
@@ -17,7 +18,8 @@ from opblame.service.problems import documented
 from opblame.store.access import digest
 from opblame.store.core import Store
 from opblame.store.queues import queue_of
-from opblame.store.tables import Blob, Run, RunStatus, now
+from opblame.store.sweep_tables import Sweep, SweepPart, SweepStatus
+from opblame.store.tables import Blob, Run, RunStatus, Work, now
 
 router = APIRouter(tags=["operating"])
 
@@ -60,22 +62,38 @@ class StoreCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         with self.store.database.read() as session:
-            counts = dict(session.execute(select(Run.status, func.count()).group_by(Run.status)).all())
+            families = [
+                _by_status(session, "opblame_runs", "Runs", Run, RunStatus),
+                _by_status(session, "opblame_sweeps", "Sweeps", Sweep, SweepStatus),
+                _by_status(session, "opblame_sweep_parts", "Parts of sweeps", SweepPart, RunStatus),
+            ]
             oldest = session.scalar(select(func.min(Run.created_at)).where(Run.status == "queued"))
             stored = session.scalar(select(func.sum(Blob.size)))
             workers = self.store.queues.live_workers(session)
             served = [queue_of(worker) for worker in workers if not worker.draining]
-            waiting = select(func.count()).where(Run.status == "queued", func.coalesce(Run.queue, "").not_in(served))
-            unserved = session.scalars(waiting).one()
+            runs, parts = (_unserved(session, table, served) for table in (Run, SweepPart))
 
-        runs = GaugeMetricFamily("opblame_runs", "Runs, by status.", labels=["status"])
-        for status in get_args(RunStatus):
-            runs.add_metric([status], counts.get(status, 0))
-        yield runs
-        yield GaugeMetricFamily("opblame_runs_without_worker", "Queued runs that no live worker serves.", unserved)
+        yield from families
+        yield GaugeMetricFamily("opblame_runs_without_worker", "Queued runs that no live worker serves.", runs)
+        yield GaugeMetricFamily("opblame_sweep_parts_without_worker", "Queued parts that no live worker serves.", parts)
         age = (now() - oldest).total_seconds() if oldest else 0
         yield GaugeMetricFamily("opblame_oldest_queued_seconds", "Age of the oldest queued run.", age)
         yield GaugeMetricFamily("opblame_workers", "Live workers.", len(workers))
         gpus = sum(bool(worker.gpu) for worker in workers)
         yield GaugeMetricFamily("opblame_gpu_workers", "Live workers that have a GPU.", gpus)
         yield GaugeMetricFamily("opblame_stored_bytes", "Size of the stored files.", float(stored or 0))
+
+
+def _by_status(
+    session: Session, name: str, what: str, table: type[Work | Sweep], statuses: object
+) -> GaugeMetricFamily:
+    counts = dict(session.execute(select(table.status, func.count()).group_by(table.status)).all())
+    family = GaugeMetricFamily(name, f"{what}, by status.", labels=["status"])
+    for status in get_args(statuses):
+        family.add_metric([status], counts.get(status, 0))
+    return family
+
+
+def _unserved(session: Session, table: type[Work], served: list[str]) -> int:
+    waiting = table.status == "queued", func.coalesce(table.queue, "").not_in(served)
+    return session.scalars(select(func.count()).where(*waiting)).one()

@@ -13,10 +13,11 @@ from opblame.service.pages import ROWS, PageNumber, chosen, render, window
 from opblame.service.sign_in import Reader, signed_in_router
 from opblame.store import failing_ops, queries
 from opblame.store.access import Caller
+from opblame.store.core import Store
 from opblame.store.failing_ops import MOST_DAYS, TREND_DAYS, Where
 from opblame.store.tables import now
 from opblame.store.tallies import SHAPES, TYPES
-from opblame.verifier.options import TARGETS, Precision
+from opblame.verifier.options import Precision
 from opblame.verifier.report import ONNX, Severity, Stage
 
 router = signed_in_router()
@@ -36,10 +37,11 @@ def _where(
 TheWhere = Annotated[Where, Depends(_where)]
 
 
-def _filters(session: Session, caller: Caller, where: Where) -> dict[str, Any]:
+def _filters(store: Store, session: Session, caller: Caller, where: Where) -> dict[str, Any]:
+    targets = {*views.offered_targets(store, session), *failing_ops.targets(session, caller, where.severity)}
     choices = {
         "project": queries.projects(session, caller),
-        "target": (ONNX, *TARGETS),
+        "target": [ONNX, *sorted(targets - {ONNX}, key=views.by_toolchain)],
         "precision": get_args(Precision),
         "stage": get_args(Stage),
     }
@@ -62,7 +64,7 @@ def front_page(request: Request, store: TheStore, caller: Reader, where: TheWher
             has_runs=bool(latest or queries.runs(session, caller, limit=1, offset=0)),
             page=page,
             rows=ROWS,
-            **_filters(session, caller, where),
+            **_filters(store, session, caller, where),
         )
 
 
@@ -76,7 +78,7 @@ def op_page(
     with store.database.read() as session:
         cells = failing_ops.complete(session, caller, anywhere, failing_ops.ranked(session, caller, anywhere))
         fitting = [c for c in cells if where.target in (None, c.target) and where.precision in (None, c.precision)]
-        values = {"op": op, "cells": cells, **_filters(session, caller, where)}
+        values = {"op": op, "cells": cells, **_filters(store, session, caller, where)}
         if not fitting:
             return render(request, "op.html", cell=None, **values)
         cell = fitting[0]

@@ -5,13 +5,13 @@ from typing import Annotated
 from fastapi import Depends, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from opblame.service import shown_once, views
+from opblame.service import shown_once, sweep_views, views
 from opblame.service.api.schemas import ProjectName, TokenName
 from opblame.service.context import TheStore
 from opblame.service.pages import ROWS, render
 from opblame.service.sign_in import Reader, Writer, signed_in_router
-from opblame.store import access, queries
-from opblame.store.tables import Scope
+from opblame.store import access, queries, sweep_queries
+from opblame.store.tables import Scope, Worker
 
 router = signed_in_router()
 
@@ -21,14 +21,27 @@ def _admin(caller: Reader) -> None:
         raise HTTPException(403, "Tokens are managed with the admin token. Sign in with that.")
 
 
+def _toolchains(worker: Worker) -> dict[str, dict[str, str]]:
+    """The versions in each toolchain. The worker's own come first, under the empty name."""
+    found: dict[str, dict[str, str]] = {"": {}}
+    for label, version in worker.versions.items():
+        name, _, toolchain = label.partition("@")
+        found.setdefault(toolchain, {})[name] = version
+    return dict(sorted(found.items()))
+
+
 @router.get("/workers")
 def workers_page(request: Request, store: TheStore, caller: Reader) -> Response:
     with store.database.read() as session:
         active = queries.active_runs(session, caller, ROWS)
+        workers = store.queues.live_workers(session)
         return render(
             request,
             "workers.html",
-            workers=store.queues.live_workers(session),
+            workers=workers,
+            toolchains={worker.id: _toolchains(worker) for worker in workers},
+            ability_name=views.ability_name,
+            sweeps=sweep_views.show_sweeps(store, session, sweep_queries.active(session, caller)),
             busy=queries.busy_workers(session),
             counts=queries.active_counts(session, caller),
             runs=views.show_runs(store, session, active),

@@ -2,6 +2,8 @@
 
 import hmac
 import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated
 from urllib.parse import urlencode
@@ -59,6 +61,14 @@ def tail(text: str, most: int) -> str:
     return text if len(text) <= most else f"…{text[1 - most :]}"
 
 
+def query(values: Mapping[str, object]) -> str:
+    return urlencode({key: value for key, value in values.items() if value})
+
+
+def summed(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    return sum(map(Counter, counts), Counter[str]())
+
+
 templates = Environment(
     loader=PackageLoader("opblame.service"),
     autoescape=True,
@@ -67,13 +77,21 @@ templates = Environment(
     lstrip_blocks=True,
 )
 templates.filters.update(
-    ago=ago, bars=bars, number=number, percent=percent, tail=tail, shell=shlex.quote, thousands="{:,}".format
+    ago=ago,
+    bars=bars,
+    number=number,
+    percent=percent,
+    tail=tail,
+    query=query,
+    summed=summed,
+    shell=shlex.quote,
+    thousands="{:,}".format,
 )
 
 
 def render(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
     def with_query(**changes: object) -> str:
-        return "?" + urlencode({key: value for key, value in {**request.query_params, **changes}.items() if value})
+        return "?" + query({**request.query_params, **changes})
 
     context = {
         "request": request,

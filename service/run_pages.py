@@ -7,6 +7,7 @@ from typing import Annotated, get_args
 from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from opblame import wording
 from opblame.service import error_plot, views
 from opblame.service.context import TheStore
 from opblame.service.neighbourhood import Graph
@@ -79,6 +80,7 @@ def run_page(
         report=report,
         comparison=comparison,
         known=known,
+        upgrades=[(wording.upgrade_title(report, it), wording.upgrade_changes(report, it)) for it in report.upgrades],
         stages=get_args(Stage),
         statuses={name: Counter(row.status for row in each) for name, each in by_target.items()},
         plots={name: error_plot.plot(each, groups[name]) for name, each in by_target.items()},

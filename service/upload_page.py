@@ -9,8 +9,9 @@ from opblame.service.api.intake import receive_run
 from opblame.service.context import TheStore
 from opblame.service.pages import render
 from opblame.service.sign_in import Reader, ScriptWriter
+from opblame.service.views import offered_targets
 from opblame.store import queries
-from opblame.verifier.options import TARGETS, Precision
+from opblame.verifier.options import Precision
 
 router = APIRouter(include_in_schema=False)
 
@@ -18,11 +19,12 @@ router = APIRouter(include_in_schema=False)
 @router.get("/upload")
 def upload_page(request: Request, store: TheStore, caller: Reader) -> Response:
     with store.database.read() as session:
-        workers = [worker for worker in store.queues.live_workers(session) if not worker.draining]
+        abilities = {name for worker in store.queues.live_workers(session) for name in worker.abilities}
         return render(
             request,
             "upload.html",
-            targets={target: any(target in worker.abilities for worker in workers) for target in TARGETS},
+            targets=offered_targets(store, session),
+            toolchains=sorted(name[1:] for name in abilities if name.startswith("@")),
             precisions=get_args(Precision),
             projects=queries.projects(session, caller),
             most_bytes=store.settings.max_upload_bytes,

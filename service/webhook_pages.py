@@ -16,6 +16,7 @@ from opblame.store import webhook_queries
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.webhook_tables import Endpoint, Integration
+from opblame.verifier.errors import InputError
 
 router = signed_in_router()
 
@@ -56,10 +57,9 @@ def add_integration(request: Request, store: TheStore, caller: Writer, fields: F
     values = fields | {"options": {"targets": fields.get("targets", "").replace(",", " ").split()}}
     values.pop("targets", None)
     try:
-        wanted = schemas.IntegrationRequest.model_validate(values)
-    except ValidationError as error:
+        made = api.add_integration(schemas.IntegrationRequest.model_validate(values), request, store, caller)
+    except (ValidationError, InputError) as error:
         return _refuse(request, store, caller, "integration", fields, error)
-    made = api.add_integration(wanted, request, store, caller)
     return shown_once.redirect(request, f"/webhooks/integrations/{made.id}", made.secret)
 
 
@@ -117,12 +117,14 @@ def _with_secret(request: Request, **made: object) -> Response:
 
 
 def _refuse(
-    request: Request, store: Store, caller: Caller, form: str, fields: dict[str, Any], error: ValidationError
+    request: Request, store: Store, caller: Caller, form: str, fields: dict[str, Any], error: Exception
 ) -> Response:
     """The page again, with what was typed, apart from secrets."""
-    first = error.errors()[0]
-    name = next((part for part in reversed(first["loc"]) if isinstance(part, str)), "base_url")
-    message = f"{name}: {first['msg'].removeprefix('Value error, ')}."
+    message = str(error)
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        name = next((part for part in reversed(first["loc"]) if isinstance(part, str)), "base_url")
+        message = f"{name}: {first['msg'].removeprefix('Value error, ')}."
     typed = {key: value for key, value in fields.items() if key not in ("token", "secret")}
     return _overview(request, store, caller, refused={form: typed | {"message": message}})
 

@@ -9,7 +9,7 @@ from dbos import DBOS
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from opblame.store import tally_tables, webhook_tables  # noqa: F401  # Puts them in the metadata.
+from opblame.store import sweep_tables, tally_tables, webhook_tables  # noqa: F401  # Puts them in the metadata.
 from opblame.store.database import Database
 from opblame.store.errors import StorageError
 from opblame.store.files import Files

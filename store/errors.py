@@ -10,7 +10,7 @@ class ConflictError(Exception):
 
 
 class QueueFullError(Exception):
-    """Too many runs are waiting."""
+    """Too many runs or sweeps are waiting."""
 
 
 class StorageError(Exception):

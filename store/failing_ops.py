@@ -126,6 +126,12 @@ def models_affected(session: Session, caller: Caller, where: Where) -> int:
     return session.scalars(select(func.count()).select_from(models.subquery())).one()
 
 
+def targets(session: Session, caller: Caller, severity: str) -> Sequence[str]:
+    """Those on which an op has ever had such a finding."""
+    failed = _failures(ModelTally, caller, Where(severity=severity))
+    return session.scalars(select(ModelTally.target).where(*failed).distinct()).all()
+
+
 def traits(session: Session, caller: Caller, where: Where) -> dict[str, list[Trait]]:
     """For the types, the shapes and each attribute: the values that fail most, and those that pass most."""
     tally = TraitTally

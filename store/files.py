@@ -29,7 +29,7 @@ from opblame.store.tables import Blob, now
 from opblame.verifier.errors import InputError
 
 if TYPE_CHECKING:
-    from obstore import BytesStream
+    from obstore import BytesStream, GetOptions
 
 CHUNK_BYTES = 1024**2
 PARTS_IN_FLIGHT = 3
@@ -89,7 +89,7 @@ class Files:
         return Upload(key, digest.hexdigest(), size)
 
     def discard(self, keys: Iterable[str]) -> None:
-        """Delete those of the objects that no project holds. What can't be deleted now is left to the next sweep."""
+        """Delete those of the objects that no project holds. What can't be deleted now is left to the next upkeep."""
         with suppress(StorageError, *UNAVAILABLE):
             for key in keys:
                 # Through the lock, so as to wait for a `keep` whose commit is still under way.
@@ -100,9 +100,10 @@ class Files:
                     with self._database.write() as session:
                         session.execute(delete(Blob).where(Blob.key == key))
 
-    def stream(self, blob: Blob) -> "BytesStream":
+    def stream(self, blob: Blob, stretch: range | None = None) -> "BytesStream":
+        options: GetOptions = {"range": (stretch.start, stretch.stop)} if stretch else {}
         with _translated():
-            return self._objects.get(blob.key).stream(CHUNK_BYTES)
+            return self._objects.get(blob.key, options=options).stream(CHUNK_BYTES)
 
     def read(self, blob: Blob) -> Iterator[bytes]:
         """The content, with an error at its end if it is not what was uploaded."""

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session, selectinload
 from opblame.store import files
 from opblame.store.access import DEFAULT_PROJECT, Caller
 from opblame.store.errors import ConflictError, NotFoundError
+from opblame.store.sweep_tables import SweepPart
 from opblame.store.tables import ACTIVE, Blob, FindingOp, FindingRow, OpRow, Project, Role, Run, RunFile, StoredReport
 from opblame.store.tallies import key_text
 from opblame.verifier.report import Report
@@ -67,8 +68,10 @@ def blamed_ops(session: Session, shown: Iterable[str]) -> dict[str, list[str]]:
 
 
 def busy_workers(session: Session) -> set[str | None]:
-    """In any project. That a worker is busy tells nothing of the run."""
-    return set(session.scalars(select(Run.worker).filter_by(status="running")))
+    """In any project. That a worker is busy tells nothing of the work."""
+    return {
+        it for table in (Run, SweepPart) for it in session.scalars(select(table.worker).filter_by(status="running"))
+    }
 
 
 def key_is_known(session: Session, caller: Caller, idempotency_key: str) -> bool:

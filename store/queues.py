@@ -1,11 +1,11 @@
 """The DBOS queues, and the choice among them.
 
 DBOS limits a worker's jobs per queue, and a worker runs one at a time. So each worker listens to one queue, which is
-named for all that it can do, and a run goes to a queue whose name covers what it needs.
+named for all that it can do, and work goes to a queue whose name covers what it needs.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from secrets import token_hex
 
 from dbos import DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
@@ -13,23 +13,24 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from opblame.store.database import Database
-from opblame.store.tables import ACTIVE, Run, Worker
+from opblame.store.sweep_tables import SweepPart
+from opblame.store.tables import ACTIVE, Run, Work, Worker
 
 APPLICATION = "opblame"
 APPLICATION_VERSION = "1"
 """Pinned: DBOS gives a job only to workers of the version that queued it, and jobs must outlast an upgrade."""
-VERIFY = "verify"
+WORKFLOWS: dict[type[Work], str] = {Run: "verify", SweepPart: "sweep"}
 POLL_SECONDS = 0.1
-FIRST, IN_TURN = 1, 2
-"""Priorities. A run that lost its worker has already waited its turn."""
+FIRST, IN_TURN, BEHIND_RUNS = 1, 2, 3
+"""Priorities. What lost its worker has already waited. Of two sweeps, the one that has had fewer turns goes first."""
 
 
 def queue_of(worker: Worker) -> str:
     return "verify:" + "+".join(sorted(worker.abilities))
 
 
-def able(workers: Iterable[Worker], run: Run) -> list[Worker]:
-    return [worker for worker in workers if not worker.draining and set(run.needs) <= set(worker.abilities)]
+def able(workers: Iterable[Worker], work: Work) -> list[Worker]:
+    return [worker for worker in workers if not worker.draining and set(work.needs) <= set(worker.abilities)]
 
 
 class Queues:
@@ -50,26 +51,48 @@ class Queues:
         alive = Worker.alive_until > self._database.clock(session)
         return session.scalars(select(Worker).where(alive).order_by(Worker.started_at)).all()
 
-    def dispatch(self, session: Session, run: Run) -> None:
-        """Queue the run as part of the transaction, and disown its earlier job. With no able worker it gets none."""
-        priority = FIRST if run.started_at else IN_TURN
-        run.status, run.progress, run.worker, run.queue, run.job = "queued", "", None, None, None
-        if queue := self._choose(session, run):
-            run.queue, run.job = queue, f"{run.id}-{token_hex(4)}"
+    def dispatch(self, session: Session, work: Work) -> None:
+        """Queue the work as part of the transaction, and disown its earlier job. With no able worker it gets none."""
+        work.status, work.progress, work.worker, work.queue, work.job = "queued", "", None, None, None
+        if queue := self._choose(session, work):
+            work.queue, work.job = queue, f"{work.id}-{token_hex(4)}"
             options = EnqueueOptions(
-                workflow_name=VERIFY,
+                workflow_name=WORKFLOWS[type(work)],
                 queue_name=queue,
-                workflow_id=run.job,
+                workflow_id=work.job,
                 app_version=APPLICATION_VERSION,
-                priority=priority,
+                priority=_priority(work),
             )
-            self.client.enqueue_in_transaction(session, options, run.id, run.job)
+            self.client.enqueue_in_transaction(session, options, work.id, work.job)
 
-    def _choose(self, session: Session, run: Run) -> str | None:
-        """The able queue with the fewest runs per worker. On a tie the least able, which keeps GPUs free."""
-        workers = Counter(queue_of(worker) for worker in able(self.live_workers(session), run))
+    def misplaced_parts(self, session: Session) -> Iterator[SweepPart]:
+        """Those that would start sooner on another queue, as when a worker of a new kind has joined."""
+        live, load = self.live_workers(session), _load(session, Run) + _load(session, SweepPart)
+        waiting = select(SweepPart).where(SweepPart.status == "queued").order_by(SweepPart.turn.desc())
+        for part in session.scalars(waiting).all():
+            workers = Counter(map(queue_of, able(live, part)))
+            if part.queue and part.queue in workers:
+                best = min(workers, key=lambda queue: load[queue] // workers[queue])
+                if load[best] // workers[best] < (load[part.queue] - 1) // workers[part.queue]:
+                    load.update({best: 1, part.queue: -1})
+                    yield part
+
+    def _choose(self, session: Session, work: Work) -> str | None:
+        """The able queue with the least work ahead per worker. On a tie the least able, which keeps GPUs free."""
+        workers = Counter(queue_of(worker) for worker in able(self.live_workers(session), work))
         if len(workers) < 2:
             return next(iter(workers), None)
-        counts = select(Run.queue, func.count()).where(Run.status.in_(ACTIVE)).group_by(Run.queue)
-        load = dict(session.execute(counts).all())
-        return min(workers, key=lambda queue: (load.get(queue, 0) // workers[queue], queue.count("+")))
+        runs, parts = _load(session, Run), _load(session, SweepPart)
+        loads = [runs, runs + parts] if isinstance(work, Run) else [runs + parts]
+        return min(workers, key=lambda queue: ([load[queue] // workers[queue] for load in loads], queue.count("+")))
+
+
+def _load(session: Session, table: type[Work]) -> Counter[str | None]:
+    counts = select(table.queue, func.count()).where(table.status.in_(ACTIVE)).group_by(table.queue)
+    return Counter(dict(session.execute(counts).all()))
+
+
+def _priority(work: Work) -> int:
+    if isinstance(work, SweepPart):
+        return BEHIND_RUNS + (0 if work.started_at else work.turn)
+    return FIRST if work.started_at else IN_TURN

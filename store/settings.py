@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     metrics_token: SecretStr | None = None
     max_upload_bytes: Size = ByteSize(32 * GIB)
     max_queued_runs: PositiveInt = 10_000
+    max_active_sweeps: PositiveInt = 5
 
     sandbox: Literal["auto", "bubblewrap", "landlock", "none"] = "auto"
     sandbox_paths: str = ""

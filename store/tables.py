@@ -136,7 +136,28 @@ class Worker(Base):
     """By the database's clock."""
 
 
-class Run(Base):
+class Work:
+    """What waits in a queue and is carried out by one worker: a run, or a part of a sweep."""
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    needs: Mapped[list[str]] = mapped_column(JSON)
+    """The abilities that its worker must have."""
+
+    status: Mapped[RunStatus]
+    progress: Mapped[str] = mapped_column(default="")
+    queue: Mapped[str | None]
+    job: Mapped[str | None]
+    """The one DBOS workflow that may act on it. It changes each time it is queued."""
+    worker: Mapped[str | None]
+    failed_attempts: Mapped[int] = mapped_column(default=0)
+    error: Mapped[str | None]
+
+    created_at: Mapped[datetime] = mapped_column(default=now, index=True)
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+
+class Run(Work, Base):
     __tablename__ = "runs"
     __table_args__ = (
         UniqueConstraint("project", "idempotency_key"),
@@ -146,15 +167,12 @@ class Run(Base):
         *(Index(None, column, "created_at") for column in ("status", "verdict", "name", "branch")),
     )
 
-    id: Mapped[str] = mapped_column(primary_key=True)
     project: Mapped[str] = mapped_column(ForeignKey(Project.name))
     model: Mapped[str]
     model_sha256: Mapped[str]
     precision: Mapped[Precision]
     options: Mapped[dict[str, Any]] = mapped_column(JSON)
     save_engine: Mapped[bool]
-    needs: Mapped[list[str]] = mapped_column(JSON)
-    """The abilities that its worker must have."""
     request_digest: Mapped[str]
     idempotency_key: Mapped[str | None]
     rerun_of: Mapped[str | None]
@@ -169,25 +187,12 @@ class Run(Base):
     baseline: Mapped[str | None]
     """Looked up when the run is submitted, and for good when it gets its report."""
 
-    status: Mapped[RunStatus]
-    progress: Mapped[str] = mapped_column(default="")
-    queue: Mapped[str | None]
-    job: Mapped[str | None]
-    """The one DBOS workflow that may act on the run. It changes each time the run is queued."""
-    worker: Mapped[str | None]
-    failed_attempts: Mapped[int] = mapped_column(default=0)
-
     verdict: Mapped[Verdict | None]
     errors: Mapped[int] = mapped_column(default=0)
     warnings: Mapped[int] = mapped_column(default=0)
-    error: Mapped[str | None]
     fingerprint: Mapped[str | None]
     """That of the worker that wrote the report, if other runs may reuse it."""
     reused_from: Mapped[str | None]
-
-    created_at: Mapped[datetime] = mapped_column(default=now, index=True)
-    started_at: Mapped[datetime | None]
-    finished_at: Mapped[datetime | None]
 
     files: Mapped[list["RunFile"]] = relationship(order_by="RunFile.position")
 

@@ -16,6 +16,7 @@ from sqlalchemy.orm import Session
 from opblame.store.tables import Base, Run
 from opblame.store.tally_tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
 from opblame.verifier.fingerprints import OPERAND
+from opblame.verifier.options import base_of
 from opblame.verifier.report import ONNX, Report
 
 KEY_CHARACTERS = 120
@@ -26,7 +27,7 @@ ATTRIBUTE = re.compile(r" (\w+)=")
 ERROR, WARNING, PASS = range(3)
 RESULTS = {"guilty": ERROR, "disputed": WARNING, "agrees": PASS, "downstream": PASS}
 """A node downstream of a fault was checked on right inputs, and agreed."""
-PACKAGES = {ONNX: ("torch", "onnxscript")}
+PACKAGES = {ONNX: ("torch", "onnxscript", "paddle")}
 """What decides a target's results, where that is not the package that its name starts with."""
 
 Key = tuple[Any, ...]
@@ -62,10 +63,18 @@ def digest(report: Report) -> Digest:
             found.findings.update((stage, finding.severity, *cell) for stage in (ANY, finding.stage))
             found.worst[cell] = min(found.worst.get(cell, PASS), ERROR if finding.severity == "error" else WARNING)
     for target in {target for _, target in found.worst}:
-        packages = PACKAGES.get(target, (target.partition("-")[0],))
-        used = [f"{name} {version}" for name, version in report.environment.items() if name.startswith(packages)]
-        found.versions[target] = key_text(", ".join(used))
+        found.versions[target] = key_text(_version(report, target))
     return found
+
+
+def _version(report: Report, target: str) -> str:
+    if target != ONNX and (own := next((each.version for each in report.targets if each.name == target), "")):
+        return f"{base_of(target)} {own}"
+    packages = PACKAGES.get(target, (base_of(target).partition("-")[0],))
+    # The versions of the targets' toolchains are listed too, as `torch@NAME`.
+    theirs = {"@" + each.name.partition("@")[2] for each in report.targets if each.name != target} - {"@"}
+    used = {name: text for name, text in report.environment.items() if not name.endswith(tuple(theirs))}
+    return ", ".join(f"{base_of(name)} {text}" for name, text in used.items() if name.startswith(packages))
 
 
 class Tallies:

@@ -1,14 +1,16 @@
 """Chores that every worker does. Each looks only at the present state, so it is safe to repeat, race or cut short."""
 
 import logging
+from collections.abc import Sequence
 from datetime import timedelta
 
 from sqlalchemy import delete, exists, or_, select, update
 
-from opblame.store import runs
 from opblame.store.core import Store
-from opblame.store.queues import VERIFY, able, queue_of
-from opblame.store.tables import ACTIVE, Blob, Run, RunFile, SignIn, Worker, now
+from opblame.store.queues import WORKFLOWS, able, queue_of
+from opblame.store.steps import NOUNS, STEPS
+from opblame.store.sweep_tables import Sweep, SweepCase, SweepReproducer
+from opblame.store.tables import ACTIVE, Blob, Run, RunFile, SignIn, Work, Worker, now
 from opblame.store.webhook_tables import Check, Delivery
 
 log = logging.getLogger(__name__)
@@ -18,47 +20,67 @@ LEFTOVERS_LAST = timedelta(days=1)
 
 
 def take_over(store: Store) -> None:
-    """Queue again the runs whose worker has died."""
-    with store.database.write() as session:
-        alive = exists().where(Worker.id == Run.worker, Worker.alive_until > store.database.clock(session))
-        lost = select(Run).where(Run.status == "running", ~alive).with_for_update(skip_locked=True)
-        for run in session.scalars(lost).all():
-            log.warning("Taking over the run of a dead worker", extra={"run": run.id, "worker": run.worker})
-            runs.retry(store, session, run, "Its worker died each time, perhaps for lack of memory.")
+    """Queue again the work whose worker has died."""
+    for table, steps in STEPS.items():
+        with store.database.write() as session:
+            alive = exists().where(Worker.id == table.worker, Worker.alive_until > store.database.clock(session))
+            lost = select(table).where(table.status == "running", ~alive).with_for_update(skip_locked=True)
+            for work in session.scalars(lost).all():
+                log.warning("Taking over from a dead worker", extra={NOUNS[table]: work.id, "worker": work.worker})
+                steps.retry(store, session, work, "Its worker died each time, perhaps for lack of memory.")
 
 
 def replace_failed_jobs(store: Store) -> None:
-    """Queue again the runs whose job ended without settling them, as when a worker stops during a database outage."""
+    """Queue again the work whose job ended without settling it, as when a worker stops during a database outage."""
     client = store.queues.client
-    for job in client.list_workflows(name=VERIFY, status="ERROR", load_output=False):
-        with store.database.write() as session:
-            if job.input and (run := runs.held(session, job.input["args"][0], job.workflow_id)):
-                runs.retry(store, session, run, "Its job failed each time; the workers' logs say how.")
-        client.delete_workflow(job.workflow_id)
+    for table, steps in STEPS.items():
+        for job in client.list_workflows(name=WORKFLOWS[table], status="ERROR", load_output=False):
+            with store.database.write() as session:
+                if job.input and (work := steps.held(session, job.input["args"][0], job.workflow_id)):
+                    steps.retry(store, session, work, "Its job failed each time; the workers' logs say how.")
+            client.delete_workflow(job.workflow_id)
 
 
 def place_waiting(store: Store) -> None:
-    """Move the runs that are on no live worker's queue to one that can take them."""
+    """Move the work that is on no live worker's queue to one that can take it, and share out sweeps' parts."""
+    for table in STEPS:
+        with store.database.read() as session:
+            workers = [worker for worker in store.queues.live_workers(session) if not worker.draining]
+            unserved = or_(table.queue.is_(None), table.queue.not_in(map(queue_of, workers)))
+            waiting = session.scalars(
+                select(table).where(table.status == "queued", unserved).order_by(table.created_at)
+            )
+            ready = [work for work in waiting if able(workers, work)]
+        _move(store, ready)
     with store.database.read() as session:
-        workers = [worker for worker in store.queues.live_workers(session) if not worker.draining]
-        unserved = Run.status == "queued", or_(Run.queue.is_(None), Run.queue.not_in(map(queue_of, workers)))
-        waiting = session.scalars(select(Run).where(*unserved).order_by(Run.created_at))
-        ready = [run.id for run in waiting if able(workers, run)]
-    for run_id in ready:
+        misplaced = list(store.queues.misplaced_parts(session))
+    _move(store, misplaced)
+
+
+def _move(store: Store, waiting: Sequence[Work]) -> None:
+    """Queue each anew, unless it has been started or moved since it was read."""
+    for seen in waiting:
         with store.database.write() as session:
-            if run := session.scalar(select(Run).where(Run.id == run_id, *unserved).with_for_update(skip_locked=True)):
-                store.queues.dispatch(session, run)
+            unchanged = select(type(seen)).filter_by(id=seen.id, status="queued", job=seen.job)
+            if work := session.scalar(unchanged.with_for_update(skip_locked=True)):
+                store.queues.dispatch(session, work)
 
 
-def sweep(store: Store) -> None:
+def tidy(store: Store) -> None:
     """Delete files that no run has used for the retention period, old webhook logs and leftovers. Reports stay."""
     stale = now() - LEFTOVERS_LAST
     expired = now() - timedelta(days=store.settings.keep_files_days)
     needed = exists().where(
         RunFile.sha256 == Blob.sha256, RunFile.run_id == Run.id, Run.project == Blob.project, Run.status.in_(ACTIVE)
     )
+    in_matrix = exists().where(
+        SweepReproducer.sha256 == Blob.sha256,
+        SweepReproducer.sweep_id == Sweep.id,
+        Sweep.project == Blob.project,
+        or_(Sweep.status.in_(ACTIVE), exists().where(SweepCase.sweep_id == Sweep.id, SweepCase.standing)),
+    )
     with store.database.write() as session:
-        unlist = update(Blob).where(Blob.sha256.is_not(None), Blob.used_at < expired, ~needed)
+        unlist = update(Blob).where(Blob.sha256.is_not(None), Blob.used_at < expired, ~needed, ~in_matrix)
         session.execute(unlist.values(sha256=None, used_at=stale))
         session.execute(delete(SignIn).where(SignIn.expires_at < now()))
         session.execute(delete(Worker).where(Worker.alive_until < stale))

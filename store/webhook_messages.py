@@ -14,7 +14,7 @@ from opblame.verifier.report import Finding
 FINDINGS_SENT = 20
 NAMES_SENT = 10
 NAME_CHARACTERS = 200
-NO_MODEL = "No .onnx or .pt2 file was found in the pipeline's artifacts."
+NO_MODEL = "No model was found in the pipeline's artifacts."
 RUN_KEYS = ("id", "project", "name", "model", "status", "verdict", "error", "errors", "warnings", "precision")
 ORIGIN_KEYS = ("repository", "commit", "branch", "pull_request")
 

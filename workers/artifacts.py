@@ -16,12 +16,12 @@ from opblame.integrations.provider import Artifact, Provider, shorten
 from opblame.store import files
 from opblame.store.runs import File
 from opblame.verifier.errors import InputError
+from opblame.workers.assignment import AbandonedError, Bench, chunks
 from opblame.workers.cell import Cell, open_result, read_result
 from opblame.workers.manifest import MAX_MODELS, Manifest, Model, remarks
 from opblame.workers.names import check_distinct
 from opblame.workers.sandbox import script
 from opblame.workers.supervise import DISK_FULL, new_cell, supervise
-from opblame.workers.verification import AbandonedError, Bench, chunks
 
 MAX_MANIFEST_BYTES = 64 * 1024**2
 NAME_CHARACTERS = 80

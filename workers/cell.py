@@ -8,6 +8,7 @@ from typing import BinaryIO
 from pydantic import BaseModel
 
 from opblame.verifier.options import Options
+from opblame.verifier.sweep.report import SweepOptions, SweepReport
 from opblame.workers.sandbox import Sandbox
 
 
@@ -28,6 +29,10 @@ class Cell:
         self.engine = self.results / "model.engine"
         self.timing_cache = self.results / "timing.cache"
 
+    def reproducer(self, position: int) -> Path:
+        """The zip of a sweep's reproducer, by its place in `reproducer_names`."""
+        return self.results / f"reproducer-{position}.zip"
+
     def make(self) -> "Cell":
         for folder in (self.given, self.temporary, self.results):
             folder.mkdir(parents=True)
@@ -45,6 +50,16 @@ class Order(BaseModel):
     sandbox: Sandbox
     may_run_code: bool
     max_unpacked_bytes: int
+
+
+class SweepOrder(BaseModel):
+    options: SweepOptions
+    """With one target."""
+    part: int
+
+
+def reproducer_names(report: SweepReport) -> list[str]:
+    return sorted({*(case.reproducer for case in report.cases), *(each.reproducer for each in report.findings)} - {""})
 
 
 def open_result(path: Path) -> BinaryIO | None:

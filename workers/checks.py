@@ -15,8 +15,8 @@ from opblame.store.origins import LABEL_CHARACTERS, Origin
 from opblame.store.webhook_tables import Check, Integration
 from opblame.verifier.options import Options
 from opblame.workers.artifacts import Harvest
+from opblame.workers.assignment import AbandonedError
 from opblame.workers.lanes import Lane
-from opblame.workers.verification import AbandonedError
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from opblame.store.tables import now
 from opblame.store.webhook_deliveries import Attempt
 from opblame.store.webhook_messages import delivery_body
 from opblame.store.webhook_tables import Delivery
+from opblame.workers.assignment import AbandonedError
 from opblame.workers.lanes import Lane
-from opblame.workers.verification import AbandonedError
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from opblame.store import webhook_tasks as tasks
 from opblame.store.database import UNAVAILABLE
 from opblame.store.errors import QueueFullError
 from opblame.store.webhook_tables import Task
-from opblame.workers.verification import AbandonedError, Bench
+from opblame.workers.assignment import AbandonedError, Bench
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Task)

@@ -3,21 +3,46 @@
 import errno
 import re
 import signal
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from opblame.verifier.errors import InputError
 from opblame.verifier.options import Options
-from opblame.verifier.report import Report
-from opblame.workers.cell import Cell, read_result
+from opblame.verifier.report import ONNX, Report
+from opblame.verifier.sweep.report import SweepReport
+from opblame.workers.cell import Cell, SweepOrder, read_result, reproducer_names
+from opblame.workers.names import MAX_FILES, relative_name
 from opblame.workers.supervise import DISK_FULL, last_words
 
 MAX_REPORT_BYTES = 256 * 1024**2
 MAX_MESSAGE_BYTES = 4000
+MAX_PART_CASES = 10_000
+MAX_KEY_BYTES = 250
+"""Of a case's name, its op or a version, which are indexed together."""
+
+Document = TypeVar("Document", bound=BaseModel)
 
 
 def read_report(cell: Cell, status: int, options: Options) -> Report:
     """Raises InputError with what the run's `error` should say."""
+    report = _read(cell, status, Report)
+    _reject(_contradiction(report, options))
+    return report
+
+
+def read_part(cell: Cell, status: int, order: SweepOrder) -> SweepReport:
+    report = _read(cell, status, SweepReport)
+    _reject(_flaw_of_part(report, order) or _flaw_of_reproducers(cell, reproducer_names(report)))
+    return report
+
+
+def _reject(flaw: str) -> None:
+    if flaw:
+        raise InputError(f"The verifier's report was rejected: {flaw}.")
+
+
+def _read(cell: Cell, status: int, kind: type[Document]) -> Document:
     if status == errno.ENOSPC:
         raise InputError(DISK_FULL)
     if status == 128 + signal.SIGKILL:
@@ -29,13 +54,10 @@ def read_report(cell: Cell, status: int, options: Options) -> Report:
     if message := read_result(cell.error, MAX_MESSAGE_BYTES):
         raise InputError(_without_folders(cell, message.decode(errors="replace")))
     try:
-        report = Report.model_validate_json(read_result(cell.report, MAX_REPORT_BYTES))
+        return kind.model_validate_json(read_result(cell.report, MAX_REPORT_BYTES))
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"The verifier's report is not valid, at {first['loc']}: {first['msg']}."[:500]) from None
-    if flaw := _contradiction(report, options):
-        raise InputError(f"The verifier's report was rejected: {flaw}.")
-    return report
 
 
 def _without_folders(cell: Cell, text: str) -> str:
@@ -52,4 +74,34 @@ def _contradiction(report: Report, options: Options) -> str:
         asked = {*(options.targets or ["onnxruntime"]), *(target.name for target in report.targets)}
         if missing := sorted(asked - passed):
             return f"it passes without a pass on {missing[0][:50]}"
+    return ""
+
+
+def _flaw_of_part(report: SweepReport, order: SweepOrder) -> str:
+    versions = {target.name: target.version for target in report.targets}
+    failing = {case.target for case in report.cases if case.outcome in ("wrong", "crashed")}
+    keys = [*versions.values(), *(text for case in report.cases for text in (case.case, case.op))]
+    flaws = {
+        "it is of another part": report.parts != [order.part],
+        "it speaks of a target that was not asked for": not versions.keys() <= {*order.options.targets, ONNX},
+        "it has two versions of one target": len(versions) < len(report.targets),
+        "a case is of no listed version": any(versions.get(case.target) != case.version for case in report.cases),
+        "a case is listed twice": len({(case.target, case.case) for case in report.cases}) < len(report.cases),
+        "it has an error, but no case is wrong": any(
+            finding.severity == "error" and finding.target not in failing for finding in report.findings
+        ),
+        "it has too many cases": len(report.cases) > MAX_PART_CASES,
+        "a name is too long, or holds NUL": any(len(key.encode()) > MAX_KEY_BYTES or "\0" in key for key in keys),
+    }
+    return next((flaw for flaw, is_found in flaws.items() if is_found), "")
+
+
+def _flaw_of_reproducers(cell: Cell, names: list[str]) -> str:
+    if len(names) > MAX_FILES:
+        return "it has too many reproducers"
+    for position, name in enumerate(names):
+        if relative_name(name).parts != (name,):
+            return f"the reproducer {name[:80]!r} is not a plain name"
+        if not read_result(cell.reproducer(position), 1):
+            return f"the reproducer {name[:80]!r} is missing"
     return ""

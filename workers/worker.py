@@ -1,4 +1,4 @@
-"""A worker's life: it announces itself, takes runs and webhooks' tasks, looks after its peers' leavings and drains."""
+"""A worker's life: it announces itself, takes work and webhooks' tasks, looks after its peers' leavings and drains."""
 
 import logging
 import math
@@ -21,20 +21,22 @@ from opblame.store import upkeep
 from opblame.store.core import Store
 from opblame.store.database import UNAVAILABLE
 from opblame.store.logs import configure_logs
-from opblame.store.queues import APPLICATION, APPLICATION_VERSION, VERIFY, queue_of
+from opblame.store.queues import APPLICATION, APPLICATION_VERSION, WORKFLOWS, queue_of
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker
+from opblame.workers.assignment import Assignment, Bench
 from opblame.workers.checks import Announcer, Fetcher, Reporter
 from opblame.workers.deliveries import Courier
 from opblame.workers.lanes import Lane
 from opblame.workers.machine import choose_sandbox, describe
 from opblame.workers.quarters import move_in
-from opblame.workers.verification import Bench, Verification
+from opblame.workers.sweeping import Sweeping
+from opblame.workers.verification import Verification
 
 log = logging.getLogger(__name__)
 
 BEATS_PER_TIMEOUT = 6
-SWEEP_SECONDS = 3600
+TIDY_SECONDS = 3600
 HAND_BACK_SECONDS = 15
 LANE_POLL_SECONDS = 1
 COURIERS = 3
@@ -118,7 +120,7 @@ def _work(bench: Bench, shutdown: Shutdown) -> None:
     lanes = [
         _repeat(partial(lane.work_off, shutdown.drain), LANE_POLL_SECONDS, shutdown.drain) for lane in _lanes(bench)
     ]
-    _repeat(lambda: upkeep.sweep(store), SWEEP_SECONDS, shutdown.drain)
+    _repeat(lambda: upkeep.tidy(store), TIDY_SECONDS, shutdown.drain)
     _repeat(look_after_peers, heartbeat.interval, shutdown.drain).join()
 
     log.info("Worker draining", extra={"worker": worker.id})
@@ -151,14 +153,19 @@ def _launch(bench: Bench) -> None:
             log_level="WARNING",
         )
     )
-
-    # The run's row counts the attempts and makes a repeat harmless, so DBOS need not limit them.
-    @DBOS.workflow(name=VERIFY, max_recovery_attempts=None)
-    def verify(run_id: str, job: str) -> None:
-        DBOS.run_step({"name": VERIFY}, Verification(bench, run_id, job).carry_out)
-
+    _register(bench, Verification)
+    _register(bench, Sweeping)
     DBOS.listen_queues([queue_of(bench.worker)])
     DBOS.launch()
+
+
+def _register(bench: Bench, assignment: type[Assignment[Any]]) -> None:
+    name = WORKFLOWS[assignment.table]
+
+    # The work's row counts the attempts and makes a repeat harmless, so DBOS need not limit them.
+    @DBOS.workflow(name=name, max_recovery_attempts=None)
+    def carry_out(work_id: str, job: str) -> None:
+        DBOS.run_step({"name": name}, assignment(bench, work_id, job).carry_out)
 
 
 def _recover_jobs(store: Store) -> None:

@@ -16,6 +16,7 @@ from opblame.service.problems import documented
 from opblame.store import webhook_checks as checks
 from opblame.store import webhook_deliveries as deliveries
 from opblame.store import webhook_queries as queries
+from opblame.store.abilities import check_targets
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.webhook_tables import Check, Delivery, Endpoint, Integration
@@ -69,6 +70,7 @@ def add_integration(
     chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project), "secret": wanted.secret or made}
     integration = Integration(**wanted.model_dump(mode="json") | chosen)
     with store.database.write() as session:
+        check_targets(session, wanted.options.targets, wanted.options.source_toolchain)
         lock_project(session, integration.project)
         session.add(integration)
     return schemas.NewIntegration(**dict(show_integration(request, store, integration)), secret=made)
@@ -89,6 +91,8 @@ def change_integration(
 ) -> schemas.Integration:
     with store.database.write() as session:
         integration = queries.one(session, caller, Integration, id)
+        if change.options:
+            check_targets(session, change.options.targets, change.options.source_toolchain)
         for name, value in change.model_dump(mode="json").items():
             if value is not None:
                 setattr(integration, name, value)

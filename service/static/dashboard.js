@@ -15,18 +15,21 @@ function signInFromLink() {
 }
 
 // Swap in the server's latest rendering of one part of the page. Says whether the server gave one.
+// Where the part's `data-layout` has changed, so has the rest of the page.
 async function refresh(id) {
   const { search } = location;
   const response = await fetch(location.href).catch(() => null);
   if (!response?.ok) return false;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const [old, fresh] = [document, page].map((each) => each.getElementById(id));
-  if (!fresh) {
+  if (!fresh || fresh.dataset.layout !== old.dataset.layout) {
     location.reload();
   } else if (search === location.search && !fresh.isEqualNode(old)) {
     const focused = [...old.querySelectorAll(FOCUSABLE)].indexOf(document.activeElement);
     const label = focused < 0 ? null : document.activeElement.textContent;
+    const { scrollLeft, scrollTop } = old.querySelector("[data-scrolls]") ?? {};
     old.replaceWith(fresh);
+    fresh.querySelector("[data-scrolls]")?.scrollTo(scrollLeft, scrollTop);
     document.title = page.title;
     const successor = fresh.querySelectorAll(FOCUSABLE)[focused];
     if (successor?.textContent === label) successor.focus({ preventScroll: true });
@@ -49,6 +52,7 @@ async function applyFilters(form) {
 let typing;
 document.addEventListener("input", ({ target }) => {
   if (!target.form?.dataset.results) return;
+  if ("reload" in target.dataset) return location.assign(`?${new URLSearchParams({ [target.name]: target.value })}`);
   clearTimeout(typing);
   typing = setTimeout(applyFilters, target.tagName === "SELECT" ? 0 : TYPING_MS, target.form);
 });

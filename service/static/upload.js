@@ -1,7 +1,17 @@
 "use strict";
 
-const MODEL = /\.(onnx|pt2|zip|tar|tgz|tar\.(gz|bz2|xz))$/i;
+const MODEL = /\.(onnx|pt2|ts|jit|torchscript|pdmodel|zip|tar|tgz|tar\.(gz|bz2|xz))$/i;
 const INPUTS = /\.(npz|npy|safetensors|pt|pth|pb|json)$/i;
+const INPUTS_OR_MODEL = /^(?!input).*\.(pt|pth|json)$/i;
+
+// A .json may be Paddle's model and a .pt may be TorchScript, so the other files decide.
+function isModel(name, names) {
+  if (MODEL.test(name)) return true;
+  if (!INPUTS_OR_MODEL.test(name)) return false;
+  const hasWeights = (other) => /\.json$/i.test(other) && names.includes(other.replace(/json$/i, "pdiparams"));
+  if (/\.json$/i.test(name)) return hasWeights(name) || names.length === 1;
+  return !names.some((other) => MODEL.test(other) || hasWeights(other));
+}
 
 function megabytes(bytes) {
   return bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
@@ -15,22 +25,24 @@ function setUp(form) {
   const chosen = new Map(); // From each file to the select that holds its role.
   const withRole = (role) => [...chosen].filter(([, select]) => select.value === role).map(([file]) => file);
 
-  function guessRole({ name }) {
-    if (MODEL.test(name)) return withRole("model").length ? "converted" : "model";
+  function guessRole({ name }, names) {
+    if (isModel(name, names) && !withRole("model").length) return "model";
+    if (MODEL.test(name)) return "converted";
     if (INPUTS.test(name)) return "inputs";
     const ofConverted = withRole("converted").some((file) => name.startsWith(file.name));
     return ofConverted ? "converted_data" : "model_data";
   }
 
   function add(files) {
-    // Of a PyTorch program and an ONNX file, the program is the source. Data finds its model once that is listed.
-    const rank = ({ name }) => (/\.pt2$/i.test(name) ? 0 : MODEL.test(name) ? 1 : 2);
+    // Of a program and an ONNX file, the program is the source. Data finds its model once that is listed.
+    const names = [...chosen.keys(), ...files].map(({ name }) => name);
+    const rank = ({ name }) => (!isModel(name, names) ? 2 : /\.onnx$/i.test(name) ? 1 : 0);
     for (const file of [...files].sort((a, b) => rank(a) - rank(b))) {
       const row = form.querySelector("template").content.firstElementChild.cloneNode(true);
       const [name, size, role, remove] = row.children;
       name.textContent = file.name;
       size.textContent = megabytes(file.size);
-      role.value = guessRole(file);
+      role.value = guessRole(file, names);
       role.ariaLabel = `Role of ${file.name}`;
       remove.onclick = () => {
         chosen.delete(file);

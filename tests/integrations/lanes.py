@@ -7,10 +7,10 @@ from sqlalchemy import update
 
 from opblame.store.tables import now
 from opblame.store.webhook_tables import Check, Delivery
+from opblame.workers.assignment import Bench
 from opblame.workers.checks import Announcer, Fetcher, Reporter
 from opblame.workers.deliveries import Courier
 from opblame.workers.sandbox import make_sandbox
-from opblame.workers.verification import Bench
 
 
 class Hooks:

@@ -91,10 +91,10 @@ class Deployment(ExitStack):
 
 
 def job_of(worker):
-    """The process that verifies the worker's run, if it has one."""
+    """The process that carries out the worker's run or part, if it has one."""
     for process in worker.children(recursive=True):
         with suppress(psutil.Error):
-            if process.cmdline()[3:4] == ["opblame.workers.job"]:
+            if process.cmdline()[3:4] in (["opblame.workers.job"], ["opblame.workers.sweep_job"]):
                 return process
     return None
 

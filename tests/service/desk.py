@@ -29,7 +29,7 @@ def report_of(*guilty, verdict=None, kind="values"):
     )
 
 
-async def _once(content):
+async def once(content):
     yield content
 
 
@@ -81,7 +81,7 @@ class Desk:
             return session.get_one(Run, run["id"])
 
     def finish(self, run, report, fingerprint="versions", **outputs):
-        uploads = {role: asyncio.run(self.store.files.put(_once(content))) for role, content in outputs.items()}
+        uploads = {role: asyncio.run(self.store.files.put(once(content))) for role, content in outputs.items()}
         saved = [(runs.File(role, f"model.{role}", upload.sha256), upload) for role, upload in uploads.items()]
         with self.store.database.write() as session:
             runs.finish(session, session.get_one(Run, run["id"]), report, fingerprint, saved)

@@ -33,7 +33,7 @@ def test_a_form_becomes_a_queued_run_with_its_files_and_options(desk):
     ("fields", "words"),
     [
         ({"targets": "tensorrt"}, "no field 'targets'"),
-        ({"target": "tensorflow"}, "'tensorrt-network'"),
+        ({"target": "tensorflow"}, "tensorrt-network"),
         ({"precision": "int3"}, "'fp16'"),
         ({"precision": ["fp16", "fp32"]}, "only once"),
         ({"project": "../other"}, "project"),
@@ -110,7 +110,7 @@ def test_a_run_says_what_it_waits_for(desk):
     assert "Waiting for a GPU worker that can run tensorrt. No worker is ready" in run["progress"]
     desk.announce("onnxruntime", problems={"tensorrt": "no CUDA device"})
     assert desk.get(run)["progress"].endswith("The worker on box can't: no CUDA device")
-    assert ".pt2 files" in desk.start(name="model.pt2")["progress"]
+    assert "PyTorch models" in desk.start(name="model.pt2")["progress"]
     assert desk.start()["progress"] == "Waiting for its turn"
 
 

@@ -59,7 +59,7 @@ def test_old_files_go_while_reports_and_the_files_of_waiting_runs_stay(desk):
     waiting = desk.start(b"waiting")
     age_files(desk, 31)
     recent = desk.finish(desk.start(b"recent"), report_of())
-    upkeep.sweep(desk.store)
+    upkeep.tidy(desk.store)
 
     def is_held(run):
         return desk.api.get(f"/files/{run['files'][0]['sha256']}").status_code == 204
@@ -75,8 +75,8 @@ def test_what_a_killed_upload_left_is_swept_after_a_day(desk):
     with desk.store.database.write() as session:
         session.add(Blob(key="ab/half"))
     desk.bucket.put("ab/half", b"half a model")
-    upkeep.sweep(desk.store)
+    upkeep.tidy(desk.store)
     assert desk.objects() == ["ab/half"]
     age_files(desk, 2)
-    upkeep.sweep(desk.store)
+    upkeep.tidy(desk.store)
     assert (desk.objects(), desk.count(Blob)) == ([], 0)

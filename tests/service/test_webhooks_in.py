@@ -156,7 +156,7 @@ def test_no_model_is_an_error(desk, hooks, remote):
     remote.add("models", {"a.onnx": b"a"})
     send()
     verify(hooks)
-    assert (hooks.only("/checks")["posted"], remote.statuses[1]["description"][:8]) == ("error", "No .onnx")
+    assert (hooks.only("/checks")["posted"], remote.statuses[1]["description"][:8]) == ("error", "No model")
 
 
 def test_no_model_may_go_unremarked_unless_a_status_is_waiting(desk, hooks, remote):

@@ -130,7 +130,7 @@ def test_old_deliveries_go_unless_they_are_still_owed(desk, hooks, listener, end
     hooks.work()
     with desk.store.database.write() as session:
         session.execute(update(Delivery).values(created_at=now() - timedelta(days=31)))
-    upkeep.sweep(desk.store)
+    upkeep.tidy(desk.store)
     assert hooks.only("/deliveries")["status"] == "pending"
     assert desk.api.delete(f"/endpoints/{endpoint['id']}").status_code == 204
     assert desk.count(Delivery) == 0

@@ -1,0 +1,61 @@
+"""Plays the workers of a sweep on a desk, with results that a test dictates."""
+
+import asyncio
+import io
+import zipfile
+
+from sqlalchemy import select
+
+from opblame.store import sweeps
+from opblame.store.sweep_tables import SweepPart
+from opblame.verifier.sweep.report import CaseResult, SweepReport, SweptTarget
+from tests.service.desk import once
+
+
+def start(desk, *targets, client=None, **fields):
+    body = {"targets": list(targets or ["onnxruntime"]), "suites": ["onnx"]} | fields
+    response = (client or desk.api).post("/sweeps", json=body)
+    assert response.status_code == 202, response.text
+    return response.json()
+
+
+def get(desk, sweep, path=""):
+    return desk.api.get(f"/sweeps/{sweep['id']}{path}").raise_for_status().json()
+
+
+def parts(desk, sweep, **wanted):
+    with desk.store.database.read() as session:
+        query = select(SweepPart).filter_by(sweep_id=sweep["id"], **wanted)
+        return session.scalars(query.order_by(SweepPart.turn)).all()
+
+
+def part_report(part, version, cases):
+    """`cases` maps names such as `Gather/empty` to outcomes."""
+    rows = [
+        CaseResult(
+            **{"case": name, "suite": "onnx", "op": name.rpartition("/")[0], "outcome": outcome},
+            **{"target": part.target, "version": version, "detail": f"{name} is {outcome}"},
+            reproducer=f"{part.target}-{name}".replace("/", "-") if outcome == "wrong" else "",
+        )
+        for name, outcome in cases.items()
+    ]
+    return SweepReport(parts=[part.number], targets=[SweptTarget(name=part.target, version=version)], cases=rows)
+
+
+def finish(desk, part, version="1.0", cases=None):
+    report, content, stretches = part_report(part, version, cases or {}), b"", {}
+    for name in {case.reproducer for case in report.cases} - {""}:
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            archive.writestr(f"{name}/repro.py", part.id)
+        stretches[name] = range(len(content), len(content := content + packed.getvalue()))
+    stored = sweeps.Reproducers(asyncio.run(desk.store.files.put(once(content))), stretches) if content else None
+    with desk.store.database.write() as session:
+        sweeps.finish(session, session.get_one(SweepPart, part.id), report, stored)
+
+
+def swept(desk, target, version, cases, **fields):
+    """A whole sweep, whose first part has all the cases."""
+    sweep = start(desk, target, ops=["Gather"], **fields)
+    for part in parts(desk, sweep):
+        finish(desk, part, version, cases if part.turn == 0 else {})
+    return get(desk, sweep)

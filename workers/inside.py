@@ -1,0 +1,35 @@
+"""How a job in the sandbox tells its worker what it is doing, and how it ended."""
+
+import errno
+from collections.abc import Callable
+from threading import Lock
+
+from pydantic import BaseModel
+
+from opblame.verifier.errors import InputError
+from opblame.workers.cell import Cell
+
+
+def progress_writer(cell: Cell) -> Callable[[str], None]:
+    writing = Lock()
+
+    def progress(step: str) -> None:
+        with writing:
+            draft = cell.progress.with_suffix(".new")
+            draft.write_text(step, encoding="utf-8", errors="replace")
+            draft.replace(cell.progress)
+
+    return progress
+
+
+def leave_report(cell: Cell, make: Callable[[], BaseModel]) -> int:
+    """Write the report, or why there is none. Returns the job's exit status."""
+    try:
+        cell.report.write_text(make().model_dump_json(), encoding="utf-8")
+    except InputError as error:
+        cell.error.write_text(str(error), encoding="utf-8", errors="replace")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return errno.ENOSPC
+    return 0
