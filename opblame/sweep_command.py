@@ -34,7 +34,7 @@ def add_sweep_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
 
 
 def _sweep(args: Namespace) -> int:
-    from opblame import sweep_view
+    from opblame.sweep_view import show
     from opblame.terminal import Progress
     from opblame.verifier.errors import InputError
     from opblame.verifier.options import make_options
@@ -59,5 +59,5 @@ def _sweep(args: Namespace) -> int:
             report = run_sweep(options, repro=args.repro, progress=progress, verbose=args.verbose)
     if args.json:
         args.json.write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    sweep_view.show(report)
+    show(report)
     return STATUSES[report.verdict]

@@ -122,6 +122,7 @@ class _Injector:
         self.noise = noise
         self.graph = runner.graph
         self.boundary = set(piece.inputs)
+        self.cast = {name for node in piece.nodes if node.op in ops.CASTS for name in node.outputs}
         self.slots: dict[str, Tensor] = {}
         names = {name for node in piece.nodes for name in (*node.inputs, *node.outputs)}
         size = max((noise.shapes[name].size for name in names if name in noise.shapes), default=0)
@@ -148,7 +149,9 @@ class _Injector:
     def _before(self, carving: Carving, node: Node, value: str, name: str) -> str:
         is_exponent = node.op == "Pow" and name == node.operand(1)  # Noise there makes a negative base's power NaN.
         dtype = carving.dtype(name)
-        if name not in self.boundary or is_exponent or (node.op in ops.EXACT and not floats.is_half(dtype)):
+        # The other term of a sum may be a weight that was rounded as it was folded, and cancellation shows that.
+        is_operand = name in self.boundary or (name in self.cast and node.op in ("Add", "Sub"))
+        if not is_operand or is_exponent or (node.op in ops.EXACT and not floats.is_half(dtype)):
             return value
         return self._disturb(carving, value, name, dtype, of_rms=False)
 

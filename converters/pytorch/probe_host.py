@@ -99,4 +99,8 @@ def _export(calls: dict[str, Call]) -> torch.export.ExportedProgram:
 
 
 def _tensors(message: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return {name: from_array(array, torch.empty(0)) for name, array in tensors.arrays_from_json(message).items()}
+    """Cloned, since an empty array has strides of 0, which PyTorch can't save."""
+    return {
+        name: from_array(array, torch.empty(0)).clone(memory_format=torch.contiguous_format)
+        for name, array in tensors.arrays_from_json(message).items()
+    }

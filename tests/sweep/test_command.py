@@ -11,6 +11,7 @@ import pytest
 from opblame.cli import main
 from opblame.verifier import runner, targets
 from opblame.verifier.errors import InputError
+from opblame.verifier.sweep import onnx_trial
 from opblame.verifier.sweep.report import part_of
 from tests.service.waiting import wait_for
 from tests.sweep.sweeping import arguments, cases, ops, sweep
@@ -96,7 +97,9 @@ def test_bad_usage(flags, message, capsys):
 
 @pytest.mark.slow
 def test_a_hang_is_a_crash(tmp_path, toy, monkeypatch):
-    monkeypatch.setattr(runner, "PATIENCE_SECONDS", 0.05)  # A runtime of the toy's family gets 30 times as much.
+    monkeypatch.setattr(runner, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(runner, "GPU_PATIENCE", 1)  # Which is also that of onnx.reference, and so the toy's.
+    monkeypatch.setattr(onnx_trial, "SECOND_THOUGHTS", 0)
     toy("a", "if x.shape == (): time.sleep(1000)")
     report = sweep(tmp_path, ["toy"], ["Abs"])
     assert cases(report, "crashed") == ["opset20.Abs(x) of x:f32[]"]

@@ -5,14 +5,14 @@ import platform
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from opblame import __version__
 from opblame.converters.backend import UnavailableError
 from opblame.converters.process import Child
 from opblame.converters.specs import SPECS
-from opblame.verifier import targets
+from opblame.verifier import aten_stage, targets
 from opblame.verifier.errors import InputError
 from opblame.verifier.options import PROGRAM_TARGETS, Options, base_of
 from opblame.verifier.panel import JUDGES
@@ -27,6 +27,8 @@ from opblame.verifier.sweep.report import Suite, SweepOptions, SweepReport, Swep
 from opblame.verifier.sweep.tally import Judgement, Tally
 from opblame.verifier.workspace import Workspace
 
+NOTES = {"tensorrt-network": [targets.NETWORK_NOTE], "torch-tensorrt-network": [aten_stage.NETWORK_NOTE]}
+
 
 class Lane(ExitStack):
     def __init__(self, options: SweepOptions, repro: Path | None, verbose: bool) -> None:
@@ -36,16 +38,14 @@ class Lane(ExitStack):
 
     @cached_property
     def entries(self) -> dict[str, SweptTarget]:
-        states = [
-            self.space.start(lambda name=name: targets.state_of(self.space, name)) for name in self.options.targets
-        ]  # type: ignore[misc]
+        states = [self.space.start(partial(targets.state_of, self.space, name)) for name in self.options.targets]
         return {
             state.name: SweptTarget(
                 name=state.name,
                 version=self.space.version_of(state.name),
                 versions=state.versions,
                 not_checked=[f"every case: {state.problem}"] if state.problem else [],
-                notes=[targets.NETWORK_NOTE] if base_of(state.name).endswith("tensorrt-network") else [],
+                notes=NOTES.get(base_of(state.name), []),
             )
             for state in (each.result() for each in states)
         }

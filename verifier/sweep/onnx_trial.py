@@ -11,7 +11,7 @@ from opblame.verifier.faults import Fault
 from opblame.verifier.graph import Piece
 from opblame.verifier.onnx_graph import load_graph
 from opblame.verifier.options import Options
-from opblame.verifier.panel import Panel
+from opblame.verifier.panel import JUDGES, Panel
 from opblame.verifier.runner import Runner
 from opblame.verifier.sweep.cases import OnnxCase
 from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
@@ -19,6 +19,8 @@ from opblame.verifier.target_stage import TargetStage
 from opblame.verifier.workspace import Workspace
 
 OPTIONS = Options()
+SECOND_THOUGHTS = 1.0
+"""Seconds added to the yardstick for hangs, so that a slow build on a busy machine is not taken for one twice."""
 
 
 def try_case(space: Workspace, case: OnnxCase, targets: list[str], tally: Tally) -> None:
@@ -45,6 +47,7 @@ class Trial:
             judgement = self._on(target)
             if judgement.outcome in ("wrong", "crashed"):  # An earlier case may have spoilt the process.
                 self.space.runtime(target).child.restart()
+                self.space.reference_seconds += SECOND_THOUGHTS
                 first, judgement = judgement, self._on(target)
                 if judgement.outcome != first.outcome:
                     tally.targets[target].notes.append(
@@ -54,10 +57,13 @@ class Trial:
             tally.add(self.label, target, judgement, Chain(self.space, self.graph))
 
     def _side_with_authority(self) -> bool:
-        """Have the trace computed by a reference that gives the stated outputs, if there is one.
+        """Have the trace computed by a reference that gives the stated outputs, unless two agree on others.
 
         Those are not compared with a target's directly, since many have too few digits for the error allowed.
         """
+        panel = self.panel
+        if all(sum(panel.answer(unit, judge) is panel.values for judge in JUDGES) > 1 for unit in panel.units):
+            return self._is_stated(panel.values)
         for runner in self.panel.runners:
             if self._is_stated(self.panel.values):
                 return True
@@ -120,7 +126,7 @@ class Trial:
         return RIGHT
 
     def _by_authority_alone(self, stage: TargetStage, run: Run) -> Judgement:
-        """No reference gives the stated outputs. Where one gives others, the authority is itself in doubt."""
+        """The references do not give the stated outputs. A target that gives theirs instead is only disputed."""
         assert self.authority
         if (difference := self._against_authority(run.outputs)).agrees:
             return RIGHT
@@ -131,6 +137,7 @@ class Trial:
         fault = Fault("error", "execute", difference.kind, self.whole.nodes, message, difference.worst, evidence)
         if stage.runner.runtime.spec.name == "tensorrt-network":
             fault.stage = "convert"
-        if not self.panel.trace.refusals:
-            fault.severity, fault.message = "warning", f"Disputed, as no reference gives that either: {message}"
+        panel = self.panel
+        if not panel.trace.refusals and panel.scales.weigh(self.whole, panel.values, run.outputs).agrees:
+            fault.severity, fault.message = "warning", f"Disputed, as the references side with it: {message}"
         return gravest([fault])

@@ -59,7 +59,7 @@ def run_sweep(
             meter.say(f"Going on with an interrupted sweep: {len(reports)} of {len(parts)} parts are done")
             meter.shares |= dict.fromkeys(reports, 1)
         pending = deque(part for part in parts if part not in reports)
-        count = 1 if _uses_gpu(options) else min(len(os.sched_getaffinity(0)), MOST_LANES, len(pending))
+        count = 1 if _uses_gpu(options) else min(os.cpu_count() or 1, MOST_LANES, len(pending))
         lanes += [stack.enter_context(Lane(options, repro, verbose)) for _ in range(count - 1)]
         stack.callback(stopped.set)
 
