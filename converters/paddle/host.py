@@ -4,6 +4,7 @@ Each names its model, so that a child that was started again after a crash loads
 """
 
 import json
+import math
 import re
 import textwrap
 import traceback
@@ -33,7 +34,6 @@ class UnfitError(Exception):
 class Loaded:
     def __init__(self, model: Path, folder: Path) -> None:
         self.model, self.folder = model, folder
-        weights = model.with_suffix(".pdiparams")
         if model.suffix not in (".json", ".pdmodel"):
             raise UnfitError("is a Paddle model, which Paddle reads only by its own suffix, .json or .pdmodel.")
         self.file = running.upgrade(model, folder) if model.suffix == ".pdmodel" else model
@@ -44,12 +44,24 @@ class Loaded:
             if not program.dtype(value):
                 raise UnfitError(f"takes or gives {name}, which is not a tensor of a type that numpy has.")
         if program.weights():
-            if not weights.is_file():
-                raise UnfitError(f"has weights, but {weights.name} is not beside it. Put it there, or send it along.")
-            try:
-                self.untouched.load_weights(self.file.with_suffix(".pdiparams"))
-            except Exception as error:
-                raise UnfitError(f"does not fit {weights.name}: {reason(error)} Save both again.") from None
+            self._load_weights(model.with_suffix(".pdiparams"))
+
+    def _load_weights(self, file: Path) -> None:
+        if not file.is_file():
+            raise UnfitError(f"has weights, but {file.name} is not beside it. Put it there, or send it along.")
+        unfit = UnfitError(f"does not fit {file.name}, which is truncated or another model's. Save or copy both again.")
+        try:
+            self.untouched.load_weights(self.file.with_suffix(".pdiparams"))
+        except Exception as error:
+            raise unfit from error
+        # Paddle takes a file that ends early, and tensors of any shape.
+        program = self.flow.program
+        if sum(len(running.stored_form(self.scope, name)) for name in program.weights()) > file.stat().st_size:
+            raise unfit
+        for op in (op for op in program.ops if op.stored_as):
+            dims, held = program.dims(op.results[0]), self.scope.find_var(op.stored_as).get_tensor().shape()
+            if -1 not in dims and math.prod(dims) != math.prod(held):
+                raise unfit
 
     @cached_property
     def tracer(self) -> Runner:

@@ -50,9 +50,13 @@ def write_model(program: Program, scope: Any, folder: Path) -> Path:
     if names := program.weights():
         with file.with_suffix(".pdiparams").open("wb") as weights:
             for name in names:
-                paddle.save(scope.find_var(name).get_tensor(), stream := BytesIO(), use_binary_format=True)
-                weights.write(stream.getbuffer())
+                weights.write(stored_form(scope, name))
     return file
+
+
+def stored_form(scope: Any, name: str) -> memoryview:
+    paddle.save(scope.find_var(name).get_tensor(), stream := BytesIO(), use_binary_format=True)
+    return stream.getbuffer()
 
 
 def upgrade(pdmodel: Path, folder: Path) -> Path:

@@ -76,8 +76,11 @@ def test_the_old_format_is_checked_at_a_lower_precision(saved):
     assert statuses(report, "onnx")["pd_op.softmax.0"] == "agrees"
 
 
-def test_missing_weights_are_named(saved, tmp_path):
-    with pytest.raises(opblame.InputError, match=r"model\.pdiparams is not beside it"):
+@pytest.mark.parametrize(("kept", "cause"), [(0, "is not beside it"), (100, "truncated")])
+def test_weights_that_are_missing_or_cut_short_are_refused(saved, tmp_path, kept, cause):
+    if kept:
+        (tmp_path / "model.pdiparams").write_bytes((saved / "sampler" / "model.pdiparams").read_bytes()[:kept])
+    with pytest.raises(opblame.InputError, match=cause):
         verify(shutil.copy(saved / "sampler" / "model.json", tmp_path))
 
 
