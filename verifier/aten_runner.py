@@ -143,15 +143,16 @@ class AtenRunner:
             return False
         folder.mkdir(parents=True, exist_ok=True)
         for name in ("model.pt2", "inputs.npz", "expected.npz"):
-            if not (path := Path(made, name).resolve()).is_relative_to(self.child.folder):
+            if not (path := Path(made["folder"], name).resolve()).is_relative_to(self.child.folder):
                 raise ValueError(f"a child process named a file outside its folder: {path}")
             shutil.move(path, folder / name)
         converters = Path(str(files("opblame.converters")))
         script = (converters / "torch_trt/repro.py").read_text()
         if allowed is not None:
             script = script.replace("float | None = None", f'float | None = float("{allowed}")')
-        for switch, on in {"GPU": self.gpu, "TF32": self._tf32, "CUT": piece is not None}.items():
-            script = script.replace(f"{switch} = False", f"{switch} = {on}")
+        switches = {"GPU": self.gpu, "TF32": self._tf32, "TRUNCATE_DOUBLE": made["doubles"], "CUT": piece}
+        for switch, on in switches.items():
+            script = script.replace(f"{switch} = False", f"{switch} = {bool(on)}")
         (folder / "repro.py").write_text(script)
         copy = folder / "evaluator"
         shutil.copytree(
@@ -182,7 +183,7 @@ class AtenRunner:
         reply = self._call(command, seconds, **arguments)
         self.builds += reply["builds"]
         if not reply["usable"]:  # After a failed assertion in a kernel, every later CUDA call of the process fails.
-            self.child.stop()
+            self.child.restart()
         entries = reply["outcomes"]
         # One call writes one file, which must have one owner.
         every = {

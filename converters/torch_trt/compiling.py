@@ -38,6 +38,14 @@ class Mode:
     build: bool = True
     """Without a GPU, NVIDIA's builder can be left out."""
     tf32: bool = False
+    cut: bool = False
+    """Whether the program is one that we have cut from the user's."""
+    doubles: bool = False
+    """Whether the user's program holds float64. The option that admits it has faults of its own."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"min_block_size": 1, "truncate_double": self.doubles, "disable_tf32": not self.tf32}
 
 
 @dataclass
@@ -62,16 +70,14 @@ class Compiler:
     """The value of each of the program's symbols, on the inputs at hand."""
     announce: Callable[[str], None] = lambda _: None
     """Is told the node whose converter is about to be called, and '' once that has returned."""
-    cut: bool = False
-    """Whether the programs are cut from the user's."""
     builds: int = 0
 
     def compile(self, program: ExportedProgram, inputs: Sequence[Any]) -> Compiled:
         """The program is spoiled. Raises as a Compiled does."""
         with self._session() as provenance:
             program = self._moved(program)
-            module = internals.compile_program(program, self.placed(inputs), self.mode.tf32)
-        module = internals.unguarded(module) if self.cut else module
+            module = internals.compile_program(program, self.placed(inputs), self.mode.options)
+        module = internals.unguarded(module) if self.mode.cut else module
 
         def call(values: Sequence[Any]) -> Any:
             args, kwargs = internals.arguments(program, values)
@@ -82,7 +88,7 @@ class Compiler:
     def lower(self, program: ExportedProgram, inputs: Sequence[Any]) -> Callable[[Sequence[int]], Compiled]:
         """Lowering takes longest, so it is done once. The result compiles what some of the outputs need."""
         with self._session():
-            lowered, settings = internals.lower(self._moved(program), self.placed(inputs), self.mode.tf32)
+            lowered, settings = internals.lower(self._moved(program), self.placed(inputs), self.mode.options)
 
         def compile_outputs(positions: Sequence[int]) -> Compiled:
             with self._session() as provenance:
@@ -102,7 +108,7 @@ class Compiler:
 
     @contextmanager
     def _session(self) -> Iterator[Provenance]:
-        provenance = Provenance(internals.load(), self.announce, self.cut)
+        provenance = Provenance(internals.load(), self.announce, self.mode.cut)
 
         def stand_in(definition: internals.Definition) -> Network:
             maker = partial(provenance.maker, definition.network)

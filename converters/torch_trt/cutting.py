@@ -35,6 +35,12 @@ class Source:
         self.fake = internals.fake_tensors(flow.program)
 
     @cached_property
+    def has_doubles(self) -> bool:
+        nodes = (inner for node in self.flow.program.graph.nodes for inner in with_inner_nodes(node))
+        values = internals.leaves([node.meta.get("val") for node in nodes])
+        return any(getattr(value, "dtype", None) in (torch.float64, torch.complex128) for value in values)
+
+    @cached_property
     def constants(self) -> set[str]:
         names = {node.name for node in self.flow.fixed}
         for step in self.flow.steps:

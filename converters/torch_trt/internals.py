@@ -100,14 +100,12 @@ def _until(owner_name: str, name: str, work: Callable[[], object]) -> tuple[Any,
     raise UnavailableError(f"Torch-TensorRT did not call {name}, as the tested releases do.")
 
 
-def compile_program(program: ExportedProgram, inputs: Sequence[Any], tf32: bool) -> Any:
+def compile_program(program: ExportedProgram, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """A module that is called as the program's own is. The program is spoiled."""
     if sizes := getattr(_fake_mode(program), "shape_env", None):
         sizes.pending_fresh_unbacked_symbols.clear()  # Left by another part of the same program, they fail this one.
     args, kwargs = arguments(program, [_describable(value) for value in inputs])
-    return _module("torch_tensorrt").dynamo.compile(
-        program, arg_inputs=args, kwarg_inputs=kwargs, min_block_size=1, truncate_double=True, disable_tf32=not tf32
-    )
+    return _module("torch_tensorrt").dynamo.compile(program, arg_inputs=args, kwarg_inputs=kwargs, **options)
 
 
 def _describable(value: object) -> object:
@@ -120,9 +118,9 @@ def arguments(program: ExportedProgram, inputs: Sequence[Any]) -> tuple[Any, Any
     return args, kwargs
 
 
-def lower(program: ExportedProgram, inputs: Sequence[Any], tf32: bool) -> tuple[fx.GraphModule, Any]:
+def lower(program: ExportedProgram, inputs: Sequence[Any], options: Mapping[str, Any]) -> tuple[fx.GraphModule, Any]:
     """The first half of `compile_program`: the graph as it is handed to the partitioner, and the settings."""
-    graph, _, _, settings, *_ = _until(COMPILER, "compile_module", partial(compile_program, program, inputs, tf32))
+    graph, _, _, settings, *_ = _until(COMPILER, "compile_module", partial(compile_program, program, inputs, options))
     return graph, settings
 
 

@@ -47,7 +47,7 @@ def is_another_tie_break(node: fx.Node, read: Read, actual: dict[int, torch.Tens
         return False
     data, axis = given["self"], given["dim"]
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
-    right = node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+    right = node.target(*args, **kwargs)  # type: ignore[operator]
     values, indices = (None, actual.get(0)) if op == "argsort" else (actual.get(0), actual.get(1))
 
     def picked(positions: torch.Tensor) -> torch.Tensor:

@@ -87,7 +87,8 @@ def _bind(value: Any, tensor: Any) -> Array:
 def _to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu()
     if tensor.is_floating_point() and (narrow := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)):
-        return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy().view(narrow)
+        bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy()
+        return np.asarray(bits.view(narrow))
     return tensor.numpy()
 
 

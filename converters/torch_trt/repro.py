@@ -1,6 +1,6 @@
 """Runs model.pt2 through Torch-TensorRT beside eager PyTorch's results. Exits with 1 if it fails or they differ.
 
-Needs Torch-TensorRT and ml_dtypes. The options are min_block_size=1 and truncate_double=True. Unless GPU is set, each
+Needs Torch-TensorRT and ml_dtypes. It compiles with min_block_size=1 and the switches below. Unless GPU is set, each
 network is given to NVIDIA's builder and then evaluated with numpy, by the code in the folder `evaluator`. Custom
 converters are loaded from the files or modules in OPBLAME_TORCH_TENSORRT_CONVERTERS.
 """
@@ -17,6 +17,7 @@ import torch
 HERE = Path(__file__).parent
 GPU = False
 TF32 = False
+TRUNCATE_DOUBLE = False
 CUT = False
 """Whether model.pt2 is a part of a larger program."""
 ALLOWED: float | None = None
@@ -42,7 +43,8 @@ def run() -> list[tuple[Any, Any]]:
     returned = zip(internals.leaves(program.graph.output_node().args), signature.output_specs, strict=True)
     declared = [getattr(node, "meta", {}).get("val") for node, spec in returned if spec.kind.name == "USER_OUTPUT"]
     sizes = internals.sizes_of(program, inputs)
-    compiled = compiling.Compiler(compiling.Mode(gpu=GPU, tf32=TF32), sizes, cut=CUT).compile(program, inputs)
+    mode = compiling.Mode(gpu=GPU, tf32=TF32, cut=CUT, doubles=TRUNCATE_DOUBLE)
+    compiled = compiling.Compiler(mode, sizes).compile(program, inputs)
     return [(result, like) for result, like in zip(compiled(inputs), declared, strict=True) if like is not None]
 
 

@@ -29,6 +29,8 @@ def write_whole(flow: Dataflow, traced: Mapping[str, Tensor], folder: Path) -> N
 
 def _save(path: Path, values: Iterable[Any]) -> None:
     """By position. An .npz file can't hold bfloat16 or float8."""
-    tensors = map(torch.as_tensor, values)
-    narrow = lambda tensor: tensor.is_floating_point() and tensor.itemsize < 4  # noqa: E731
-    np.savez_compressed(path, *((tensor.float() if narrow(tensor) else tensor).numpy() for tensor in tensors))
+    np.savez_compressed(path, *(_portable(torch.as_tensor(value)).numpy() for value in values))
+
+
+def _portable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
