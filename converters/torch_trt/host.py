@@ -42,6 +42,7 @@ class Host:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._source: Source | None = None
+        self._model = ""
         self._marker = Marker(folder / AT_WORK)
         self._shelf = Shelf()
 
@@ -81,7 +82,7 @@ class Host:
         cut = Cut(source, [Piece(*piece) for piece in pieces], values)
         reply = self._run(source, source.inputs(values), Mode(**mode, cut=True), lambda on: on.pieces(cut, apart))
         if assumptions() != before:  # What one op's lowering has assumed must not be held against the others.
-            self._source, self._shelf = None, Shelf()
+            self._source = None
         return reply
 
     def eager(self, model: str, piece: Any, traced: Any, shakes: dict[str, Shake], seed: int, sign: int) -> Any:
@@ -136,7 +137,9 @@ class Host:
         return {"outcomes": outcomes, "builds": compiler.builds, "usable": running.can_go_on}
 
     def _loaded(self, model: str) -> Source:
-        self._source = self._source or Source(_read(model))
+        if not self._source or model != self._model:
+            self._source, self._shelf = None, Shelf()
+            self._source, self._model = Source(_read(model)), model
         return self._source
 
 

@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 from ..backend import UnavailableError
 from ..tensorrt.library import Library
 
-TESTED = {"torch-tensorrt-rtx": ("2.14.0",)}
+TESTED = {"torch-tensorrt-rtx": ("2.13.0", "2.14.0")}
 DISTRIBUTIONS = ("torch-tensorrt-rtx", "torch-tensorrt")
 
 COMPILER = "torch_tensorrt.dynamo._compiler"
