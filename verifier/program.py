@@ -11,7 +11,7 @@ from typing import Any
 from opblame.converters import tensors
 from opblame.converters.process import Child, CrashError
 from opblame.converters.tensors import Values
-from opblame.converters.toolchains import Toolchain
+from opblame.converters.toolchains import Toolchain, toolchains
 from opblame.verifier import limits
 from opblame.verifier.errors import InputError
 from opblame.verifier.source import SECONDS, Source
@@ -87,7 +87,8 @@ class Program(Source):
 
 def torch_toolchain(path: Path, name: str, exporter: str) -> Toolchain | None:
     """Where the PyTorch is that is to load the file. `exporter` is the module that its export to ONNX needs."""
-    if not name and find_spec("torch") and not find_spec(exporter):
+    is_elsewhere = not find_spec("torch") and any(toolchain.has("torch") for toolchain in toolchains().values())
+    if not (name or is_elsewhere or (find_spec("torch") and find_spec(exporter))):
         raise InputError(f"{path.name} needs PyTorch and {exporter}. In a clone of opblame, run: {INSTALL}")
     toolchain = toolchain_with(["torch"], name, f"{path.name} needs PyTorch", f"torch {exporter}")
     if toolchain and not toolchain.has(exporter):

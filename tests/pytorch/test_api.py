@@ -86,7 +86,7 @@ print(report.verdict, len(report.samples), "torch" in sys.modules)
         (([1, 2],), "model must be a path.*not a list"),
         ((Pooling(),), "Pooling can only be exported on inputs"),
         ((Pooling(), torch.ones(2)), "Can't export Pooling.*scale"),
-        ((product_model(), None, "tvm"), "targets 'tvm'"),
+        ((product_model(), None, "tvm"), "no such target"),
     ],
 )
 def test_bad_usage_says_what_is_wrong(arguments, message):
