@@ -10,19 +10,20 @@ pytestmark = pytest.mark.slow
 
 def test_the_node_suite_shows_the_faults_of_the_tensorrt_parser(tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    wanted = ["Trilu", "GRU", "GlobalLpPool", "Pad", "SpaceToDepth", "MeanVarianceNormalization", "Squeeze"]
+    wanted = ["Trilu", "RNN", "GlobalLpPool", "Pad", "SpaceToDepth", "MeanVarianceNormalization", "Squeeze"]
     report = sweep(tmp_path, ["tensorrt-network"], wanted, "node")
     wrong = set(cases(report, "wrong"))
     assert {
         "test_triu",
-        "test_gru_batchwise",
+        "test_simple_rnn_batchwise",
         "test_globallppool_1d_p3",
         "test_negative_pad_wrap",
         "test_spacetodepth_crd_mode_example",
     } <= wrong
-    assert {"test_tril", "test_gru_defaults", "test_wrap_pad", "test_squeeze with constants"} <= set(
+    assert {"test_tril", "test_simple_rnn_defaults", "test_wrap_pad", "test_squeeze with constants"} <= set(
         cases(report, "right")
     )
+    assert next(each.kind for each in report.findings if each.nodes == ["test_mvn_epsilon"]) == "values"
     assert_reproduces(tmp_path / "repro", next(each for each in report.findings if each.nodes == ["test_triu"]))
 
 

@@ -8,10 +8,11 @@ from opblame.verifier.book import Book, Gap, Page
 from opblame.verifier.chain import Chain
 from opblame.verifier.compare import Difference, Tolerance, compare
 from opblame.verifier.faults import Fault
-from opblame.verifier.graph import Piece
+from opblame.verifier.graph import DType, Piece
 from opblame.verifier.onnx_graph import load_graph
 from opblame.verifier.options import Options
 from opblame.verifier.panel import JUDGES, Panel
+from opblame.verifier.regions import retype
 from opblame.verifier.runner import Runner
 from opblame.verifier.sweep.cases import OnnxCase
 from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
@@ -92,6 +93,18 @@ class Trial:
             return gravest([stage.failure_of_whole(panel, run)])
         if missing := [name for name in self.graph.outputs if name not in run.outputs]:
             return Judgement("not_checked", run.why_missing(missing[0]), is_gap=True)
+        judgement = self._judge(stage, run)
+        if judgement.outcome == "wrong" and judgement.fault and judgement.fault.kind == "dtype":
+            # That a target narrows every float64 must not hide that it also gets this op's values wrong.
+            wide = {name: retype(self.space, run.outputs[name], self._dtype(name, run)) for name in self.graph.outputs}
+            if (values := self._judge(stage, replace(run, outputs=wide))).outcome == "wrong":
+                return values
+        return judgement
+
+    def _dtype(self, output: str, run: Run) -> DType:
+        return (run.outputs | self.panel.values | self.stated)[output].dtype
+
+    def _judge(self, stage: TargetStage, run: Run) -> Judgement:
         if self.authority and not self.confirmed:
             return self._by_authority_alone(stage, run)
         if self._needs_no_blame(run):
