@@ -1,5 +1,6 @@
 """Checks each op of a program on Torch-TensorRT, with eager PyTorch's own tensors as its inputs."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from opblame.verifier.faults import Fault, describe_failure, kind_of
 from opblame.verifier.graph import Node, Piece, in_order
 from opblame.verifier.op_check import FLOAT64_TOPIC
 from opblame.verifier.program import Program
-from opblame.verifier.report import Stage
+from opblame.verifier.report import Kind, Stage
 from opblame.verifier.scales import has_overflowed, is_all_nan
 from opblame.verifier.search import Joiner
 
@@ -23,8 +24,6 @@ NARROWED = (
     "Torch-TensorRT takes float64 only with truncate_double=True, and then computes it in float32, "
     "so this op keeps about 7 digits and overflows at 3.4e38"
 )
-GAINS_AXIS = "expected shape [], got [1]. The value is right"
-AXIS_TOPIC = "scalar"
 UNFAITHFUL = "the toolchain's PyTorch does not give the reference's values for it once it is cut out"
 
 
@@ -100,6 +99,14 @@ class AtenCheck:
         allowed = fault.worst.allowed if fault.worst else None
         return replace(fault, write=partial(runner.write_reproducer, piece, self.scales.values, allowed))
 
+    def escalate(self, kind: Kind, among: Container[Node], consequence: str) -> bool:
+        """A wrong shape or type is a warning while it does no harm. True if one of these nodes had such a warning."""
+        warnings = (each for each in self.page.faults if (each.severity, each.kind) == ("warning", kind))
+        latent = [each for each in warnings if each.nodes[0] in among]
+        for each in latent:
+            each.severity, each.message = "error", f"{each.message}. {consequence}"
+        return bool(latent)
+
     @property
     def _needs_builder(self) -> bool:
         return not (self.whole_builds or self.page.probe)
@@ -142,8 +149,8 @@ class AtenCheck:
         return True
 
     def _scales_for(self, unit: Piece, run: AtenRun) -> AtenScales:
-        """A scalar that gains an axis does no harm in most places, but it does as an output."""
-        shows = any(self.scales.gains_axis(name, run) for name in run.outputs if name in self.program.graph.outputs)
+        """A shape that broadcasts does no harm in most places, but it does as an output."""
+        shows = any(self.scales.is_misshapen(name, run) for name in run.outputs if name in self.program.graph.outputs)
         return replace(self.scales, whole=True) if shows else self.scales
 
     def _note_placement(self, unit: Piece, run: AtenRun) -> bool:
@@ -154,8 +161,10 @@ class AtenCheck:
             self.converted.add(node)
             if any(values[name].dtype == floats.FLOAT64 for name in (*node.inputs, *node.outputs) if name in values):
                 self._warn(unit, run, Difference(0, "dtype", message=NARROWED), FLOAT64_TOPIC)
-            if any(self.scales.gains_axis(name, run) for name in unit.outputs if name in run.outputs):
-                self._warn(unit, run, Difference(0, "shape", message=GAINS_AXIS), AXIS_TOPIC)
+            for name in unit.outputs:
+                if name in run.outputs and self.scales.is_misshapen(name, run):
+                    shapes = f"expected shape {list(values[name].shape)}, got {list(run.outputs[name].shape)}"
+                    self._warn(unit, run, Difference(0, "shape", message=f"{shapes}, though the values fit"), shapes)
         for _, text in run.warnings:
             self._warn(unit, run, Difference(0, message=text), f"warning {text[:32]}")
         if node.name in known.fallbacks:

@@ -46,7 +46,7 @@ class AtenRunner:
 
     def __init__(self, space: Workspace, target: str, graph: Graph) -> None:
         assert graph.path
-        self._space, self._graph, self._path = space, graph, graph.path
+        self.space, self._graph, self._path = space, graph, graph.path
         self.child: Child = space.program_child(target)
         entries = filter(
             None, map(str.strip, os.environ.get("OPBLAME_TORCH_TENSORRT_CONVERTERS", "").split(os.pathsep))
@@ -165,7 +165,7 @@ class AtenRunner:
 
     @property
     def _tf32(self) -> bool:
-        return bool(self._space.settings.get("tf32"))
+        return bool(self.space.settings.get("tf32"))
 
     def _mode(self, build: bool, gpu: bool = True) -> dict[str, bool]:
         return {"gpu": gpu and self.gpu, "build": build or (gpu and self.gpu), "tf32": self._tf32}

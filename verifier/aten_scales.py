@@ -24,7 +24,7 @@ class AtenScales:
     probe: bool
     tf32: bool
     whole: bool = False
-    """A piece may give float32 for float64, and a vector of one for a scalar. The untouched program may not."""
+    """A piece may give float32 for float64, or a shape that broadcasts. The untouched program may not."""
 
     def weigh(self, piece: Piece, run: AtenRun, patient: bool = True) -> Difference:
         """The worst output. If `patient`, what rounding alone could cause is measured, and excused."""
@@ -32,7 +32,7 @@ class AtenScales:
         for name in filter(run.outputs.__contains__, piece.outputs):
             tolerance = self.tolerance(piece, name, run)
             actual = run.outputs[name]
-            actual = replace(actual, shape=()) if self.gains_axis(name, run) and not self.whole else actual
+            actual = self._broadcast(name, actual) if self.is_misshapen(name, run) and not self.whole else actual
             differences.append(compare(name, self.values[name], actual, tolerance))
             if not differences[-1].agrees:
                 wrong[name] = noise.Mismatch(self.values[name], actual, tolerance)
@@ -41,8 +41,11 @@ class AtenScales:
             return worst.excused()
         return worst
 
-    def gains_axis(self, name: str, run: AtenRun) -> bool:
-        return (self.values[name].shape, run.outputs[name].shape) == ((), (1,))
+    def is_misshapen(self, name: str, run: AtenRun) -> bool:
+        """Whether its shape is wrong in a way that most readers make up for, by broadcasting."""
+        want, got = self.values[name].shape, run.outputs[name].shape
+        fits = len(got) <= len(want) and all(a in (1, b) for a, b in zip(got[::-1], want[::-1], strict=False))
+        return want != got and (fits or (want, got) == ((), (1,)))
 
     def tolerance(self, piece: Piece, output: str, run: AtenRun) -> Tolerance:
         dtype = self.values[output].dtype
@@ -63,6 +66,11 @@ class AtenScales:
         """Whether PyTorch itself gives the traced values for the piece, once that is cut out and in the toolchain."""
         results = self.runner.eager(piece, self.values, {})
         return results is not None and self.weigh(piece, AtenRun(results)).agrees
+
+    def _broadcast(self, name: str, actual: Tensor) -> Tensor:
+        shape = self.values[name].shape
+        array = np.broadcast_to(actual.array(), shape or (1,)).reshape(shape)
+        return self.runner.space.store({name: array})[name]
 
     def _kind(self, node: Node) -> str:
         gives_floats = any(floats.is_float(self.values[name].dtype) for name in node.outputs if name in self.values)

@@ -9,14 +9,13 @@ from opblame.converters.process import CrashError
 from opblame.converters.runtimes import Failure
 from opblame.converters.tensors import Values
 from opblame.verifier import floats, screening
-from opblame.verifier.aten_check import AXIS_TOPIC, TITLE, AtenCheck
+from opblame.verifier.aten_check import TITLE, AtenCheck
 from opblame.verifier.aten_runner import AtenRun, AtenRunner
 from opblame.verifier.aten_scales import AtenScales
 from opblame.verifier.book import Book, Page
 from opblame.verifier.compare import Difference, Tolerance, compare, relative_noise
 from opblame.verifier.faults import Fault, describe_failure, kind_of
 from opblame.verifier.graph import Node, Piece
-from opblame.verifier.op_check import FLOAT64_TOPIC
 from opblame.verifier.options import Options, base_of
 from opblame.verifier.outputs import record_outputs, sets_tolerance, unexplained
 from opblame.verifier.program import Program
@@ -140,17 +139,14 @@ class AtenStage:
         worst = max((differences[name] for name in rest.outputs), key=lambda each: each.score)
         if not own and scales.weigh(rest, whole).agrees:
             return
-        # What is only a warning while it stays inside the program is an error once an output shows it.
-        topic = AXIS_TOPIC if worst.kind == "shape" else FLOAT64_TOPIC
-        if latent := [fault for fault in page.faults if fault.topic == topic and fault.nodes[0] in rest.nodes]:
-            for fault in latent:
-                fault.severity, fault.message = "error", f"{fault.message}. An output shows it: {worst.message}"
+        if check.escalate("shape" if worst.kind == "shape" else "dtype", rest.nodes, f"At an output: {worst.message}"):
             return
         fault = Fault("error", "convert", worst.kind, (), unexplained(worst, self.options), worst.worst)
         self._blame_program(check, replace(fault, stage="execute") if self.runner.gpu else fault)
 
     def _explain_failure(self, check: AtenCheck, failure: Failure) -> None:
-        self._search(check)
+        if self._search(check):
+            return
         page, graph = check.page, self.program.graph
         faults = [fault for fault in (*page.faults, *self.book.faults) if page.probe or fault.severity == "error"]
         if any(fault.kind in ("unsupported", "crash") for fault in faults):
@@ -177,14 +173,17 @@ class AtenStage:
             symptom, run = group.symptom
             if isinstance(symptom, Difference) and not check.scales.is_faithful(group.piece):
                 continue
+            found = True
             fault = check.fault(group.piece, symptom, run)
+            then = f"With {', '.join(node.name for node in fault.nodes)} together: {fault.message}"
+            if fault.kind in ("shape", "unsupported") and check.escalate("shape", fault.nodes, then):
+                continue
             lead = "Each is right alone, but together" if len(fault.nodes) > 1 else "In a program of its own"
             fault.message = (
                 f"{lead}{',' if run is None else ':'} {fault.message}{'' if group.smallest else OUT_OF_TIME}"
             )
             fault.stage = "optimize" if fault.stage == "execute" else fault.stage
             check.page.faults.append(fault)
-            found = True
         if search.unfinished:
             check.page.not_checked(UNFINISHED)
         return found

@@ -34,10 +34,10 @@ class Network(torch.nn.Module):
         if self._definition.build() is None:
             raise RefusedError(f"{self._library.flavour}'s builder refuses its network")
 
+    @owning_failures()
     def forward(self, *values: Any) -> Any:
         feeds = {name: _bind(value, tensor) for (name, tensor), value in zip(self._inputs.items(), values, strict=True)}
-        with owning_failures():
-            results, warnings = evaluate(self._graph, feeds)
+        results, warnings = evaluate(self._graph, feeds)
         for node, text in warnings:
             self._warn(node, text)
         missing = [result for result in results.values() if isinstance(result, Missing)]

@@ -120,7 +120,8 @@ def test_float64_that_no_output_shows_is_a_warning(healthy):
 @pytest.fixture(scope="module")
 def wrong(tmp_path_factory):
     def forward(x, n):
-        return (x * 2).tanh().exp() + 1, -n + 1, x.sin().sinh().cosh().sqrt(), x.erf().abs(), x.sum() * 2
+        stacked = torch.stack([x.sum() * 2])
+        return (x * 2).tanh().exp() + 1, -n + 1, x.sin().sinh().cosh().sqrt(), x.erf().abs(), stacked
 
     folder, x, n = tmp_path_factory.mktemp("wrong"), random(4, 6), torch.arange(4) + 2**30
     report = verify(
@@ -143,7 +144,7 @@ def test_each_wrong_converter_is_blamed_on_its_op_and_no_other(wrong):
     assert (tanh.nodes, tanh.stage, tanh.kind) == (["tanh"], "convert", "values")
     assert tanh.layers == ["ACTIVATION custom /tanh"]
     assert "test_torch_tensorrt.py" in tanh.source
-    assert errors(report)["aten.mul.Tensor",].nodes == ["mul_1"]
+    assert errors(report)["aten.mul.Tensor",].nodes == ["mul"]
     assert row(report, "aten.exp.default").status == "downstream"
 
 
@@ -177,12 +178,15 @@ def test_a_refusal_and_a_crash_hide_no_other_op(tmp_path):
 
 def test_answers_that_pytorch_leaves_open_are_not_blamed(tmp_path):
     def forward(x, index):
-        return x + torch.rand_like(x), *x.round().topk(3), x.scatter(1, index, x.flip(1))
+        written = x * 2
+        written[:, 1:3] += 1
+        return written + x.sum() * 2, x + torch.rand_like(x), *x.round().topk(3), x.scatter(1, index, x.flip(1))
 
     report = verify(tmp_path, Program(forward), (random(4, 6), torch.zeros(4, 6, dtype=torch.int64)))
     assert report.verdict == "pass", (report.findings, report.targets)
     assert row(report, "aten.rand_like.default").status == "not_checked"
     assert row(report, "aten.add.Tensor").status == "agrees"
+    assert [(finding.severity, finding.nodes) for finding in report.findings] == [("warning", ["mul_1"])]
     assert row(report, "aten.topk.default").status == "agrees"
 
 
