@@ -13,6 +13,7 @@ from opblame.converters import toolchains
 from opblame.verifier import targets
 from opblame.verifier.options import Options
 from opblame.verifier.workspace import Workspace
+from tests import models
 
 pytestmark = pytest.mark.toolchain
 
@@ -196,6 +197,13 @@ def test_what_was_not_checked_rules_out_a_pass(tmp_path):
     reasons = {reason.partition(":")[0] for reason in report.targets[0].not_checked}
     assert reasons - {"the engine"} == {"TensorRT", "fp16"}
     assert ("the engine" in reasons) == ("gpu" not in {name.partition("@")[0] for name in report.environment})
+
+
+def test_tensorrt_of_a_toolchain_is_checked_with_that_toolchains_library(tmp_path):
+    model = models.save(tmp_path, "model.onnx", models.parse("g (float[3] x) => (float[3] y) { y = Relu(x) }"))
+    report = opblame.verify(model, inputs=[{"x": models.normal(3)}], targets=["tensorrt@torch-trt"])
+    assert [(row.target, row.status) for row in report.ops] == [("tensorrt@torch-trt", "agrees")]
+    assert [name for name in report.environment if name.startswith("tensorrt")] == ["tensorrt-rtx@torch-trt"]
 
 
 def test_an_untested_release_is_refused_by_name(monkeypatch):
