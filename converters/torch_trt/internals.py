@@ -7,6 +7,8 @@ a GPU. They hold for the releases in TESTED alone, so any other is refused.
 import importlib
 import os
 import pkgutil
+import pwd
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -65,7 +67,10 @@ def load() -> Library:
         answers = {"get_device_capability": (8, 6), "current_device": 0, "mem_get_info": (1, 1)}
         for function, answer in answers.items():
             setattr(torch.cuda, function, lambda *_, answer=answer: answer)
-    _module("torch_tensorrt")
+    # It names a temporary folder after the user, whom a sandbox does not let it look up.
+    user = pwd.struct_passwd(("opblame", "", os.getuid(), os.getgid(), "", tempfile.gettempdir(), ""))
+    with patch("pwd.getpwuid", lambda _: user):
+        _module("torch_tensorrt")
     patch(f"{INTERPRETER}.TRT_LOGGER", library.logger).start()
     # It lists PyTorch's ops again for each namespace at each compilation, which is a third of the time for a small one.
     exporting: Any = _module("torch._export.utils")

@@ -10,9 +10,12 @@ from torch import nn
 
 import opblame
 from opblame.converters import toolchains
+from opblame.store.settings import Settings
 from opblame.verifier import targets
 from opblame.verifier.options import Options
 from opblame.verifier.workspace import Workspace
+from opblame.workers.machine import why_unusable
+from opblame.workers.sandbox import make_sandbox
 from tests import models
 
 pytestmark = pytest.mark.toolchain
@@ -197,6 +200,15 @@ def test_what_was_not_checked_rules_out_a_pass(tmp_path):
     reasons = {reason.partition(":")[0] for reason in report.targets[0].not_checked}
     assert reasons - {"the engine"} == {"TensorRT", "fp16"}
     assert ("the engine" in reasons) == ("gpu" not in {name.partition("@")[0] for name in report.environment})
+
+
+def test_torch_tensorrt_starts_in_a_sandbox(tmp_path, monkeypatch):
+    sandbox = make_sandbox("bubblewrap")
+    if problem := why_unusable(sandbox, Settings(), tmp_path):
+        pytest.skip(f"needs bubblewrap: {problem}")
+    monkeypatch.setenv("USER", "opblame")
+    with Workspace({}, confine=lambda command, folder: sandbox.wrap(command, [], [folder])) as space:
+        assert targets.state_of(space, NETWORK).problem == ""
 
 
 def test_tensorrt_of_a_toolchain_is_checked_with_that_toolchains_library(tmp_path):
