@@ -54,9 +54,9 @@ LISTS = [
 ]
 
 
-def lists(client: httpx.Client) -> bool:
+def lists(client: httpx.Client, paths: list[str]) -> bool:
     """In turns, so that all meet the same load."""
-    seconds: dict[str, list[float]] = {path: [] for path in [PEER, *LISTS]}
+    seconds: dict[str, list[float]] = {path: [] for path in [PEER, *paths]}
     for _ in range(ROUNDS):
         for path, taken in seconds.items():
             taken.append(client.get(path).raise_for_status().elapsed.total_seconds())
@@ -98,7 +98,7 @@ def measure(data: Path, settings: dict[str, str]) -> bool:
         page.wait_for_url(f"{url}/")
         cookies = {COOKIE: page.context.cookies()[0]["value"]}
         with httpx.Client(base_url=url, headers=api.headers, cookies=cookies, timeout=60) as client:
-            return all([lists(client), deep_run(store, api, page, url)])
+            return all([lists(client, LISTS), deep_run(store, api, page, url)])
 
 
 def prepare(data: Path) -> None:

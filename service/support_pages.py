@@ -18,7 +18,7 @@ from opblame.verifier.sweep.report import SUITES
 
 router = signed_in_router()
 
-OP_ROWS = CASE_ROWS = 100
+OP_ROWS, CASE_ROWS = 60, 100
 NEWEST_VERSIONS = 3
 """Of each target, unless one target is chosen."""
 SHOWN = {

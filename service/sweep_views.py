@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 
 from fastapi.responses import StreamingResponse
 from sqlalchemy.orm import Session
@@ -13,7 +14,10 @@ from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.queues import able
 from opblame.store.sweep_tables import Sweep, SweepPart
-from opblame.store.tables import ACTIVE, Worker
+from opblame.store.tables import ACTIVE, Worker, now
+
+LULL = timedelta(seconds=5)
+"""A shorter gap between two parts is not worth a word."""
 
 
 def show_sweeps(store: Store, session: Session, sweeps: Sequence[Sweep]) -> list[schemas.Sweep]:
@@ -50,4 +54,7 @@ def _wait(parts: Sequence[SweepPart], workers: Sequence[Worker]) -> str:
             else part.status == "queued" and not able(workers, part)
         ):
             return views.progress(part, workers)
-    return "" if any(part.status == "running" for part in parts) else "Waiting for its turn, which comes after runs"
+    is_moving = any(
+        part.status == "running" or (part.finished_at and now() - part.finished_at < LULL) for part in parts
+    )
+    return "" if is_moving else "Waiting for its turn, which comes after runs"
