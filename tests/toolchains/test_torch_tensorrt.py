@@ -207,6 +207,7 @@ def test_torch_tensorrt_starts_in_a_sandbox(tmp_path, monkeypatch):
     if problem := why_unusable(sandbox, Settings(), tmp_path):
         pytest.skip(f"needs bubblewrap: {problem}")
     monkeypatch.setenv("USER", "opblame")
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # Our own PyTorch sets it.
     with Workspace({}, confine=lambda command, folder: sandbox.wrap(command, [], [folder])) as space:
         assert targets.state_of(space, NETWORK).problem == ""
 
