@@ -18,8 +18,8 @@ from opblame.workers.supervise import DISK_FULL, last_words
 MAX_REPORT_BYTES = 256 * 1024**2
 MAX_MESSAGE_BYTES = 4000
 MAX_PART_CASES = 10_000
-MAX_KEY_BYTES = 250
-"""Of a case's name, its op or a version, which are indexed together."""
+MAX_KEY_BYTES = 1000
+"""Of a case's name, its op or a version. Two share an index, whose entries PostgreSQL limits to 2,700 bytes."""
 
 Document = TypeVar("Document", bound=BaseModel)
 

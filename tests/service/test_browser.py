@@ -1,5 +1,6 @@
 """The dashboard in Chromium, on a real server with a real worker."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def test_from_an_upload_to_the_reproducer(page, deployment, tmp_path):
     page.get_by_role("link", name="Upload", exact=True).click()
     page.wait_for_load_state()
     page.evaluate(DROP, ["attention.onnx", list(attention(tmp_path).read_bytes())])
-    page.get_by_label("tensorrt-network").check()
+    page.get_by_label(re.compile(r"^\s*tensorrt-network")).check()
     page.get_by_role("button", name="Verify").click()
 
     expect(page.get_by_role("status")).to_contain_text("Waiting for a worker")
@@ -95,6 +96,10 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
         "workers",
         "tokens",
         "upload",
+        "support",
+        "support/changes",
+        "sweeps",
+        "sweeps/new",
     ):
         page.goto(f"{deployment.url}/{path}")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
@@ -103,3 +108,36 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
     page.get_by_label("Role of attention.onnx").select_option("model")
     page.get_by_role("button", name="Verify").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("Exactly one file")
+
+
+@pytest.mark.slow
+def test_from_a_sweeps_form_to_a_reproducer(page, deployment):
+    deployment.serve("--no-worker")
+    sign_in(page, deployment)
+    page.get_by_role("link", name="Op support").click()
+    page.get_by_role("link", name="Start a sweep").click()
+    page.get_by_label(re.compile(r"^\s*tensorrt-network")).check()
+    page.get_by_label("Probes of ONNX ops").check()
+    page.get_by_label("Only these ops").fill("trilu, Relu")
+    page.get_by_role("button", name="Start").click()
+    expect(page.get_by_role("status")).to_contain_text("0 of 2 parts done")
+
+    page.get_by_role("link", name="Op support").click()
+    deployment.worker()
+    expect(page.locator(".matrix tbody th")).to_have_text(["All", "Trilu", "Relu"])
+    page.get_by_label("Outcome").select_option("failing")
+    expect(page.locator(".matrix tbody th")).to_have_text(["All", "Trilu"])
+    page.get_by_role("link", name=re.compile(r"\d+ wrong")).click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Reproducer").first.click()
+    assert any(name.endswith("/repro.py") for name in zipfile.ZipFile(download.value.path()).namelist())
+
+    for roles in (
+        {"net.json": "model", "net.pdiparams": "model_data", "net.onnx": "converted", "batch.json": "inputs"},
+        {"inputs.pt": "inputs", "traced.pt": "model"},
+        {"net.onnx": "model", "batch.pt": "inputs"},
+    ):
+        page.goto(f"{deployment.url}/upload")
+        for_picker = [{"name": name, "mimeType": "text/plain", "buffer": b"x"} for name in roles]
+        page.get_by_label("Drop files here").set_input_files(for_picker)
+        assert {name: page.get_by_label(f"Role of {name}").input_value() for name in roles} == roles

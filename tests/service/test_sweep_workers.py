@@ -67,7 +67,7 @@ def test_finished_parts_outlast_a_restart_and_a_failing_part_is_not_checked(depl
         ({"cases": [CASE.model_copy(update={"version": "2"})]}, "no listed version"),
         ({"cases": [CASE, CASE]}, "twice"),
         ({"findings": [ERROR]}, "no case is wrong"),
-        ({"cases": [CASE.model_copy(update={"op": "é" * 200})]}, "too long"),
+        ({"cases": [CASE.model_copy(update={"op": "é" * 600})]}, "too long"),
         ({"cases": [CASE.model_copy(update={"reproducer": "../up"})]}, "leads out"),
         ({"cases": [CASE.model_copy(update={"reproducer": "a/b"})]}, "not a plain name"),
         ({"cases": [CASE.model_copy(update={"reproducer": "linked"})]}, "is missing"),
