@@ -41,7 +41,7 @@ VERSIONS = {
     "tensorrt": ["10.9.0", "10.16.0"],
     "tensorrt-network": ["1.5.0", "1.7.1"],
 }
-FAULTS: list[Outcome] = ["refused"] * 10 + ["wrong"] * 4 + ["crashed", "disputed", "not_checked"]
+FAULTS: dict[Outcome, int] = {"refused": 10, "wrong": 4, "crashed": 1, "disputed": 1, "not_checked": 1}
 PAGES = [
     "/support",
     "/support?outcome=changed",
@@ -57,7 +57,7 @@ def cases(target: str, version: str, op: str) -> list[CaseResult]:
     lasting, passing = Random(f"{target} {op}"), Random(f"{target} {op} {version}")
     rate, rows = lasting.choice([0, 0, 0.3]), []
     for number in range(CASES_PER_OP):
-        fault = lasting.choice(FAULTS)
+        [fault] = lasting.choices(list(FAULTS), list(FAULTS.values()))
         outcome = fault if (lasting.random() < rate) != (passing.random() < 0.003) else "right"
         detail = "" if outcome == "right" else f"{op} differs from the reference in 3 of 24 elements of y. " * 3
         place = {"target": target, "version": version, "op": op, "case": f"onnx/{op}/float32-variable-{number}"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, and_, exists, func, select, true
+from sqlalchemy import ColumnElement, and_, exists, func, select, true, union
 from sqlalchemy.orm import Session, aliased
 
 from opblame.store.errors import NotFoundError
@@ -18,6 +18,8 @@ from opblame.verifier.upgrades import version_order
 
 Change = Literal["broke", "mended"]
 WORST_FIRST = ("crashed", "wrong", "refused", "disputed", "not_checked", "right")
+TWINS = aliased(SweepCase), aliased(SweepCase)
+"""Made once, since a new alias takes longer than the query."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,11 @@ def matrix(session: Session, scope: Scope, columns: Sequence[SweptVersion]) -> M
     for version_id, op, *numbers in session.connection().execute(
         query.where(SweepCase.version_id.in_(place), *_wanted(scope, SweepCase))
     ):
+        cell, total = rows[op][place[version_id]], totals[place[version_id]]
         for outcome, number in zip(WORST_FIRST, numbers, strict=True):
             if number:
-                rows[op][place[version_id]].cases[outcome] = number
-                totals[place[version_id]].cases[outcome] += number
+                cell.cases[outcome] = number
+                total.cases[outcome] += number
     for before, after in successive(columns):
         for case in changes(session, scope, before, after):
             rows[case.op][place[after.id]].changes[case.change] += 1
@@ -111,9 +114,12 @@ def matrix(session: Session, scope: Scope, columns: Sequence[SweptVersion]) -> M
 
 def changes(session: Session, scope: Scope, before: SweptVersion, after: SweptVersion) -> list[CaseChange]:
     """The cases that were checked on both and fare differently. Those that broke come first."""
-    old, new = aliased(SweepCase), aliased(SweepCase)
-    query = select(new.op, new.name, old.outcome, new.outcome).join_from(new, old, _twin(scope, old, new, before))
-    query = query.where(new.version_id == after.id, *_wanted(scope, new), old.outcome != new.outcome)
+    old, new = TWINS
+    columns = select(new.op, new.name, old.outcome, new.outcome)
+    # Most cases are right on both, so twins are looked up only for the others, from each side.
+    from_new = columns.join_from(new, old, _twin(scope, new, old, before)).where(*_not_right(scope, new, after))
+    from_old = columns.join_from(old, new, _twin(scope, old, new, after)).where(*_not_right(scope, old, before))
+    query = union(*(side.where(old.outcome != new.outcome) for side in (from_new, from_old)))
     found = [
         CaseChange("mended" if gain > 0 else "broke", op, name)
         for op, name, was, now in session.connection().execute(query)
@@ -123,8 +129,8 @@ def changes(session: Session, scope: Scope, before: SweptVersion, after: SweptVe
 
 
 def checked_on_both(session: Session, scope: Scope, before: SweptVersion, after: SweptVersion) -> int:
-    old, new = aliased(SweepCase), aliased(SweepCase)
-    query = select(func.count()).join_from(new, old, _twin(scope, old, new, before))
+    old, new = TWINS
+    query = select(func.count()).join_from(new, old, _twin(scope, new, old, before))
     checked = old.outcome.in_(MERIT), new.outcome.in_(MERIT)
     return session.scalars(query.where(new.version_id == after.id, *_wanted(scope, new), *checked)).one()
 
@@ -152,5 +158,9 @@ def _wanted(scope: Scope, case: Any) -> list[ColumnElement[bool]]:
     ]
 
 
-def _twin(scope: Scope, old: Any, new: Any, before: SweptVersion) -> ColumnElement[bool]:
-    return and_(old.version_id == before.id, _of(scope, old), old.op == new.op, old.name == new.name)
+def _not_right(scope: Scope, case: Any, column: SweptVersion) -> list[ColumnElement[bool]]:
+    return [case.version_id == column.id, case.outcome != "right", *_wanted(scope, case)]
+
+
+def _twin(scope: Scope, case: Any, twin: Any, column: SweptVersion) -> ColumnElement[bool]:
+    return and_(twin.version_id == column.id, _of(scope, twin), twin.op == case.op, twin.name == case.name)
