@@ -83,5 +83,5 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(int(any(main() for _ in range(5))))  # Some faults show in only some builds.
 """

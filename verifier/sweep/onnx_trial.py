@@ -20,6 +20,8 @@ from opblame.verifier.target_stage import TargetStage
 from opblame.verifier.workspace import Workspace
 
 OPTIONS = Options()
+FAULTY = ("wrong", "crashed")
+FRESH_RUNS = 3
 SECOND_THOUGHTS = 1.0
 """Seconds added to the yardstick for hangs, so that a slow build on a busy machine is not taken for one twice."""
 
@@ -45,17 +47,23 @@ class Trial:
 
     def run(self, targets: list[str], tally: Tally) -> None:
         for target in targets:
-            judgement = self._on(target)
-            if judgement.outcome in ("wrong", "crashed"):  # An earlier case may have spoilt the process.
-                self.space.runtime(target).child.restart()
-                self.space.reference_seconds += SECOND_THOUGHTS
-                first, judgement = judgement, self._on(target)
-                if judgement.outcome != first.outcome:
-                    tally.targets[target].notes.append(
-                        f"{self.label.name} was {first.outcome} after other cases, but {judgement.outcome} in a new "
-                        "process. Either it varies from run to run, or one of those had spoilt the process."
-                    )
+            first = self._on(target)
+            judgement = self._afresh(target) if first.outcome in FAULTY else first
+            if judgement.outcome != first.outcome:
+                tally.targets[target].notes.append(
+                    f"{self.label.name} was {first.outcome} after other cases, but {judgement.outcome} in a new "
+                    "process. Either it varies from run to run, or one of those had spoilt the process."
+                )
             tally.add(self.label, target, judgement, Chain(self.space, self.graph))
+
+    def _afresh(self, target: str) -> Judgement:
+        """An earlier case may have spoilt the process. But some faults show only at times, so one pass is too few."""
+        self.space.reference_seconds += SECOND_THOUGHTS
+        for _ in range(FRESH_RUNS):
+            self.space.runtime(target).child.restart()
+            if (judgement := self._on(target)).outcome in FAULTY:
+                break
+        return judgement
 
     def _side_with_authority(self) -> bool:
         """Have the trace computed by a reference that gives the stated outputs, unless two agree on others.
