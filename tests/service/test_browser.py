@@ -95,11 +95,11 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
         f"runs/{run}/compare?with={run}",
         "workers",
         "tokens",
-        "upload",
         "support",
         "support/changes",
         "sweeps",
         "sweeps/new",
+        "upload",
     ):
         page.goto(f"{deployment.url}/{path}")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
