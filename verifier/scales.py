@@ -108,6 +108,9 @@ class Scales:
         inexact = [node for node in piece.nodes if node.op not in ops.EXACT]
         if self.noise.rounded or len(inexact) != 1 or inexact[0].op not in ops.ARITHMETIC or _inexact(also) > 1:
             return False
+        terms = [self.graph.weights[name] for name in inexact[0].inputs if name in self.graph.weights]
+        if self.across_graphs and inexact[0].op in ("Add", "Sub") and any(math.prod(w.dims) > 1 for w in terms):
+            return False  # The weight may have been rounded as a factor was folded into it, as aten's `alpha` is.
         return inexact[0] is piece.nodes[-1] and not floats.is_half(self.graph.dtype(inexact[0].outputs[0]))
 
     def _can_read(self, name: str) -> bool:

@@ -89,7 +89,8 @@ class Trial:
         tolerance = Tolerance(relative=self.authority.rtol, absolute=self.authority.atol)
         if all(compare(name, stated, values[name], tolerance).agrees for name, stated in self.stated.items()):
             return Difference(0)
-        return self.panel.scales.weigh(self.whole, self.stated, values)
+        scales = replace(self.panel.scales, across_graphs=self.label.suite == "aten")
+        return scales.weigh(self.whole, self.stated, values)
 
     def _on(self, target: str) -> Judgement:
         panel = self.panel
@@ -135,8 +136,11 @@ class Trial:
         is_alone = len(self.graph.nodes) == 1
         page = Page(book, "", probe=False)
         replace(stage, book=book).check(panel, page, run, dict.fromkeys(panel.units, run) if is_alone else {}, False)
-        for fault in page.faults if is_alone else ():
-            fault.evidence = fault.evidence and replace(fault.evidence, feeds=panel.feeds, untouched=True)
+        for fault in page.faults:
+            if is_alone:
+                fault.evidence = fault.evidence and replace(fault.evidence, feeds=panel.feeds, untouched=True)
+            elif not all(output.agrees for output in book.outputs.values()):  # The case is small enough as it is.
+                fault.evidence = stage.untouched(panel)
         if page.faults:
             return gravest(page.faults)
         if book.not_checked:
