@@ -22,6 +22,7 @@ from opblame.verifier.workspace import Workspace
 OPTIONS = Options()
 FAULTY = ("wrong", "crashed")
 FRESH_RUNS = 3
+ONLY_ONCE = "Seen once, but not in a new process. It varies from run to run, or an earlier case spoilt the process"
 SECOND_THOUGHTS = 1.0
 """Seconds added to the yardstick for hangs, so that a slow build on a busy machine is not taken for one twice."""
 
@@ -49,11 +50,9 @@ class Trial:
         for target in targets:
             first = self._on(target)
             judgement = self._afresh(target) if first.outcome in FAULTY else first
-            if judgement.outcome != first.outcome:
-                tally.targets[target].notes.append(
-                    f"{self.label.name} was {first.outcome} after other cases, but {judgement.outcome} in a new "
-                    "process. Either it varies from run to run, or one of those had spoilt the process."
-                )
+            if first.fault and first.outcome in FAULTY and judgement.outcome == "right":
+                message = f"{ONLY_ONCE}: {first.detail}"
+                judgement = gravest([replace(first.fault, severity="warning", message=message)])
             tally.add(self.label, target, judgement, Chain(self.space, self.graph))
 
     def _afresh(self, target: str) -> Judgement:
