@@ -63,11 +63,12 @@ def test_each_outcome_goes_to_its_own_case_and_two_versions_are_compared(tmp_pat
     assert "toy@old" not in readme
 
 
-def test_a_case_that_spoils_the_process_does_not_change_the_others(tmp_path, toy):
+def test_a_case_that_spoils_the_process_makes_no_other_an_error(tmp_path, toy):
     toy("a", "if spoilt: y = -y", "spoilt |= x.dtype == 'float16'")
     report = sweep(tmp_path, ["toy"], ["Abs"])
-    assert {row.outcome for row in report.cases} == {"right"}
-    assert "in a new process" in report.targets[0].notes[0]
+    assert {row.outcome for row in report.cases} == {"right", "disputed"}
+    [finding] = report.findings
+    assert (finding.severity, "not in a new process" in finding.message) == ("warning", True)
 
 
 def test_without_torch_the_aten_probes_are_not_checked(tmp_path, monkeypatch):
