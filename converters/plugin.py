@@ -16,13 +16,16 @@ class Plugin:
         for name in ("describe", "build"):
             if not callable(getattr(self.module, name, None)):
                 raise UnavailableError(f"its module, {self.module.__name__}, has no function {name}.")
-        return {str(name): str(version) for name, version in self.module.describe().items()}
+        if not isinstance(versions := self.module.describe(), dict):
+            raise UnavailableError(f"its describe() returned a {type(versions).__name__}, not a dict of versions.")
+        return {str(name): str(version) for name, version in versions.items()}
 
     def traits(self) -> dict[str, object]:
         return {"gpu": bool(getattr(self.module, "GPU", False)), "built_on": str(getattr(self.module, "BUILT_ON", ""))}
 
     def build(self, model: Path, feeds: Feeds, settings: Settings) -> Program:
-        run = self.module.build(model, _own(feeds))
+        if not callable(run := self.module.build(model, _own(feeds))):
+            raise UnavailableError(f"its build() returned a {type(run).__name__}, not a function")
 
         def program(feeds: Feeds) -> Result:
             if not isinstance(outputs := run(_own(feeds)), dict):

@@ -113,6 +113,9 @@ def available() -> list[str]:
 
 
 def no_such_target(target: str, known: list[str]) -> str:
+    if "@" in target and target.partition("@")[0] in known:
+        others = [name for name in known if name.startswith(target.partition("@")[0] + "@")]
+        return f"no toolchain of that name has it. Its other versions: {', '.join(others) or 'none'}."
     if close := get_close_matches(target, known, n=1, cutoff=0.8):
         return f"there is no such target. Did you mean {close[0]}?"
     return f"there is no such target. There are {', '.join(known)}."

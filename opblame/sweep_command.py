@@ -35,7 +35,7 @@ def add_sweep_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
 
 def _sweep(args: Namespace) -> int:
     from opblame.sweep_view import show
-    from opblame.terminal import Progress
+    from opblame.terminal import Progress, complain
     from opblame.verifier.errors import InputError
     from opblame.verifier.options import make_options
     from opblame.verifier.sweep.report import SweepOptions
@@ -56,7 +56,11 @@ def _sweep(args: Namespace) -> int:
         else:
             from opblame.verifier.sweep.running import run_sweep
 
-            report = run_sweep(options, repro=args.repro, progress=progress, verbose=args.verbose)
+            try:
+                report = run_sweep(options, repro=args.repro, progress=progress, verbose=args.verbose)
+            except KeyboardInterrupt:
+                complain("Interrupted. The same command goes on from the parts that are finished.")
+                raise
     if args.json:
         args.json.write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
     show(report)

@@ -40,8 +40,11 @@ def _target(target: SweptTarget, rows: Sequence[CaseResult]) -> list[str]:
     for outcome in ("disputed", "refused"):
         counts = {op: sum(row.outcome == outcome for row in own) for op, own in by_op.items()}
         lines += _listed(outcome, [f"{op} {count}/{len(by_op[op])}" for op, count in counts.items() if count])
-    lines += [f"  not checked: {_short(reason)}" for reason in target.not_checked[:REASONS_SHOWN]]
-    if (more := len(target.not_checked) - REASONS_SHOWN) > 0:
+    reasons = target.not_checked
+    if target.verdict == "incomplete" and not reasons:
+        reasons = ["no case gave a result to compare", *dict.fromkeys(row.detail for row in rows)]
+    lines += [f"  not checked: {_short(reason)}" for reason in reasons[:REASONS_SHOWN]]
+    if (more := len(reasons) - REASONS_SHOWN) > 0:
         lines.append(f"  not checked: {more} more, which --json FILE lists")
     return lines + [f"  {note}" for note in target.notes]
 

@@ -23,7 +23,7 @@ def base_of(target: str) -> str:
 def _well_formed(target: str) -> str:
     """Whether it exists is for the machine that runs it to say: that may have other plugins and toolchains."""
     if not re.fullmatch(f"{specs.NAME}(@{toolchains.NAME})?", target):
-        raise PydanticCustomError("target", f"Write a target as NAME or NAME@TOOLCHAIN. There are {', '.join(TARGETS)}")
+        raise PydanticCustomError("target", "Write NAME or NAME@TOOLCHAIN, in lower case. `opblame doctor` lists them")
     return target
 
 

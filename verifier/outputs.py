@@ -63,9 +63,9 @@ def record_outputs(
 ) -> None:
     for name, agrees in () if page.probe else verdicts.items():
         want, got, label = expected[name], actual[name], (labels or {}).get(name, name)
-        comparable = want.shape == got.shape and (
-            agrees or (floats.is_float(want.dtype) and floats.is_float(got.dtype))
-        )
+        may_differ = labels is not None and floats.is_float(got.dtype)  # A conversion may change the precision.
+        is_close_in_type = floats.is_float(want.dtype) and (want.dtype == got.dtype or may_differ)
+        comparable = want.shape == got.shape and (agrees or is_close_in_type)
         atol, rtol = _needed(want, got) if comparable else (None, None)
         if known := page.book.outputs.get(label):
             agrees, atol, rtol = (

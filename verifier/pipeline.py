@@ -27,6 +27,10 @@ from opblame.verifier.workspace import Workspace
 
 Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
 
+PROBE_NOTE = (
+    "What only a probe shows is a warning. If your data holds such values, give them as --inputs to fail on it."
+)
+
 
 def verify_files(
     model: Path,
@@ -96,6 +100,8 @@ def verify_files(
             environment=_environment(chain),
             seconds=round(time.monotonic() - started, 2),
         )
+        probed = {sample.name for sample in samples if sample.origin == "probe"}
+        report.notes += [PROBE_NOTE] if any(finding.sample in probed for finding in report.findings) else []
         report.upgrades = upgrades(report)
         return report
 

@@ -10,18 +10,17 @@ from importlib.resources import files
 from pathlib import Path
 
 from opblame.converters.toolchains import ToolchainError, having, toolchains
+from opblame.converters.torch_trt import custom
 from opblame.store.abilities import PADDLE, PT2
 from opblame.store.core import Store
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
 from opblame.verifier.errors import InputError
 from opblame.workers.sandbox import (
-    CONVERTERS,
     PACKAGES,
     PASSED_ON,
     Kind,
     Sandbox,
-    converter_files,
     make_sandbox,
     script,
     split,
@@ -129,9 +128,13 @@ def _fingerprint(sandbox: Sandbox, announced: object) -> str:
         name: sorted({f"{package.name}=={package.version}" for package in distributions(path=path)})
         for name, path in places.items()
     }
-    limits = [environment.get(name) for name in (*PASSED_ON, CONVERTERS)]
+    limits = [environment.get(name) for name in (*PASSED_ON, custom.VARIABLE)]
     digest = hashlib.sha256(json.dumps([announced, packages, limits, sys.version], sort_keys=True).encode())
     sources = [path for package in PACKAGES for path in sorted(Path(str(files(package))).rglob("*.py"))]
-    for path in [*sources, *converter_files(), *split(environment.get("OPBLAME_TENSORRT_PLUGINS", ""))]:
+    for path in [
+        *sources,
+        *filter(Path.exists, custom.files()),
+        *split(environment.get("OPBLAME_TENSORRT_PLUGINS", "")),
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()

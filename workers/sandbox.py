@@ -12,6 +12,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from opblame.converters import toolchains
+from opblame.converters.torch_trt import custom
 
 Kind = Literal["bubblewrap", "landlock", "none"]
 
@@ -21,7 +22,6 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 PACKAGES = ("opblame", "opblame.converters", "opblame.verifier", "opblame.workers")
 SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "OPBLAME_TENSORRT_PLUGINS")
 PASSED_ON = ("OMP_NUM_THREADS", "OPBLAME_MAX_NODES", "OPBLAME_MAX_TENSOR_BYTES")
-CONVERTERS = "OPBLAME_TORCH_TENSORRT_CONVERTERS"
 NOBODY = "65534"
 
 
@@ -57,7 +57,7 @@ class Sandbox(BaseModel):
             "PYTHONUSERBASE": site.getuserbase(),
             "ORT_DISABLE_TELEMETRY": "1",
             toolchains.VARIABLE: str(toolchains.home()),
-            CONVERTERS: os.pathsep.join(_converters()),
+            custom.VARIABLE: os.pathsep.join(custom.converters()),
             "CUDA_VISIBLE_DEVICES": self.gpu or "",
             **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
             **{name: os.pathsep.join(map(str, split(os.environ[name]))) for name in SEARCH_PATHS if name in os.environ},
@@ -85,7 +85,7 @@ def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox
         *(Path(str(files(package))) for package in PACKAGES),  # An editable install lies outside the prefix.
         *(path for name in SEARCH_PATHS for path in split(os.environ.get(name, ""))),
         *split(extra),
-        *converter_files(),
+        *custom.files(),
         *([bwrap] if bwrap.is_absolute() else []),
     }
     others = toolchains.toolchains().values()
@@ -99,16 +99,6 @@ def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox
     paths |= {path.resolve() for path in paths}
     outermost = [path for path in sorted(paths) if path.exists() and paths.isdisjoint(path.parents)]
     return Sandbox(kind=kind, libraries=outermost, gpu=gpu, bwrap=str(bwrap))
-
-
-def converter_files() -> list[Path]:
-    """The operator's own converters for Torch-TensorRT, apart from those that are named as modules."""
-    return [Path(entry) for entry in _converters() if entry.endswith(".py")]
-
-
-def _converters() -> list[str]:
-    entries = filter(None, os.environ.get(CONVERTERS, "").split(os.pathsep))
-    return [str(Path(entry).resolve()) if entry.endswith(".py") else entry for entry in entries]
 
 
 def script(name: str) -> list[str]:

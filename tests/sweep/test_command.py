@@ -71,6 +71,12 @@ def test_a_case_that_spoils_the_process_makes_no_other_an_error(tmp_path, toy):
     assert (finding.severity, "not in a new process" in finding.message) == ("warning", True)
 
 
+def test_a_sweep_with_no_result_to_compare_does_not_pass(tmp_path, toy, capsys):
+    toy("a", "raise ValueError('never')")
+    assert sweep(tmp_path, ["toy"], ["Abs"]).verdict == "incomplete"
+    assert "no case gave a result" in capsys.readouterr().out
+
+
 def test_without_torch_the_aten_probes_are_not_checked(tmp_path, monkeypatch):
     def lacking(*_):
         raise InputError("they need PyTorch")

@@ -98,6 +98,7 @@ def test_a_plugins_crash_is_blamed_on_its_op_and_can_be_reproduced(register, tmp
     [
         ("build = lambda model, inputs: lambda inputs: {}", "gave no tensor"),
         ("build = lambda model, inputs: lambda inputs: []", "not a dict"),
+        ("build = lambda model, inputs: None", "not a function"),
         ("", "has no function build"),
     ],
 )

@@ -98,6 +98,8 @@ class Trial:
         stage = TargetStage(Runner(self.space, self.space.runtime(target), self.graph), Book(target), OPTIONS)
         run = stage.run_untouched(panel.feeds, probe=False)
         if isinstance(run, Failure):
+            if stage.runner.refuses_any_file(run):
+                return Judgement("not_checked", f"It takes no model of this IR version and opset: {run.message}")
             return gravest([stage.failure_of_whole(panel, run)])
         if missing := [name for name in self.graph.outputs if name not in run.outputs]:
             return Judgement("not_checked", run.why_missing(missing[0]), is_gap=True)

@@ -150,7 +150,7 @@ def _merge_targets(entries: Sequence[SweptTarget], cases: Sequence[CaseResult]) 
         target.notes = list(dict.fromkeys(target.notes + entry.notes))
     for key, target in merged.items():
         outcomes = {row.outcome for row in cases if (row.target, row.version) == key}
-        is_complete = not target.not_checked and bool(outcomes - {"not_checked"})
+        is_complete = not target.not_checked and not outcomes.isdisjoint(("right", "disputed"))
         target.verdict = "fail" if outcomes & {"wrong", "crashed"} else "pass" if is_complete else "incomplete"
     return list(merged.values())
 

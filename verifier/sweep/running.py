@@ -1,5 +1,6 @@
 """A whole sweep on this machine, or one part of one for a worker."""
 
+import hashlib
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from opblame.converters import specs
+from opblame.converters.torch_trt import custom
 from opblame.verifier import targets
 from opblame.verifier.errors import InputError
 from opblame.verifier.graph_stages import Progress
@@ -108,7 +110,10 @@ def _circumstances(lane: Lane, with_torch: bool) -> object:
     torch = lane.space.start(lambda: lane.torch if with_torch else "")
     entries = [entry.model_dump() for entry in lane.entries.values()]
     exporter = child if isinstance(child := torch.result(), str) else child.versions
-    return [lane.options.model_dump(), entries, lane.environment, exporter, targets.runtime_settings(Options())]
+    settings = {**targets.runtime_settings(Options()), "converters": custom.converters()}
+    loaded = filter(Path.exists, [*map(Path, settings["plugins"]), *custom.files()])
+    contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in loaded]
+    return [lane.options.model_dump(), entries, lane.environment, exporter, settings, contents]
 
 
 def _uses_gpu(options: SweepOptions) -> bool:
