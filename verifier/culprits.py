@@ -11,6 +11,7 @@ import numpy as np
 from opblame.verifier import floats, ops
 from opblame.verifier.compare import Tolerance, compare
 from opblame.verifier.graph import Graph, Node, Piece
+from opblame.verifier.matching import is_dropout
 from opblame.verifier.regions import Regions, retype
 from opblame.verifier.runner import has_all
 from opblame.verifier.weights import weight_array
@@ -23,6 +24,10 @@ ARITHMETIC = re.compile(r"(aten\.|aten::|pd_op\.)(add|sub|mul|div|clamp|clip|sca
 
 def culprits(regions: Regions, piece: Piece) -> tuple[Node, ...]:
     nodes = regions.source_nodes(piece)
+    if regions.is_added(piece):
+        return ()
+    if regions.made_random(piece) and (dropouts := tuple(filter(is_dropout, nodes))):
+        return dropouts
     if len(nodes) > 1:
         nodes = _left_out(regions, piece, nodes) or nodes
     return principals(regions, piece, nodes)

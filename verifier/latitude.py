@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from opblame.converters.backend import Array
+from opblame.verifier import ops
 from opblame.verifier.graph import Graph, Node
 
 Read = Callable[[str], Array]
@@ -14,10 +15,15 @@ def _overwrites(node: Node) -> bool:
     return node.op in ("ScatterND", "ScatterElements", "Scatter") and node.attribute("reduction", b"none") == b"none"
 
 
+def draws(node: Node, read: Read) -> bool:
+    """Whether the node itself draws random numbers. One in a subgraph may never run."""
+    training = node.op == "Dropout" and node.operand(2) and read(node.operand(2)).any()
+    return node.op in ops.RANDOM or bool(training and (not node.operand(1) or read(node.operand(1)).any()))
+
+
 def why_open(graph: Graph, node: Node, read: Read) -> str:
     """Why no particular values can be expected of this node; empty for nearly all."""
-    training = node.op == "Dropout" and node.operand(2) and read(node.operand(2)).any()
-    if graph.may_be_random(node) or (training and (not node.operand(1) or read(node.operand(1)).any())):
+    if graph.may_be_random(node) or draws(node, read):
         return "it is random, so only its shape and type were checked"
     if _overwrites(node):
         targets = _scatter_targets(node, read(node.operand(0)).shape, read(node.operand(1)))

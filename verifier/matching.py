@@ -4,7 +4,7 @@ Such a pair is an anchor. One that is only guessed, from a name or from structur
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -103,6 +103,34 @@ class Matcher:
     def drop(self, name: str) -> None:
         self._taken.discard(self.anchors.pop(name))
         self.dropped.add(name)
+
+    def cut_out_dropout(self, node: Node, among: Sequence[Node], may_be_added: bool) -> bool:
+        """Anchor both sides of a Dropout that was left on, where no values can match. True if anything changed.
+
+        `among` are the source's nodes in its region. If it stands for none, both sides get the same twin.
+        """
+        source, before = self.source.graph, dict(self.anchors)
+        given, made = node.inputs[0], node.outputs[0]
+        ends = {self.anchors[name] for name in (given, made) if name in self.anchors}
+        near = [*among, *(source.producer[name] for name in ends if name in source.producer)]
+        twins = [n for n in dict.fromkeys(near) if is_dropout(n) and n.inputs and ends & {n.inputs[0], n.outputs[0]}]
+        twins = [twin for twin in twins if twin in among] or [t for t in twins if t.inputs[0] not in self._taken]
+        if len(twins) == 1:
+            pairs = {given: twins[0].inputs[0], made: twins[0].outputs[0]}
+        elif may_be_added and len(ends) == 1 and not twins and not any(map(is_dropout, among)):
+            pairs = dict.fromkeys((given, made), min(ends))
+        else:
+            return False
+        for name, twin in pairs.items():
+            # An exporter that drops an idle dropout may give its name to the tensor before it.
+            misnamed = (
+                name == given and self.anchors.get(name) == pairs[made] and name not in self.derived.graph.outputs
+            )
+            if twin in self.expected and (self._is_free(name) or (misnamed and name in self.derived.graph.producer)):
+                self.anchors[name] = twin
+                self._taken.add(twin)
+                self.proven.add(name)
+        return self.anchors != before
 
     def _is_free(self, name: str) -> bool:
         graph = self.derived.graph
@@ -253,6 +281,11 @@ class Matcher:
         quantised = own and all(node.op == QDQ[0] for node in own)
         folded = activation and quantised and all(node.op != activation for node in self.derived.readers[name])
         return readers[0].outputs[0] if folded else twin
+
+
+def is_dropout(node: Node) -> bool:
+    """In any framework."""
+    return "dropout" in node.op.lower()
 
 
 def glimpse(array: Array) -> Array:

@@ -17,7 +17,7 @@ from opblame.converters.runtimes import Run
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import floats, ops
 from opblame.verifier.carve import Carving
-from opblame.verifier.compare import Tolerance, chunks, deviations, rms
+from opblame.verifier.compare import Tolerance, chunks, compare, deviations, rms
 from opblame.verifier.graph import DType, Node, Piece
 from opblame.verifier.runner import Runner
 from opblame.verifier.widening import widen
@@ -71,6 +71,8 @@ class Noise:
             clean = runner.run_carving(carving, carving.feeds | injector.draw(0, 0), keep=True)
             if not isinstance(clean, Run) or len(clean.outputs) < len(piece.outputs):
                 continue
+            if not _is_repeatable(runner, piece, carving, carving.feeds | injector.draw(0, 0), clean):
+                return
             for draw in range(DRAWS if len(piece.nodes) < LARGE_PIECE else LARGE_PIECE_DRAWS):
                 runs = [runner.run_carving(carving, carving.feeds | injector.draw(draw, s), keep=True) for s in (1, -1)]
                 yield (
@@ -108,6 +110,18 @@ class Mismatch:
             return False
         excess, movement = np.sort(np.concatenate(excesses)), np.sort(np.concatenate(movements))
         return excess.size <= movement.size and bool((excess <= movement[movement.size - excess.size :]).all())
+
+
+def _is_repeatable(runner: Runner, piece: Piece, carving: Carving, feeds: Values, first: Run) -> bool:
+    """What moves by chance must not be taken for moved by the noise."""
+    kinds = {proto.op_type for node in piece.nodes for proto in runner.graph.inner_protos(node)}
+    if kinds.isdisjoint({"Dropout", *ops.RANDOM}):
+        return True
+    again = runner.run_carving(carving, feeds, keep=True)
+    return isinstance(again, Run) and all(
+        name in again.outputs and compare(name, tensor, again.outputs[name], Tolerance()).agrees
+        for name, tensor in first.outputs.items()
+    )
 
 
 def _movement(clean: Tensor, noisy: Tensor) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from opblame.converters.tensors import Values
 from opblame.verifier.book import Page
 from opblame.verifier.compare import Difference
-from opblame.verifier.culprits import principals
+from opblame.verifier.culprits import culprits, principals
 from opblame.verifier.graph import Node, Piece, in_order
 from opblame.verifier.link import Link
 from opblame.verifier.matching import Skeleton
@@ -58,6 +58,8 @@ class PairStage:
                 nodes = regions.source_nodes(piece)
                 by_name = {node.name: (node,) for node in nodes}
                 others = principals(regions, piece, nodes) if len(nodes) > 1 else nodes
+                for node in regions.made_random(piece):
+                    self.origins.setdefault(node, culprits(regions, piece))
                 for node in piece.nodes:
                     same_op = tuple(other for other in nodes if other.op == node.op)
                     self.origins.setdefault(node, by_name.get(node.name) or (same_op if len(same_op) == 1 else others))

@@ -113,7 +113,7 @@ class RegionCheck:
             difference = replace(
                 difference, message=f"No reference can run what it became. {describe_failure(title, outcome)}"
             )
-        fault = self.fault(piece, culprits(regions, piece), difference)
+        fault = self.fault(piece, culprits(regions, piece) or tuple(regions.made_random(piece)), difference)
         self.page.measure([node for node in nodes if node not in fault.nodes], Difference(0))
         self.page.measure(fault.nodes, difference)
         (self.losses if self.is_loss(piece, fault) else self.page.faults).append(fault)
@@ -122,6 +122,8 @@ class RegionCheck:
         """Whether the lower precision is the cause, and not a mistake in converting. If so, reword the fault."""
         regions, outcome = self.regions, self.regions.outcomes.get(piece)
         if not self.regions.link.rounded or fault.kind not in ("values", "nan") or not isinstance(outcome, Run):
+            return False
+        if regions.made_random(piece):
             return False
         overflows = any(has_overflowed(tensor) for tensor in outcome.outputs.values() if floats.is_half(tensor.dtype))
         too_large = any(map(regions.exceeds, piece.outputs))

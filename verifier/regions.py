@@ -60,6 +60,28 @@ class Regions:
         return self._differences[piece]
 
     def weigh(self, piece: Piece, actual: Values) -> Difference:
+        difference = self._compare(piece, actual)
+        if not (drawing := self.made_random(piece)) or difference.kind in ("shape", "dtype"):
+            return difference
+        message = f"The conversion made it random: {drawing[0].name} draws random numbers, and the source does not"
+        return replace(Difference(float("inf")) if difference.agrees else difference, kind="values", message=message)
+
+    def made_random(self, piece: Piece) -> list[Node]:
+        """The nodes that draw random numbers where the source draws none. That is a fault whatever they drew."""
+        drawing = list(filter(self.scales.draws, piece.nodes))
+        return [] if not drawing or any(map(self._may_draw, self.source_nodes(piece))) else drawing
+
+    def is_added(self, piece: Piece) -> bool:
+        """Whether it is randomness that stands for no node of the source."""
+        reads = {self.anchors[name] for name in piece.inputs if name in self.anchors}
+        return bool(self.made_random(piece)) and reads.issuperset(self.anchors[name] for name in piece.outputs)
+
+    def _may_draw(self, node: Node) -> bool:
+        if node.name in self.link.random or self.link.source.may_be_random(node):
+            return True
+        return node.op == "Dropout" and (not self._is_readable(node) or latitude.draws(node, self._read))
+
+    def _compare(self, piece: Piece, actual: Values) -> Difference:
         if self.is_quantised(piece):
             loose = Tolerance(absolute=float("inf"), same_dtype=False, masks_equal=True, finite_only=self.panel.probe)
             return max((compare(n, self.expected[n], actual[n], loose) for n in piece.outputs), key=lambda d: d.score)
@@ -176,7 +198,7 @@ class Regions:
         self.matcher.match(self.panel.values, self.hints, live)
         for _ in range(ROUNDS):
             self._cut()
-            if not (self._refine() or self._dissolve()):
+            if not (self._refine() or self._cut_out_dropouts() or self._dissolve()):
                 return
         self._cut()
 
@@ -216,6 +238,15 @@ class Regions:
                     if tensor is not self.panel.values.get(name)
                 }
         return bool(inner) and self.matcher.match(ChainMap(inner, self._seen), {}, inner)
+
+    def _cut_out_dropouts(self) -> bool:
+        changed = False
+        for piece in self.pieces:
+            for node in piece.nodes:
+                if node.op == "Dropout" and self.scales.draws(node):
+                    among = self.source_nodes(piece)
+                    changed |= self.matcher.cut_out_dropout(node, among, bool(self.made_random(piece)))
+        return changed
 
     def _dissolve(self) -> bool:
         """Drop the anchors that were wrongly guessed. Such a one fails the regions on both its sides."""

@@ -11,7 +11,7 @@ from opblame.converters.backend import Array
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import floats, latitude, ops
 from opblame.verifier.compare import Difference, Tolerance, chunks, compare, relative_noise
-from opblame.verifier.graph import DType, Graph, Piece
+from opblame.verifier.graph import DType, Graph, Node, Piece
 from opblame.verifier.noise import Mismatch, Noise
 from opblame.verifier.tolerance import tolerance_for
 from opblame.verifier.weights import weight_array
@@ -93,6 +93,9 @@ class Scales:
             ):
                 return reason
         return ""
+
+    def draws(self, node: Node) -> bool:
+        return all(map(self._can_read, filter(None, node.proto.input[1:]))) and latitude.draws(node, self.read)
 
     def read(self, name: str) -> Array:
         if name in self.graph.weights:

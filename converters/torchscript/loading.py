@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -36,11 +37,12 @@ class Loaded:
     def __init__(self, model: str, untouched: Any, inputs: list[dict[str, Any]], samples: list[Any]) -> None:
         self.model, self.inputs = model, inputs
         self.notes: list[str] = []
-        was_training = any(getattr(module, "training", False) for module in untouched.modules())
+        was_training = {name for name, module in untouched.named_modules() if getattr(module, "training", False)}
         self.untouched, self.inlined = untouched.eval(), load_inlined(model)
         self.signature = Signature(untouched)
         self.graph = self.inlined.forward.graph
-        if was_training and any(node.s("name") == "training" for node in self.graph.findAllNodes("prim::GetAttr")):
+        has_modes = any(node.s("name") == "training" for node in self.graph.findAllNodes("prim::GetAttr"))
+        if was_training and has_modes:
             self.notes.append("The module was saved in training mode. Like the exporter, opblame called eval().")
         self._keeps_state = keeps_state(self.graph)
         feeds, self.result, taken = self._survey([tensors.arrays_from_json(sample) for sample in samples])
@@ -55,7 +57,9 @@ class Loaded:
         self.seen: dict[str, torch.Tensor] = {}
         """Each tensor's type and shape on the first inputs."""
         self.random: set[str] = set()
-        self._rehearse()
+        self.seen |= self._rehearse(self._as_saved(self.inlined))
+        if was_training and has_modes:
+            self._rehearse_training(was_training)
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """The untouched module's outputs."""
@@ -136,20 +140,31 @@ class Loaded:
             self.outputs.append(name)
         self._reads = list(dict.fromkeys(self._reads))
 
-    def _rehearse(self) -> None:
+    def _rehearse_training(self, names: set[str]) -> None:
+        """What is random in the mode that the module was saved in may be so in a conversion too."""
+        module = copy.deepcopy(self.inlined)
+        for name, part in module.named_modules():
+            if name in names:
+                part.training = True
+        with suppress(RuntimeError, torch.jit.Error):  # Training may reject the inputs, as a batch norm does one row.
+            self._rehearse(module)
+
+    def _rehearse(self, module: Any) -> dict[str, torch.Tensor]:
         """A node is random if it moves the generator on."""
+        seen = {}
         makers = {name: step for step in self.flow.steps for name in step.outputs}
         state = [torch.get_rng_state()]
 
         def hear(name: str, value: torch.Tensor) -> None:
             if name in makers:
-                self.seen[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+                seen[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
                 state.append(torch.get_rng_state())
                 step = makers[name]
                 if not torch.equal(state.pop(0), state[0]) or describing.is_random(step.node):
                     self.random.add(step.name)
 
-        self._run_tapped(self._tapped, self.example, hear)
+        self._tapped.run([module._c, *self.signature.call(self.example)], hear)
+        return seen
 
 
 def leaves(result: object) -> Iterator[Any]:

@@ -132,3 +132,24 @@ def test_a_scripted_module_runs_in_the_toolchain_that_is_named(tmp_path, monkeyp
 def test_inputs_that_the_module_rejects_are_an_error_with_its_reason():
     with pytest.raises(opblame.InputError, match=r"model\.pt rejects the inputs: .*to have 3 channels"):
         verify(torch.jit.script(Classifier()), torch.randn(2, 5, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("save", "guilty"),
+    [
+        (lambda module, x: torch.jit.script(module.eval()), [["dropout"], ["dropout_1"]]),
+        (lambda module, x: torch.export.export(module.eval(), (x,)), [["dropout"], ["dropout_1"]]),
+        (lambda module, x: torch.jit.freeze(torch.jit.trace(module.eval(), x)), [[], []]),
+        (lambda module, x: torch.jit.script(module), []),
+    ],
+    ids=["scripted", "exported", "without the nodes", "in training mode"],
+)
+def test_dropout_that_only_the_conversion_has_on_is_an_error(save, guilty):
+    module = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.Tanh(), nn.Dropout(1e-6))
+    x, training = torch.randn(3, 8), torch.onnx.TrainingMode.TRAINING
+    torch.onnx.export(module, (x,), file := io.BytesIO(), dynamo=False, training=training, do_constant_folding=False)
+    report = verify(save(module, x), x, "openvino", converted=onnx.load_from_string(file.getvalue()))
+    own, refusals = ([f for f in report.findings if f.target == target] for target in ("onnx", "openvino"))
+    assert [finding.nodes for finding in own] == guilty
+    assert all("made it random" in finding.message and finding.severity == "error" for finding in own)
+    assert [finding.nodes for finding in refusals] == (guilty or [["dropout"], ["dropout_1"]])
