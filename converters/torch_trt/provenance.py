@@ -50,12 +50,16 @@ class Provenance:
     _owners: dict[Any, list[str]] = field(default_factory=dict)
 
     def note_lowered(self, module: fx.GraphModule) -> None:
+        live: set[fx.Node] = set()
         for number, node in enumerate(reversed(module.graph.nodes)):
+            # A lowering pass may leave behind a node that nothing reads any more, which then runs nowhere.
+            if node.is_impure() or not live.isdisjoint(node.users):
+                live.add(node)
             if node.op == "call_function":
                 if not owner_of(node):  # A lowering pass made it, in place of what its readers read before.
                     mark(node, next(filter(None, map(owner_of, (*node.users, *node.all_input_nodes))), ""))
                 node.meta[KEY] = number
-                if node.target is not operator.getitem:
+                if node in live and node.target is not operator.getitem:
                     self._pending[number] = node
 
     def convert(self, node: fx.Node, network: Any, converter: Callable[[], Any]) -> Any:

@@ -6,6 +6,7 @@ import tensorrt as trt
 import torch
 from torch_tensorrt.dynamo.conversion import ConverterPriority, dynamo_tensorrt_converter
 from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor
+from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import _aten_lowering_pass
 
 aten = torch.ops.aten
 
@@ -61,3 +62,13 @@ def beyond_the_evaluator(ctx, target, args, kwargs, name):
     nowhere = get_trt_tensor(ctx, torch.full((1, 1), 1000, dtype=torch.int32), f"{name} indices")
     nothing = get_trt_tensor(ctx, torch.zeros(1, 1), f"{name} updates")
     return ctx.net.add_scatter(right, nowhere, nothing, trt.ScatterMode.ELEMENT).get_output(0)
+
+
+@_aten_lowering_pass
+def leaves_a_dead_node(module, settings):
+    """It rightly skips the first of two floors, and does not erase it."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.floor.default):
+        if node.args[0].target is aten.floor.default:
+            node.args = node.args[0].args
+    module.recompile()
+    return module

@@ -125,7 +125,7 @@ def test_float64_that_no_output_shows_is_a_warning(healthy):
 def wrong(tmp_path_factory):
     def forward(x, n):
         stacked = torch.stack([x.sum() * 2])
-        return (x * 2).tanh().exp() + 1, -n + 1, x.sin().sinh().cosh().sqrt(), x.erf().abs(), stacked
+        return (x * 2).tanh().exp() + 1, -n + 1, x.sin().sinh().cosh().sqrt(), x.erf().abs(), stacked, x.floor().floor()
 
     folder, x, n = tmp_path_factory.mktemp("wrong"), random(4, 6), torch.arange(4) + 2**30
     report = verify(
@@ -150,6 +150,12 @@ def test_each_wrong_converter_is_blamed_on_its_op_and_no_other(wrong):
     assert "test_torch_tensorrt.py" in tanh.source
     assert errors(report)["aten.mul.Tensor",].nodes == ["mul"]
     assert row(report, "aten.exp.default").status == "downstream"
+
+
+def test_an_op_that_a_lowering_pass_has_cut_off_does_not_fall_back(wrong):
+    report, _ = wrong
+    assert [row.status for row in report.ops if row.op == "aten.floor.default"] == ["agrees", "agrees"]
+    assert not any("aten.floor" in note for note in report.targets[0].notes)
 
 
 def test_a_reproducer_shows_the_fault_without_opblame(wrong):
