@@ -83,6 +83,18 @@ class Dataflow:
         items = [name for item in self._items.get(value, ()) for name in self.reads(item)]
         return list(dict.fromkeys([*items, *self._made_from.get(value, ())]))
 
+    def viewing(self, step: Step) -> list[Step]:
+        """The steps that made the views through which this one overwrites other tensors."""
+        values = [tap.value for tap in self.taps if tap.after is step.node and "@" in tap.name]
+        values += [value for inner in nested(step.node) for value in _written(inner)] if values else []
+        by_node, found = {each.node: each for each in self.steps}, []
+        for value in map(self.resolve, values):
+            if self._root_of(value) is not value:
+                node = value.node()
+                found.append(maker := by_node.get(node) or self._lists[self.resolve(node.inputsAt(0))])
+                values.append(_viewed(maker.node))
+        return found
+
     def fresh_name(self, stem: str) -> str:
         self._counts[stem] += 1
         name = stem if self._counts[stem] == 1 else f"{stem}_{self._counts[stem] - 1}"

@@ -7,6 +7,8 @@ from opblame.converters.pytorch.describing import TORCH_FILE
 from opblame.converters.torchscript.dataflow import Node, Step, nested
 
 RANDOM = re.compile(r"::(rand|bernoulli|multinomial|normal|uniform|(new_)?empty)")
+NO_FILE = ("code/__torch__", "<string>")
+"""Code that TorchScript has printed, and its built-in functions, such as the one behind `//`."""
 TRACED_FRAME = re.compile(r"^(?P<file>.+)\((?P<line>\d+)\): \S+$", re.MULTILINE)
 SCRIPTED_FRAME = re.compile(r'\A *File "(?P<file>.+)", line (?P<line>\d+)\n(?s:.*?)(?P<code>.*)\n *~+ <--- HERE')
 
@@ -39,7 +41,7 @@ def _module(node: Node) -> str:
 def _source(text: str) -> str:
     frames = list(SCRIPTED_FRAME.finditer(text)) or list(TRACED_FRAME.finditer(text))
     frame = next((one for one in frames if not TORCH_FILE.search(one["file"])), frames[0] if frames else None)
-    if not frame or frame["file"].startswith("code/__torch__"):
+    if not frame or frame["file"].startswith(NO_FILE):
         return ""
     code = frame.groupdict().get("code", "").strip()
     return f"{frame['file'].rpartition('site-packages/')[2]}:{frame['line']}" + (f": {code}" if code else "")

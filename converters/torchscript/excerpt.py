@@ -22,12 +22,17 @@ class Excerpt:
         self._inputs: dict[str, Value] = {}
         self._made: dict[Value, Value] = {}
         self._named: dict[str, Value] = {}
-        steps = [step for step in self._flow.steps if step.name in names]
+        asked = [step for step in self._flow.steps if step.name in names]
+        views = {view for step in asked for view in self._flow.viewing(step)}
+        steps = [step for step in self._flow.steps if step in views or step in asked]
         for step in steps:
             self._add(step)
         inside = {name for step in steps for name in step.reads}
         outside = {*loaded.outputs, *(name for step in self._flow.steps if step not in steps for name in step.reads)}
-        self.outputs = [name for name in self._named if name in outside or name not in inside]
+        made = [name for step in asked for name in step.outputs]
+        self.outputs = [name for name in made if name in self._named and (name in outside or name not in inside)]
+        if any("@" in name and name not in self._named for name in made):
+            self.outputs = []  # An overwritten tensor is missing, and the fault may be just there.
 
     def write(self, folder: Path) -> bool:
         """False unless it gives what these nodes gave in the whole module."""

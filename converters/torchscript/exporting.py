@@ -38,10 +38,11 @@ class Exporter:
             if self._unsupported:
                 lineage.close_holes(self._unsupported.keys())
                 onnx.save(model, path)
+            described = lineage.describe()
         except Exception as error:
             traceback.print_exc()
             return {"failure": f"The exporter failed with {_short(error)}", "unsupported": self._unsupported}
-        return {"path": str(path), "unsupported": self._unsupported} | lineage.describe()
+        return {"path": str(path), "unsupported": self._unsupported} | described
 
     def _export(self, fold: bool, path: Path) -> None:
         loaded = self._loaded
@@ -98,7 +99,7 @@ class Exporter:
         if not self._is_blind or (is_whole_step and not function):
             self._unsupported.setdefault(name if name in self._steps else node.kind(), why)
         made = self._hole(context, node, list(_tensors(inputs)), name)
-        self._is_blind |= not all(map(_has_rank, made))
+        self._is_blind |= not all(map(_is_usable, made))
         return made[0] if len(made) == 1 else made
 
     def _hole(self, context: Any, node: Node, inputs: list[Any], name: str) -> list[Any]:
@@ -155,8 +156,10 @@ def _tensors(values: Any) -> Iterator[Any]:
             yield value
 
 
-def _has_rank(value: Any) -> bool:
-    return value.type().kind() == "TensorType" and value.type().dim() is not None
+def _is_usable(hole: Any) -> bool:
+    """Whether a translation can read it. A quantised one lacks its scale."""
+    kind = hole.type()
+    return kind.kind() == "TensorType" and kind.dim() is not None and not (kind.scalarType() or "").startswith("Q")
 
 
 def _short(error: Exception) -> str:

@@ -23,13 +23,16 @@ class Lineage:
         self._makers = {output: step for step in self._steps.values() for output in step.outputs}
         self._origins = {node.name: [label] for node in self._graph.node if (label := self._label(node))}
         self._exported = {label for (label,) in self._origins.values()}
-        self._inputs = {value.name: value.name for value in self._graph.input}
+        self._inputs = {value["name"]: value["name"] for value in loaded.inputs}
         self._outputs = list(zip(loaded.outputs, (value.name for value in self._graph.output), strict=True))
         self._tensors = self._match() | {name: tensor for tensor, name in self._outputs}
         self._follow_fusions()
 
     def describe(self) -> dict[str, Any]:
-        return {"inputs": self._inputs, "outputs": self._outputs, "tensors": self._tensors, "origins": self._origins}
+        if stray := [value.name for value in self._graph.input if value.name not in self._inputs]:
+            raise NotImplementedError(f"the export takes inputs that the module does not: {', '.join(stray)}")
+        inputs = {value.name: self._inputs[value.name] for value in self._graph.input}
+        return {"inputs": inputs, "outputs": self._outputs, "tensors": self._tensors, "origins": self._origins}
 
     def close_holes(self, unsupported: Collection[str]) -> None:
         """What the unsupported nodes make becomes inputs, and what they read outputs, so that the rest is checked."""
@@ -50,10 +53,12 @@ class Lineage:
         self._inputs |= {name: self._tensors[name] for name in sorted(holes)}
         declared = {value.name: value for value in graph.output}
         outputs = [declared.get(name) or self._declare(name) for _, name in self._outputs]
-        graph.input.extend(map(self._declare, sorted(holes)))
+        # The exporter makes inputs of the packed weights of quantised ops that it can't translate.
+        inputs = [value for value in graph.input if value.name in self._inputs or value.name in needed]
         opsets = [opset for opset in self._model.opset_import if opset.domain != "opblame"]
-        del graph.node[:], graph.output[:], graph.value_info[:], self._model.opset_import[:]
+        del graph.node[:], graph.input[:], graph.output[:], graph.value_info[:], self._model.opset_import[:]
         graph.node.extend(reversed(kept))
+        graph.input.extend([*inputs, *map(self._declare, sorted(holes))])
         graph.output.extend(outputs)
         self._model.opset_import.extend(opsets)
 

@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import opblame
+from opblame.converters.torchscript.dataflow import Step
+from opblame.converters.torchscript.describing import describe
 from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -69,6 +71,15 @@ class Counter(nn.Module):
         if mask is not None:
             x = x * mask
         return [x + self.calls, y]
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
 
 
 @pytest.fixture(autouse=True)
@@ -153,3 +164,49 @@ def test_dropout_that_only_the_conversion_has_on_is_an_error(save, guilty):
     assert [finding.nodes for finding in own] == guilty
     assert all("made it random" in finding.message and finding.severity == "error" for finding in own)
     assert [finding.nodes for finding in refusals] == (guilty or [["dropout"], ["dropout_1"]])
+
+
+def test_dynamically_quantised_ops_are_named_and_the_rest_is_checked():
+    module = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).eval()
+    x = torch.randn(3, 8)
+    report = verify(torch.jit.trace(torch.ao.quantization.quantize_dynamic(module, {nn.Linear}), x), x)
+    assert blamed(report) == [["linear_dynamic"], ["linear_dynamic_1"]]
+    assert {row.node for row in report.ops if row.error is not None} >= {"tanh"}
+
+
+def test_the_reader_of_an_unsupported_quantised_op_is_not_blamed():
+    def forward(x):
+        return torch.ops.quantized.elu(torch.quantize_per_tensor(x, 0.1, 64, torch.quint8), 0.1, 64).dequantize()
+
+    x = torch.randn(3, 8)
+    assert blamed(verify(torch.jit.trace(Calling(forward), x), x)) == [["elu"]]
+
+
+class StaleView(nn.Module):
+    """The exporter does not carry a write over to a view that was made before it."""
+
+    def forward(self, x):
+        y = x * 2
+        view = y[:, :2]
+        y.add_(1)
+        return view.exp(), y.sin()
+
+
+def test_the_reproducer_of_a_write_keeps_the_view_that_misses_it(tmp_path):
+    x = torch.randn(3, 8)
+    report = verify(torch.jit.trace(StaleView(), x), x, repro=tmp_path)
+    assert blamed(report) == [["add"]]
+    assert (tmp_path / report.findings[0].reproducer / "model.pt").exists()
+    assert_reproduces(tmp_path, report.findings[0])
+
+
+class Thirds(nn.Module):
+    def forward(self, i):
+        return i // 3
+
+
+def test_a_built_in_function_is_not_given_as_the_source():
+    graph = torch.jit.script(Thirds()).inlined_graph
+    step = Step(graph.findNode("aten::floor_divide"), "floor_divide", [])
+    assert "<string>" in step.node.sourceRange()
+    assert describe(step)["source"] == ""
