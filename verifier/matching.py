@@ -109,24 +109,24 @@ class Matcher:
 
         `among` are the source's nodes in its region. If it stands for none, both sides get the same twin.
         """
-        source, before = self.source.graph, dict(self.anchors)
+        source, graph, before = self.source.graph, self.derived.graph, dict(self.anchors)
         given, made = node.inputs[0], node.outputs[0]
         ends = {self.anchors[name] for name in (given, made) if name in self.anchors}
         near = [*among, *(source.producer[name] for name in ends if name in source.producer)]
-        twins = [n for n in dict.fromkeys(near) if is_dropout(n) and n.inputs and ends & {n.inputs[0], n.outputs[0]}]
-        twins = [twin for twin in twins if twin in among] or [t for t in twins if t.inputs[0] not in self._taken]
+        near += source.consumers[self.anchors[made]] if made in self.anchors else []
+        sides = {n: (n.inputs[0], n.outputs[0]) for n in near if is_dropout(n) and n.inputs}
+        twins = [n for n in sides if ends.intersection(sides[n])]
+        twins = [n for n in twins if n in among] or [n for n in twins if (self._taken - ends).isdisjoint(sides[n])]
         if len(twins) == 1:
-            pairs = {given: twins[0].inputs[0], made: twins[0].outputs[0]}
+            pair = sides[twins[0]]
         elif may_be_added and len(ends) == 1 and not twins and not any(map(is_dropout, among)):
-            pairs = dict.fromkeys((given, made), min(ends))
+            pair = (min(ends), min(ends))
         else:
             return False
-        for name, twin in pairs.items():
-            # An exporter that drops an idle dropout may give its name to the tensor before it.
-            misnamed = (
-                name == given and self.anchors.get(name) == pairs[made] and name not in self.derived.graph.outputs
-            )
-            if twin in self.expected and (self._is_free(name) or (misnamed and name in self.derived.graph.producer)):
+        for name, twin in zip((given, made), pair, strict=True):
+            # Both sides of an idle dropout hold the same values, so either may have been taken for the other.
+            confused = self.anchors.get(name) in pair and name in graph.producer and name not in graph.outputs
+            if twin in self.expected and (confused or self._is_free(name)):
                 self.anchors[name] = twin
                 self._taken.add(twin)
                 self.proven.add(name)

@@ -210,3 +210,11 @@ def test_a_built_in_function_is_not_given_as_the_source():
     step = Step(graph.findNode("aten::floor_divide"), "floor_divide", [])
     assert "<string>" in step.node.sourceRange()
     assert describe(step)["source"] == ""
+
+
+def test_each_dropout_left_on_in_a_transformer_layer_is_named():
+    layer, x = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16)), torch.randn(5, 2, 8)
+    training = torch.onnx.TrainingMode.TRAINING
+    torch.onnx.export(layer, (x,), file := io.BytesIO(), dynamo=False, training=training, do_constant_folding=False)
+    report = verify(torch.export.export(layer.eval(), (x,)), x, converted=onnx.load_from_string(file.getvalue()))
+    assert blamed(report) == [["dropout"], ["dropout_1"], ["dropout_2"]]
