@@ -49,6 +49,8 @@ def ops(finding: Finding) -> str:
 
 
 def subject(finding: Finding) -> str:
+    if finding.onnx_nodes and not finding.nodes:
+        return f"the converted graph at {names(finding.onnx_nodes)}"
     return f"{ops(finding)} at {names(finding.nodes)}" if finding.nodes else ops(finding)
 
 

@@ -1,7 +1,6 @@
 """Has Torch-TensorRT compile and run a program, or pieces of it, in its confined child."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from opblame.converters.backend import UnavailableError
 from opblame.converters.process import START_SECONDS, Child, CrashError
 from opblame.converters.runtimes import Failure, Run
 from opblame.converters.tensors import Values
+from opblame.converters.torch_trt import custom
 from opblame.verifier import runner
 from opblame.verifier.graph import Graph, Node, Piece
 from opblame.verifier.workspace import Workspace
@@ -48,11 +48,7 @@ class AtenRunner:
         assert graph.path
         self.space, self._graph, self._path = space, graph, graph.path
         self.child: Child = space.program_child(target)
-        entries = filter(
-            None, map(str.strip, os.environ.get("OPBLAME_TORCH_TENSORRT_CONVERTERS", "").split(os.pathsep))
-        )
-        converters = [str(Path(entry).expanduser().absolute()) if entry.endswith(".py") else entry for entry in entries]
-        self._settings = {**space.settings, "converters": converters}
+        self._settings = {**space.settings, "converters": custom.converters()}
         self.gpu = False
         self.builds = 0
         self._refusal: Failure | None = None
