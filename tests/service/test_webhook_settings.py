@@ -104,7 +104,7 @@ def test_the_page_shows_a_secret_once(desk):
 def test_a_refused_form_keeps_what_was_typed_but_the_token(desk):
     page = signed_in(desk)[1]("/webhooks/integrations", **WANTED, targets="<trt>")
     assert page.status_code == 422
-    assert all(text in page.text for text in ('value="acme/vision"', "&lt;trt&gt;", "targets: Write a target as"))
+    assert all(text in page.text for text in ('value="acme/vision"', "&lt;trt&gt;", "targets: Write NAME or"))
     assert API_TOKEN not in page.text
 
 
