@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opblame.converters.backend import Array
 from opblame.converters.tensors import Tensor, Values
 from opblame.verifier import aten_ops, floats, noise, ops
 from opblame.verifier.aten_runner import AtenRun, AtenRunner
-from opblame.verifier.compare import Difference, Tolerance, chunks, compare, deviations
+from opblame.verifier.compare import Difference, Tolerance, compare
 from opblame.verifier.graph import DType, Node, Piece
 from opblame.verifier.tolerance import tolerance_for
 
@@ -95,23 +94,8 @@ class AtenScales:
         clean = self.runner.eager(piece, self.values, {}) if shakes else None
         if not clean or clean.keys() != wrong.keys():
             return False
-        spreads: dict[str, Array] = {}
-        unstable: dict[str, Array] = {}
-        for draw in range(noise.DRAWS if len(piece.nodes) < noise.LARGE_PIECE else noise.LARGE_PIECE_DRAWS):
-            for sign in (1, -1):
-                for name, tensor in (self.runner.eager(piece, self.values, shakes, draw, sign) or {}).items():
-                    if tensor.shape == clean[name].shape == self.values[name].shape:
-                        moved = _movement(clean[name], tensor)
-                        unstable[name] = unstable.get(name, False) | np.isinf(moved)
-                        spreads[name] = np.maximum(spreads.get(name, 0), np.nan_to_num(moved, posinf=0))
-            if all(
-                name in spreads and mismatch.within(spreads[name], int(unstable[name].sum()))
-                for name, mismatch in wrong.items()
-            ):
-                return True
-        return False
-
-
-def _movement(clean: Tensor, noisy: Tensor) -> Array:
-    pairs = zip(chunks(clean.array().reshape(-1)), chunks(noisy.array().reshape(-1)), strict=True)
-    return np.concatenate([deviations(a, b, Tolerance(), 0)[0] for a, b in pairs])
+        trials = (
+            [clean, *(self.runner.eager(piece, self.values, shakes, draw, sign) or {} for sign in (1, -1))]
+            for draw in noise.draws(piece)
+        )
+        return noise.is_explained(wrong, trials)

@@ -4,7 +4,7 @@ The piece is run with a few units in the last place of noise wherever a kernel m
 functions and thresholds then show as they would between any two honest runtimes, and are not taken for faults.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -45,21 +45,7 @@ class Noise:
     tf32: bool = False
 
     def explains(self, piece: Piece, feeds: Mapping[str, Tensor], wrong: Mapping[str, "Mismatch"]) -> bool:
-        spreads: dict[str, Array] = {}
-        unstable: dict[str, Array] = {}
-        for clean, *noisy in self._trials(replace(piece, outputs=tuple(wrong)), feeds):
-            for name, mismatch in wrong.items():
-                for run in noisy:
-                    if run[name].shape == clean[name].shape == mismatch.expected.shape:
-                        moved = _movement(clean[name], run[name])
-                        unstable[name] = unstable.get(name, False) | np.isinf(moved)
-                        spreads[name] = np.maximum(spreads.get(name, 0), np.nan_to_num(moved, posinf=0))
-            if all(
-                name in spreads and mismatch.within(spreads[name], int(unstable[name].sum()))
-                for name, mismatch in wrong.items()
-            ):
-                return True
-        return False
+        return is_explained(wrong, self._trials(replace(piece, outputs=tuple(wrong)), feeds))
 
     def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, ...]]:
         """For each draw of noise: the results without it, with it, and with its opposite."""
@@ -73,7 +59,7 @@ class Noise:
                 continue
             if not _is_repeatable(runner, piece, carving, carving.feeds | injector.draw(0, 0), clean):
                 return
-            for draw in range(DRAWS if len(piece.nodes) < LARGE_PIECE else LARGE_PIECE_DRAWS):
+            for draw in draws(piece):
                 runs = [runner.run_carving(carving, carving.feeds | injector.draw(draw, s), keep=True) for s in (1, -1)]
                 yield (
                     clean.outputs,
@@ -110,6 +96,29 @@ class Mismatch:
             return False
         excess, movement = np.sort(np.concatenate(excesses)), np.sort(np.concatenate(movements))
         return excess.size <= movement.size and bool((excess <= movement[movement.size - excess.size :]).all())
+
+
+def draws(piece: Piece) -> range:
+    return range(DRAWS if len(piece.nodes) < LARGE_PIECE else LARGE_PIECE_DRAWS)
+
+
+def is_explained(wrong: Mapping[str, Mismatch], trials: Iterable[Sequence[Values]]) -> bool:
+    """Each trial is the results without noise, then some with it. No more are taken than it needs."""
+    spreads: dict[str, Array] = {}
+    unstable: dict[str, Array] = {}
+    for clean, *noisy in trials:
+        for name, mismatch in wrong.items():
+            for run in noisy:
+                if name in run and run[name].shape == clean[name].shape == mismatch.expected.shape:
+                    moved = _movement(clean[name], run[name])
+                    unstable[name] = unstable.get(name, False) | np.isinf(moved)
+                    spreads[name] = np.maximum(spreads.get(name, 0), np.nan_to_num(moved, posinf=0))
+        if all(
+            name in spreads and mismatch.within(spreads[name], int(unstable[name].sum()))
+            for name, mismatch in wrong.items()
+        ):
+            return True
+    return False
 
 
 def _is_repeatable(runner: Runner, piece: Piece, carving: Carving, feeds: Values, first: Run) -> bool:
