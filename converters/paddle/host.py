@@ -23,12 +23,9 @@ from opblame.converters.paddle.converting import Converter
 from opblame.converters.paddle.dataflow import Dataflow
 from opblame.converters.paddle.program import Program
 from opblame.converters.paddle.running import Runner
+from opblame.converters.unfit import UnfitError, explained
 
 REASON_CHARACTERS = 400
-
-
-class UnfitError(Exception):
-    """The model is not one that can be checked. The text goes on from its file's name."""
 
 
 class Loaded:
@@ -94,15 +91,7 @@ class Host:
         return {"paddle": paddle.__version__, "paddle2onnx": version("paddle2onnx")}
 
     def load(self, model: str) -> dict[str, Any]:
-        try:
-            return self._load(model).flow.describe()
-        except MemoryError:
-            raise
-        except UnfitError as error:
-            return {"refusal": str(error)}
-        except Exception as error:
-            traceback.print_exc()
-            return {"failure": reason(error)}
+        return explained(lambda: self._load(model).flow.describe(), reason)
 
     def trace(self, model: str, feeds: Any, outputs_only: bool) -> dict[str, Any]:
         loaded = self._load(model)

@@ -5,7 +5,6 @@ Each names its model and what it is `taking`, so that a child that was started a
 
 import tempfile
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from opblame.converters.pytorch.reasons import reason
 from opblame.converters.tensors import Values, Writer
 from opblame.converters.torchscript.excerpt import Excerpt
 from opblame.converters.torchscript.loading import Loaded, last_line, load
-from opblame.converters.torchscript.signature import Signature, UnfitError
+from opblame.converters.torchscript.signature import Signature
+from opblame.converters.unfit import explained
 
 # The reference is the module's ops as they stand, with nothing fused after a few runs.
 torch._C._set_graph_executor_optimize(False)
@@ -39,10 +39,10 @@ class Host:
             weights = (dtype_name(weight) for weight in module.parameters() if weight.is_floating_point())
             return {"types": signature.types, "needed": signature.needed, "weights": next(weights, "")}
 
-        return _explained(read)
+        return explained(read, reason)
 
     def load(self, model: str, taking: Any) -> dict[str, Any]:
-        return _explained(lambda: self._load(model, taking).describe())
+        return explained(lambda: self._load(model, taking).describe(), reason)
 
     def trace(self, model: str, taking: Any, feeds: Any, outputs_only: bool) -> dict[str, Any]:
         loaded, arrays = self._load(model, taking), tensors.arrays_from_json(feeds)
@@ -86,15 +86,3 @@ class Host:
     def _load(self, model: str, taking: Any) -> Loaded:
         self._loaded = self._loaded or Loaded(model, self._open(model), **taking)
         return self._loaded
-
-
-def _explained(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    try:
-        return work()
-    except MemoryError:
-        raise
-    except UnfitError as error:
-        return {"refusal": str(error)}
-    except Exception as error:
-        traceback.print_exc()
-        return {"failure": reason(error)}

@@ -12,8 +12,9 @@ from opblame.converters.backend import Feeds
 from opblame.converters.pytorch.arrays import is_value
 from opblame.converters.torchscript import describing
 from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap, keeps_state
-from opblame.converters.torchscript.signature import Signature, UnfitError
+from opblame.converters.torchscript.signature import Signature
 from opblame.converters.torchscript.tapping import Listener, Tapped
+from opblame.converters.unfit import UnfitError
 
 RETURN = "return"
 

@@ -6,12 +6,9 @@ import torch
 
 from opblame.converters.backend import Feeds
 from opblame.converters.pytorch.arrays import from_array
+from opblame.converters.unfit import UnfitError
 
 NUMBERS = {"IntType": "int64", "FloatType": "float64", "BoolType": "bool"}
-
-
-class UnfitError(Exception):
-    """The model is not one that can be checked. The text goes on from its file's name."""
 
 
 class Signature:
