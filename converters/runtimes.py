@@ -10,8 +10,7 @@ from opblame.converters import tensors
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.host import RUNNING
 from opblame.converters.process import START_SECONDS, Child, CrashError
-from opblame.converters.specs import SPECS as SPECS
-from opblame.converters.specs import Spec
+from opblame.converters.specs import SPECS, Spec
 from opblame.converters.tensors import Tensor, Values
 from opblame.converters.toolchains import Toolchain
 

@@ -16,7 +16,6 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session, object_session
 
 from opblame.store import abilities, files, origins, reports, webhook_deliveries
-from opblame.store.abilities import PT2 as PT2
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError, QueueFullError

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from opblame.converters.runtimes import SPECS, Failure, Run
+from opblame.converters.runtimes import Failure, Run
+from opblame.converters.specs import SPECS
 from opblame.verifier import floats
 from opblame.verifier.book import Gap, Page
 from opblame.verifier.compare import Difference

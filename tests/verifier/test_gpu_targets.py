@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opblame.converters import ort_cuda
-from opblame.converters.runtimes import SPECS
+from opblame.converters.specs import SPECS
 from opblame.verifier.options import Options
 from opblame.verifier.pipeline import verify_files
 from tests import models
