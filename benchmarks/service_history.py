@@ -17,8 +17,8 @@ from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.tables import Base, FindingOp, FindingRow, Run, StoredReport, now
 from opblame.store.tallies import Tallies, digest
-from opblame.verifier.options import Options
-from opblame.verifier.report import Finding, ModelInfo, OpResult, Report, Stage, TargetResult
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, Stage, TargetResult
 
 PROJECTS, MODELS, RELEASES = 10, 500, 4
 RUNS_PER_BRANCH = 10

@@ -25,14 +25,7 @@ from opblame.store import sweeps
 from opblame.store.core import Store
 from opblame.store.settings import read_settings
 from opblame.store.sweep_tables import SweepPart
-from opblame.verifier.sweep.report import (
-    CaseResult,
-    Outcome,
-    SweepOptions,
-    SweepReport,
-    SweptTarget,
-    part_of,
-)
+from opblame.verifier.schema.sweep import CaseResult, Outcome, SweepOptions, SweepReport, SweptTarget, part_of
 
 OPS, CASES_PER_OP, SWEEPS_PER_COLUMN = 250, 20, 2
 VERSIONS = {

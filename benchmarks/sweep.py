@@ -16,8 +16,8 @@ from pathlib import Path
 
 from benchmarks.processes import ENVIRONMENT, start
 from opblame.converters.specs import locate
-from opblame.verifier.report import ONNX, Finding
-from opblame.verifier.sweep.report import OUTCOMES, SweepReport
+from opblame.verifier.schema.report import ONNX, Finding
+from opblame.verifier.schema.sweep import OUTCOMES, SweepReport
 
 TARGETS = ("onnxruntime", "openvino", "tensorrt-network", "torch-tensorrt-network")
 LIMIT_SECONDS = 600

@@ -10,7 +10,7 @@ import onnxruntime
 
 from opblame.converters import packing
 from opblame.converters.backend import Array, Feeds, Program, RefusedError, Result, Settings
-from opblame.converters.tensors import dtype_named
+from opblame.converters.process.tensors import dtype_named
 
 # By ONNX's number for the element type.
 RAW_TYPES = {

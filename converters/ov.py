@@ -10,7 +10,7 @@ import numpy as np
 
 from opblame.converters import packing
 from opblame.converters.backend import Array, Feeds, Program, RefusedError, Result, Settings, UnavailableError
-from opblame.converters.tensors import dtype_named
+from opblame.converters.process.tensors import dtype_named
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Makes its import fail, so nothing is sent.
 import openvino  # noqa: E402

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opblame.api import verify
-    from opblame.verifier.errors import InputError
-    from opblame.verifier.report import Finding, Report
+    from opblame.verifier.schema.errors import InputError
+    from opblame.verifier.schema.report import Finding, Report
 
 __version__ = "0.1.0"
 __all__ = ["Finding", "InputError", "Report", "verify"]

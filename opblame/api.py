@@ -10,15 +10,15 @@ from typing import Any
 
 import onnx
 
-from opblame.converters.tensors import ALIGNMENT
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import locate
+from opblame.converters.process.tensors import ALIGNMENT
+from opblame.verifier.graph.weights import INLINE_BYTES, point_at
 from opblame.verifier.inputs.files import read_path
 from opblame.verifier.inputs.given import POSITIONAL
-from opblame.verifier.options import Options, Precision, make_options
 from opblame.verifier.pipeline import verify_files
-from opblame.verifier.report import Report
-from opblame.verifier.weights import INLINE_BYTES, point_at
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options, Precision, make_options
+from opblame.verifier.schema.report import Report
+from opblame.verifier.sources.formats import locate
 
 PathLike = str | os.PathLike[str]
 

@@ -63,7 +63,7 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
 
 def option_flags(args: Namespace) -> dict[str, object]:
     """The verification's options that were given as flags."""
-    from opblame.verifier.options import parse_shapes
+    from opblame.verifier.schema.options import parse_shapes
 
     plain = ("precision", "seed", "atol", "rtol", "search_seconds", "source_toolchain")
     values = {name: getattr(args, name) for name in plain}

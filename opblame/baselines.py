@@ -6,8 +6,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from opblame.gate import Summary
 from opblame.plan import Plan
-from opblame.verifier.errors import InputError
-from opblame.verifier.report import Report
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Report
 
 
 def read_baselines(path: Path, plan: Plan) -> dict[str, Report]:

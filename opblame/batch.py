@@ -12,7 +12,7 @@ from opblame.html_report import render_html
 from opblame.junit_report import render_junit
 from opblame.markdown_report import render_markdown
 from opblame.plan import Check, Plan
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 VIEWS: dict[str, Callable[[Summary], str]] = {"junit": render_junit, "markdown": render_markdown, "html": render_html}
 

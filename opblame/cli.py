@@ -11,7 +11,7 @@ from opblame.converters.toolchains import ToolchainError
 from opblame.service_commands import add_service_commands
 from opblame.sweep_command import add_sweep_command
 from opblame.toolchain_commands import add_toolchain_commands
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 
 def make_parser() -> ArgumentParser:
@@ -59,7 +59,7 @@ def _verify(args: Namespace) -> int:
 
 
 def _doctor(_: Namespace) -> int:
-    from opblame.verifier.targets import survey
+    from opblame.verifier.execution.targets import survey
 
     states = survey()
     width = max(len(state.name) for state in states)

@@ -11,8 +11,8 @@ from uuid import uuid4
 
 import httpx
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.report import Report
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Report
 
 CHUNK_BYTES = 1024**2
 PATIENCE_SECONDS = 300

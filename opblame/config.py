@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import Precision, Target, ToolchainName, parse_shapes
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Precision, Target, ToolchainName, parse_shapes
 from opblame.waivers import Several, Waiver
 
 MAX_BYTES = 1024**2

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from opblame.verifier.fingerprints import compare
-from opblame.verifier.report import Baseline, Finding, Report, TargetResult
+from opblame.verifier.schema.fingerprints import compare
+from opblame.verifier.schema.report import Baseline, Finding, Report, TargetResult
 from opblame.waivers import Waiver
 
 FailOn = Literal["error", "new"]

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from opblame import __version__, wording
 from opblame.gate import Summary
-from opblame.verifier.report import Number, OpResult, Report
+from opblame.verifier.schema.report import Number, OpResult, Report
 
 OPS_SHOWN = 500
 """For each target."""

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opblame import wording
 from opblame.gate import Outcome, Summary
-from opblame.verifier.report import Report
+from opblame.verifier.schema.report import Report
 from opblame.wording import plain
 
 COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

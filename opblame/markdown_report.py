@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from opblame import wording
 from opblame.gate import Outcome, Summary
-from opblame.verifier.report import Finding, Report
+from opblame.verifier.schema.report import Finding, Report
 
 MAX_CHARACTERS = 60_000
 """A comment on GitHub holds 65,536."""

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from opblame.arguments import CONFIG_NAME, option_flags
 from opblame.config import Config, Entry, read_config
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import locate
-from opblame.verifier.options import Options, make_options
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options, make_options
+from opblame.verifier.sources.formats import locate
 from opblame.waivers import Waiver
 
 

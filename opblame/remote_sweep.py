@@ -18,9 +18,9 @@ import httpx
 
 from opblame.client import Client
 from opblame.terminal import plain
-from opblame.verifier.errors import InputError
-from opblame.verifier.report import Finding
-from opblame.verifier.sweep.report import CaseResult, SweepOptions, SweepReport
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Finding
+from opblame.verifier.schema.sweep import CaseResult, SweepOptions, SweepReport
 
 POLL_SECONDS = 1
 

@@ -18,9 +18,9 @@ from opblame.gate import Verified
 from opblame.origin import read_origin
 from opblame.plan import Check, make_plan
 from opblame.terminal import Progress, plain
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import check_is_content, external_files, locate
-from opblame.verifier.options import Options
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
+from opblame.verifier.sources.formats import check_is_content, external_files, locate
 from opblame.workers.archives import is_archive
 
 

@@ -36,9 +36,9 @@ def add_sweep_command(commands: "_SubParsersAction[ArgumentParser]") -> None:
 def _sweep(args: Namespace) -> int:
     from opblame.sweep_view import show
     from opblame.terminal import Progress, complain
-    from opblame.verifier.errors import InputError
-    from opblame.verifier.options import make_options
-    from opblame.verifier.sweep.report import SweepOptions
+    from opblame.verifier.schema.errors import InputError
+    from opblame.verifier.schema.options import make_options
+    from opblame.verifier.schema.sweep import SweepOptions
 
     if args.project and not args.server:
         raise InputError("--project needs --server URL.")

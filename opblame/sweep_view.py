@@ -6,8 +6,8 @@ from textwrap import fill, shorten
 from typing import TypeVar
 
 from opblame.terminal import plain
-from opblame.verifier.report import ONNX
-from opblame.verifier.sweep.report import OUTCOMES, CaseResult, SweepReport, SweptTarget
+from opblame.verifier.schema.report import ONNX
+from opblame.verifier.schema.sweep import OUTCOMES, CaseResult, SweepReport, SweptTarget
 
 T = TypeVar("T")
 

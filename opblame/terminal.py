@@ -6,7 +6,7 @@ import sys
 
 from opblame import wording
 from opblame.gate import Outcome, Summary
-from opblame.verifier.report import Finding, Report
+from opblame.verifier.schema.report import Finding, Report
 
 FINDINGS_SHOWN = 25
 COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}

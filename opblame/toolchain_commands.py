@@ -4,7 +4,7 @@ import os
 from argparse import REMAINDER, ArgumentParser, Namespace, _SubParsersAction
 from pathlib import Path
 
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 FRAMEWORKS = {"torch": "PyTorch models", "paddle2onnx": "Paddle models"}
 
@@ -32,7 +32,7 @@ def add_toolchain_commands(commands: "_SubParsersAction[ArgumentParser]") -> Non
 
 
 def _add(args: Namespace) -> int:
-    from opblame.converters import toolchain_making
+    from opblame.converters.toolchains import making
 
     after_name = ArgumentParser(prog="opblame toolchain add NAME", allow_abbrev=False)
     after_name.add_argument("--python", default=args.python)
@@ -45,7 +45,7 @@ def _add(args: Namespace) -> int:
     if python and os.sep in python:
         path = Path(python).expanduser().absolute()
         python = str(path / "bin" / "python" if path.is_dir() else path)
-    return _list(args, toolchain_making.add(args.name, requirements, python).name)
+    return _list(args, making.add(args.name, requirements, python).name)
 
 
 def _is_program(text: str) -> bool:
@@ -73,7 +73,7 @@ def _list(_: Namespace, only: str = "") -> int:
 
 
 def _remove(args: Namespace) -> int:
-    from opblame.converters import toolchain_making
+    from opblame.converters.toolchains import making
 
-    toolchain_making.remove(args.name)
+    making.remove(args.name)
     return 0

@@ -7,8 +7,8 @@ from opblame.batch import check_destinations, run_plan
 from opblame.gate import Verified
 from opblame.plan import Check, Plan, make_plan
 from opblame.terminal import Progress
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import TARGETS
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import TARGETS
 
 
 def verify(args: Namespace) -> int:
@@ -41,7 +41,7 @@ def verify(args: Namespace) -> int:
 
 def _check_targets(plan: Plan) -> None:
     """A misspelt target stops the command at once. One that is only not installed fails the models that ask for it."""
-    from opblame.verifier import targets
+    from opblame.verifier.execution import targets
 
     try:
         targets.check({name for check in plan.checks for name in check.options.targets} - set(TARGETS))

@@ -5,9 +5,9 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from opblame.verifier.fingerprints import DIGITS
-from opblame.verifier.options import Target
-from opblame.verifier.report import Finding, Kind, Stage
+from opblame.verifier.schema.fingerprints import DIGITS
+from opblame.verifier.schema.options import Target
+from opblame.verifier.schema.report import Finding, Kind, Stage
 
 T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

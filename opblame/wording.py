@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from opblame.gate import Outcome
-from opblame.verifier.report import Finding, OutputResult, Report, Upgrade
+from opblame.verifier.schema.report import Finding, OutputResult, Report, Upgrade
 
 NAMES_SHOWN = 10
 NOISY_OPS_SHOWN = 5

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from opblame.verifier.report import Finding, Number, OpResult
+from opblame.verifier.schema.report import Finding, Number, OpResult
 
 MOST_COLUMNS = 160
 MOST_TICKS = 5

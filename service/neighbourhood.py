@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opblame.verifier.report import OpResult
+from opblame.verifier.schema.report import OpResult
 
 WIDTH, HEIGHT, ACROSS, DOWN, MARGIN = 124, 36, 134, 54, 4
 MOST_BLAMED, MOST_PER_STEP = 10, 3

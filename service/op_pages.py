@@ -17,8 +17,8 @@ from opblame.store.core import Store
 from opblame.store.failing_ops import MOST_DAYS, TREND_DAYS, Where
 from opblame.store.tables import now
 from opblame.store.tallies import SHAPES, TYPES
-from opblame.verifier.options import Precision
-from opblame.verifier.report import ONNX, Severity, Stage
+from opblame.verifier.schema.options import Precision
+from opblame.verifier.schema.report import ONNX, Severity, Stage
 
 router = signed_in_router()
 

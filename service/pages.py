@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from opblame.store.tables import now
-from opblame.verifier.report import Number
+from opblame.verifier.schema.report import Number
 
 COOKIE = "opblame_session"
 UNITS = (("d", 86400), ("h", 3600), ("min", 60))

@@ -21,7 +21,7 @@ from opblame.store.errors import (
     StorageError,
     StorageFullError,
 )
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from opblame.service.pages import ROWS, PageNumber, chosen, render, window
 from opblame.service.sign_in import Reader, Writer, signed_in_router
 from opblame.store import queries, runs
 from opblame.store.tables import Run, RunStatus
-from opblame.verifier.report import OpResult, Report, Stage, Status, Verdict
+from opblame.verifier.schema.report import OpResult, Report, Stage, Status, Verdict
 
 router = signed_in_router()
 

@@ -19,7 +19,7 @@ from opblame.store.access import new_secret
 from opblame.store.core import Store
 from opblame.store.logs import configure_logs
 from opblame.store.settings import Settings
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.sandbox import script
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from opblame.service.sign_in import Reader, signed_in_router
 from opblame.store import queries, support, sweep_queries
 from opblame.store.access import DEFAULT_PROJECT
 from opblame.store.support import WORST_FIRST, Cell, Scope
-from opblame.verifier.options import base_of
-from opblame.verifier.sweep.report import SUITES
+from opblame.verifier.schema.options import base_of
+from opblame.verifier.schema.sweep import SUITES
 
 router = signed_in_router()
 

@@ -18,7 +18,7 @@ from opblame.store import queries, sweep_queries, sweeps
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.errors import QueueFullError
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 router = signed_in_router()
 

@@ -11,7 +11,7 @@ from opblame.service.pages import render
 from opblame.service.sign_in import Reader, ScriptWriter
 from opblame.service.views import offered_targets
 from opblame.store import queries
-from opblame.verifier.options import Precision
+from opblame.verifier.schema.options import Precision
 
 router = APIRouter(include_in_schema=False)
 

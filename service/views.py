@@ -14,9 +14,9 @@ from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.queues import able
 from opblame.store.tables import ACTIVE, Blob, FindingRow, Role, Run, Work, Worker
-from opblame.verifier.fingerprints import compare
-from opblame.verifier.options import GPU_TARGETS, TARGETS, base_of
-from opblame.verifier.report import Report
+from opblame.verifier.schema.fingerprints import compare
+from opblame.verifier.schema.options import GPU_TARGETS, TARGETS, base_of
+from opblame.verifier.schema.report import Report
 
 BINARY = "application/octet-stream"
 OF_THE_RUN = ("project", "model", "name", "branch", "created_at")

@@ -16,7 +16,7 @@ from opblame.store import webhook_queries
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.webhook_tables import Endpoint, Integration
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 router = signed_in_router()
 

@@ -11,9 +11,9 @@ from sqlalchemy.orm import Session
 from opblame.converters import specs
 from opblame.converters.toolchains import toolchains
 from opblame.store.tables import Worker
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import ability
-from opblame.verifier.options import TARGETS, Options
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import TARGETS, Options
+from opblame.verifier.sources.formats import ability
 
 PT2, PADDLE = "pt2", "paddle"
 

@@ -15,7 +15,7 @@ from opblame.store.errors import StorageError
 from opblame.store.files import Files
 from opblame.store.queues import Queues
 from opblame.store.settings import Settings
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 
 class Store:

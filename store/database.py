@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from opblame.store.settings import Settings
 from opblame.store.tables import Moment, now
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 UNAVAILABLE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 """What is raised while the database is down, full or overloaded, so that trying again later may succeed."""

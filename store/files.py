@@ -26,7 +26,7 @@ from opblame.store.database import UNAVAILABLE, Database
 from opblame.store.errors import DamagedError, StorageError, StorageFullError
 from opblame.store.settings import Settings
 from opblame.store.tables import Blob, now
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 if TYPE_CHECKING:
     from obstore import BytesStream, GetOptions

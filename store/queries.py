@@ -12,7 +12,7 @@ from opblame.store.errors import ConflictError, NotFoundError
 from opblame.store.sweep_tables import SweepPart
 from opblame.store.tables import ACTIVE, Blob, FindingOp, FindingRow, OpRow, Project, Role, Run, RunFile, StoredReport
 from opblame.store.tallies import key_text
-from opblame.verifier.report import Report
+from opblame.verifier.schema.report import Report
 
 RECENT_RUNS = 500
 

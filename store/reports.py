@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from opblame.store import origins
 from opblame.store.tables import Base, FindingOp, FindingRow, OpRow, Run, StoredReport
 from opblame.store.tallies import Tallies, digest, key_text
-from opblame.verifier.report import Number, Report
+from opblame.verifier.schema.report import Number, Report
 
 Rows = list[dict[str, object]]
 

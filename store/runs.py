@@ -22,8 +22,8 @@ from opblame.store.errors import ConflictError, QueueFullError
 from opblame.store.origins import Origin
 from opblame.store.queues import able
 from opblame.store.tables import ACTIVE, OUTPUT_ROLES, Role, Run, RunFile, RunStatus, Worker, now
-from opblame.verifier.options import Options
-from opblame.verifier.report import Report
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.report import Report
 
 MAX_ATTEMPTS = 3
 

@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 GIB = 1024**3
 Size = Annotated[ByteSize, Field(gt=0)]

@@ -11,10 +11,10 @@ from sqlalchemy.orm import Session, aliased
 
 from opblame.store.errors import NotFoundError
 from opblame.store.sweep_tables import SweepCase, SweptVersion
-from opblame.verifier.options import base_of
-from opblame.verifier.report import ONNX
-from opblame.verifier.sweep.report import MERIT
-from opblame.verifier.upgrades import version_order
+from opblame.verifier.schema.options import base_of
+from opblame.verifier.schema.report import ONNX
+from opblame.verifier.schema.sweep import MERIT
+from opblame.verifier.schema.upgrades import version_order
 
 Change = Literal["broke", "mended"]
 WORST_FIRST = ("crashed", "wrong", "refused", "disputed", "not_checked", "right")

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from opblame.store.sweep_tables import Sweep, SweepCase, SweptVersion
 from opblame.store.tables import now
-from opblame.verifier.sweep.report import CaseResult
+from opblame.verifier.schema.sweep import CaseResult
 
 
 def save(session: Session, sweep: Sweep, cases: Sequence[CaseResult]) -> None:

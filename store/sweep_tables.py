@@ -7,8 +7,8 @@ from sqlalchemy import JSON, BigInteger, ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from opblame.store.tables import AnyText, Base, Project, Work, now
-from opblame.verifier.report import Verdict
-from opblame.verifier.sweep.report import Outcome, Suite
+from opblame.verifier.schema.report import Verdict
+from opblame.verifier.schema.sweep import Outcome, Suite
 
 SweepStatus = Literal["queued", "running", "done", "cancelled"]
 

@@ -21,9 +21,9 @@ from opblame.store.core import Store
 from opblame.store.errors import ConflictError, NotFoundError, QueueFullError
 from opblame.store.sweep_tables import Sweep, SweepPart, SweepReproducer, SweepStatus
 from opblame.store.tables import ACTIVE, Blob, RunStatus, Worker, now
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import PROGRAM_TARGETS, base_of
-from opblame.verifier.sweep.report import SweepOptions, SweepReport, SweptTarget, merge, parts_of, unchecked_part
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import PROGRAM_TARGETS, base_of
+from opblame.verifier.schema.sweep import SweepOptions, SweepReport, SweptTarget, merge, parts_of, unchecked_part
 
 MAX_TARGETS = 16
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)

@@ -19,8 +19,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from opblame.verifier.options import Precision
-from opblame.verifier.report import Kind, Severity, Stage, Status, Verdict
+from opblame.verifier.schema.options import Precision
+from opblame.verifier.schema.report import Kind, Severity, Stage, Status, Verdict
 
 RunStatus = Literal["queued", "running", "done", "error", "cancelled"]
 Scope = Literal["read", "write"]

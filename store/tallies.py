@@ -15,9 +15,9 @@ from sqlalchemy.orm import Session
 
 from opblame.store.tables import Base, Run
 from opblame.store.tally_tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
-from opblame.verifier.fingerprints import OPERAND
-from opblame.verifier.options import base_of
-from opblame.verifier.report import ONNX, Report
+from opblame.verifier.schema.fingerprints import OPERAND
+from opblame.verifier.schema.options import base_of
+from opblame.verifier.schema.report import ONNX, Report
 
 KEY_CHARACTERS = 120
 """Keys hold users' text, and PostgreSQL limits the size of an index entry."""

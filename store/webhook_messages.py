@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from opblame.integrations.provider import Status, shorten
 from opblame.store.tables import FindingRow, Run
 from opblame.store.webhook_tables import Check, Delivery
-from opblame.verifier.report import Finding
+from opblame.verifier.schema.report import Finding
 
 FINDINGS_SENT = 20
 NAMES_SENT = 10

@@ -9,21 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from opblame import __version__
-from opblame.converters.process import Confine
-from opblame.converters.tensors import type_name
-from opblame.verifier import screening, targets
-from opblame.verifier.chain import Chain, build_chain
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import model_format
-from opblame.verifier.graph_stages import Progress
-from opblame.verifier.inputs import Draw, generate, probes, read_inputs
-from opblame.verifier.options import PROGRAM_TARGETS, Options, base_of
-from opblame.verifier.panel import JUDGES
-from opblame.verifier.report import ONNX, Finding, ModelInfo, Report, Sample, TargetResult, Verdict
-from opblame.verifier.reproducers import write_reproducer
-from opblame.verifier.upgrades import upgrades
+from opblame.converters.process.parent import Confine
+from opblame.converters.process.tensors import type_name
+from opblame.verifier.execution import targets
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.inputs import Sample, generate, probes, read_inputs
+from opblame.verifier.judging.references import JUDGES
+from opblame.verifier.repro.reproducers import write_reproducer
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.schema.report import ONNX, Finding, ModelInfo, Report, TargetResult, Verdict
+from opblame.verifier.schema.report import Sample as SampleRow
+from opblame.verifier.schema.upgrades import upgrades
+from opblame.verifier.sources.conversions import Chain, build_chain
+from opblame.verifier.sources.formats import model_format
+from opblame.verifier.stages import screening
+from opblame.verifier.stages.graph_stages import Progress
 from opblame.verifier.verification import Verification
-from opblame.verifier.workspace import Workspace
 
 Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
 
@@ -65,7 +67,7 @@ def verify_files(
         for draw in draws:
             tensors = {name: f"{type_name(a.dtype)}[{','.join(map(str, a.shape))}]" for name, a in draw.arrays.items()}
             samples.append(
-                Sample(name=draw.name, origin=draw.origin, tensors=tensors, rejected=verification.check(draw))
+                SampleRow(name=draw.name, origin=draw.origin, tensors=tensors, rejected=verification.check(draw))
             )
 
         ledger = verification.ledger
@@ -116,7 +118,7 @@ def _wake(space: Workspace, runtimes: Sequence[str]) -> None:
         space.start(child.describe)
 
 
-def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Draw]:
+def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Sample]:
     """The user's files are read at once, so that a bad one is refused before any work. Probes are made as needed."""
     space, takes = chain.space, chain.inputs
     hints = chain.as_onnx
@@ -136,7 +138,7 @@ def _draws(chain: Chain, inputs: Inputs, options: Options, notes: list[str]) -> 
             takes, hints, space.folder, options, lambda arrays: screening.rejection(chain, space.store(arrays)), example
         )
 
-    def with_probes() -> Iterator[Draw]:
+    def with_probes() -> Iterator[Sample]:
         yield from draws
         if probing:
             yield from probes(draws[0], takes, hints, space.folder, options)

@@ -9,23 +9,24 @@ from pathlib import Path
 
 import numpy as np
 
-from opblame.converters.runtimes import Outcome
-from opblame.converters.tensors import Values
-from opblame.verifier import floats, screening
-from opblame.verifier.aten_stage import AtenStage
-from opblame.verifier.book import Book, Page
-from opblame.verifier.chain import Chain
-from opblame.verifier.graph import Axis, Graph, Node
-from opblame.verifier.graph_stages import GraphStages, Progress
-from opblame.verifier.inputs import Draw
-from opblame.verifier.ledger import Ledger
-from opblame.verifier.options import PROGRAM_TARGETS, Options, Target, base_of
-from opblame.verifier.panel import Panel
-from opblame.verifier.program import Program
-from opblame.verifier.runner import Runner
-from opblame.verifier.target_stage import TargetStage
-from opblame.verifier.targets import NETWORK_NOTE, state_of
-from opblame.verifier.torch_stage import check_on_device
+from opblame.converters.process.runtime import Outcome
+from opblame.converters.process.tensors import Values
+from opblame.verifier.execution.runner import Runner
+from opblame.verifier.execution.targets import NETWORK_NOTE, state_of
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Axis, Graph, Node
+from opblame.verifier.inputs import Sample
+from opblame.verifier.judging.references import Panel
+from opblame.verifier.results.report_builder import Ledger
+from opblame.verifier.results.target_results import Book, Page
+from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, Target, base_of
+from opblame.verifier.sources.conversions import Chain
+from opblame.verifier.sources.program import Program
+from opblame.verifier.stages import screening
+from opblame.verifier.stages.aten_stage import AtenStage
+from opblame.verifier.stages.graph_stages import GraphStages, Progress
+from opblame.verifier.stages.target_stage import TargetStage
+from opblame.verifier.stages.torch_stage import check_on_device
 
 Wholes = dict[str, Future[Outcome]]
 """The untouched model's outcome, by target."""
@@ -80,7 +81,7 @@ class Verification:
             )
         )
 
-    def check(self, draw: Draw) -> str:
+    def check(self, draw: Sample) -> str:
         """Returns why the reference rejected the sample, if it did."""
         chain, probe = self.chain, draw.origin == "probe"
         if probe and _is_out_of_range(chain, draw):
@@ -166,7 +167,7 @@ class Verification:
             if len(taken) == 1
         ]
 
-    def _check_targets(self, draw: Draw, panel: Panel, wholes: Wholes, after_fault: bool) -> None:
+    def _check_targets(self, draw: Sample, panel: Panel, wholes: Wholes, after_fault: bool) -> None:
         ahead = {
             target.book.name: self.space.start(
                 partial(target.run_ahead, wholes[target.book.name], panel.units, panel.values)
@@ -203,7 +204,7 @@ def _may_hold_doubles(graph: Graph) -> bool:
     return nested or any(graph.dtype(name) == floats.FLOAT64 for name in graph.types)
 
 
-def _is_out_of_range(chain: Chain, draw: Draw) -> bool:
+def _is_out_of_range(chain: Chain, draw: Sample) -> bool:
     """Whether an input is itself too large for the float16 that the model computes in. Masks are meant to be."""
     half = floats.HALVES["fp16"]
     graph = chain.deployed

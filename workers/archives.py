@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from opblame.verifier import formats, paddle_files
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources import formats, paddle_files
 from opblame.workers.names import MAX_FILES, check_distinct, relative_name
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

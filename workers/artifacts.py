@@ -15,7 +15,7 @@ from opblame.integrations.errors import ArtifactError
 from opblame.integrations.provider import Artifact, Provider, shorten
 from opblame.store import files
 from opblame.store.runs import File
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.assignment import AbandonedError, Bench, chunks
 from opblame.workers.cell import Cell, open_result, read_result
 from opblame.workers.manifest import MAX_MODELS, Manifest, Model, remarks

@@ -19,7 +19,7 @@ from opblame.store.database import UNAVAILABLE
 from opblame.store.errors import StorageError, StorageFullError
 from opblame.store.steps import NOUNS, STEPS, Steps, W
 from opblame.store.tables import Worker
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers import timing_cache
 from opblame.workers.cell import Cell, read_result
 from opblame.workers.sandbox import Sandbox, script

@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from opblame.verifier.options import Options
-from opblame.verifier.sweep.report import SweepOptions, SweepReport
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.sweep import SweepOptions, SweepReport
 from opblame.workers.sandbox import Sandbox
 
 

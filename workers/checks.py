@@ -13,7 +13,7 @@ from opblame.store import webhook_messages as messages
 from opblame.store import webhook_tasks as tasks
 from opblame.store.origins import LABEL_CHARACTERS, Origin
 from opblame.store.webhook_tables import Check, Integration
-from opblame.verifier.options import Options
+from opblame.verifier.schema.options import Options
 from opblame.workers.artifacts import Harvest
 from opblame.workers.assignment import AbandonedError
 from opblame.workers.lanes import Lane

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from opblame.store.settings import read_settings
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.worker import run_worker
 
 if __name__ == "__main__":

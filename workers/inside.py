@@ -6,7 +6,7 @@ from threading import Lock
 
 from pydantic import BaseModel
 
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.cell import Cell
 
 

@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import external_files, is_model, is_zip, model_format
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources.formats import external_files, is_model, is_zip, model_format
 from opblame.workers import archives
 from opblame.workers.cell import Cell
 from opblame.workers.manifest import MAX_MODELS, Manifest, Model, Part, remarks

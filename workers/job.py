@@ -4,10 +4,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.formats import runs_code
 from opblame.verifier.pipeline import verify_files
-from opblame.verifier.report import Report
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Report
+from opblame.verifier.sources.formats import runs_code
 from opblame.workers.archives import Contents, is_archive, unpack
 from opblame.workers.cell import Cell, Order
 from opblame.workers.inside import leave_report, progress_writer

@@ -15,7 +15,7 @@ from opblame.store.abilities import PADDLE, PT2
 from opblame.store.core import Store
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.sandbox import (
     PACKAGES,
     PASSED_ON,

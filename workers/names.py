@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 MAX_FILES = 10_000
 """In a run, or in an archive. Some exporters write one file per weight."""

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import Options
-from opblame.verifier.report import ONNX, Report
-from opblame.verifier.sweep.report import SweepReport
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.report import ONNX, Report
+from opblame.verifier.schema.sweep import SweepReport
 from opblame.workers.cell import Cell, SweepOrder, read_result, reproducer_names
 from opblame.workers.names import MAX_FILES, relative_name
 from opblame.workers.supervise import DISK_FULL, last_words

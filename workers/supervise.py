@@ -15,7 +15,7 @@ import psutil
 from pydantic import ByteSize
 
 from opblame.store.settings import Settings
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.cell import Cell, read_result
 from opblame.workers.sandbox import Sandbox, script
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from opblame.verifier.targets import survey
+from opblame.verifier.execution.targets import survey
 from opblame.workers.cell import Cell
 
 

@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from opblame.verifier.sweep.report import SweepReport
+from opblame.verifier.schema.sweep import SweepReport
 from opblame.verifier.sweep.running import run_part
 from opblame.workers.cell import Cell, SweepOrder, reproducer_names
 from opblame.workers.inside import leave_report, progress_writer

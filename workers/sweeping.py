@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from opblame.store import sweeps
 from opblame.store.sweep_tables import SweepPart
-from opblame.verifier.sweep.report import SweepOptions
+from opblame.verifier.schema.sweep import SweepOptions
 from opblame.workers.assignment import REPORT_PATIENCE_SECONDS, Assignment, chunks
 from opblame.workers.cell import Cell, SweepOrder, open_result, reproducer_names
 from opblame.workers.results import read_part

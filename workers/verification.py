@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 from opblame.store import files, runs
 from opblame.store.errors import DamagedError
 from opblame.store.tables import Role, Run, RunFile
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import Options
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
 from opblame.workers.assignment import REPORT_PATIENCE_SECONDS, Assignment, chunks
 from opblame.workers.cell import Cell, Order, open_result
 from opblame.workers.results import read_report

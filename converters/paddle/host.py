@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from opblame.converters import tensors
 from opblame.converters.backend import Array, Feeds
 from opblame.converters.paddle import running
 from opblame.converters.paddle.converting import Converter
 from opblame.converters.paddle.dataflow import Dataflow
 from opblame.converters.paddle.program import Program
 from opblame.converters.paddle.running import Runner
-from opblame.converters.unfit import UnfitError, explained
+from opblame.converters.process import tensors
+from opblame.converters.process.unfit import UnfitError, explained
 
 REASON_CHARACTERS = 400
 

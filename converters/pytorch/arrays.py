@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from opblame.converters.backend import Array
-from opblame.converters.tensors import dtype_named
+from opblame.converters.process.tensors import dtype_named
 
 SCALARS: dict[type, torch.dtype] = {
     bool: torch.bool,

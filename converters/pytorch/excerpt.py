@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from opblame.converters.backend import Array
+from opblame.converters.process.tensors import Tensor
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import from_array, to_array
 from opblame.converters.pytorch.dataflow import Dataflow, Step, written_by
-from opblame.converters.tensors import Tensor
 
 
 class Excerpt:

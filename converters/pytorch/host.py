@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opblame.converters import tensors
 from opblame.converters.backend import Feeds, UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.tensors import Values, Writer
 from opblame.converters.pytorch import describing, internals, isolating
 from opblame.converters.pytorch.arrays import to_array
 from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.eager import Eager, RejectedError
 from opblame.converters.pytorch.excerpt import Excerpt
 from opblame.converters.pytorch.reasons import reason
-from opblame.converters.tensors import Values, Writer
 
 if TYPE_CHECKING:
     from opblame.converters.pytorch.exporting import Exporter

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from opblame.converters.process.tensors import Tensor, Values, Writer
 from opblame.converters.pytorch.arrays import from_array, to_array
 from opblame.converters.pytorch.dataflow import Step
 from opblame.converters.pytorch.eager import Eager
 from opblame.converters.pytorch.reasons import reason
-from opblame.converters.tensors import Tensor, Values, Writer
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from opblame.converters import tensors
+from opblame.converters.process import tensors
 from opblame.converters.pytorch import host, internals
 from opblame.converters.pytorch.arrays import from_array
 from opblame.converters.pytorch.reasons import reason

@@ -15,10 +15,10 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export import graph_signature as signature
 
+from opblame.converters.process.tensors import Tensor
 from opblame.converters.pytorch import internals as torch_internals
 from opblame.converters.pytorch.arrays import from_array
 from opblame.converters.pytorch.dataflow import Dataflow, Step, with_inner_nodes, written_by
-from opblame.converters.tensors import Tensor
 from opblame.converters.torch_trt import internals, provenance
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

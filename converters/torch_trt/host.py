@@ -21,14 +21,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from opblame.converters import tensors
 from opblame.converters.backend import Settings, UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.tensors import Writer
 from opblame.converters.pytorch import internals as torch_internals
 from opblame.converters.pytorch.arrays import from_array, to_array
 from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.reasons import reason
-from opblame.converters.tensors import Writer
-from opblame.converters.torch_trt import extensions, internals, latitude, reproducing
+from opblame.converters.torch_trt import ambiguity, extensions, internals, reproducing
 from opblame.converters.torch_trt.compiling import Compiler, Mode
 from opblame.converters.torch_trt.cutting import Cut, Piece, Source
 from opblame.converters.torch_trt.keeping import Shelf
@@ -96,7 +96,7 @@ class Host:
         arrays = {name: to_array(results[at]) for name, at in cut.pieces[0].outputs.items()}
         return tensors.to_json(tensors.store(self.folder, arrays))
 
-    def latitude(self, model: str, node: str, traced: Any, actual: Any) -> str | None:
+    def ambiguity(self, model: str, node: str, traced: Any, actual: Any) -> str | None:
         """Why any values will do for a node, '' if `actual` is another of its right answers, and else None."""
         source, values, got = self._loaded(model), tensors.from_json(traced), tensors.from_json(actual)
         step = source.steps[node]
@@ -113,8 +113,8 @@ class Host:
             if result.name in got
         }
         with torch.no_grad():
-            tie = latitude.is_another_tie_break(step.node, read, results)
-            return "" if tie else latitude.why_open(step.node, read) or None
+            tie = ambiguity.is_another_tie_break(step.node, read, results)
+            return "" if tie else ambiguity.why_open(step.node, read) or None
 
     def reproducer(self, model: str, piece: Any, traced: Any) -> Reply:
         """A folder with the program, or a piece of it, its inputs and what is expected of it."""

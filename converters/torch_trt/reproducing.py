@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from opblame.converters.process.tensors import Tensor
 from opblame.converters.pytorch.arrays import from_array
 from opblame.converters.pytorch.dataflow import Dataflow
-from opblame.converters.tensors import Tensor
 from opblame.converters.torch_trt.cutting import Cut
 
 

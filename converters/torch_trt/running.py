@@ -12,12 +12,12 @@ import torch
 from torch import fx
 from torch.export.graph_signature import OutputKind
 
-from opblame.converters import tensors
 from opblame.converters.backend import UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.tensors import Values, Writer
 from opblame.converters.pytorch.arrays import to_array
 from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.isolating import is_usable
-from opblame.converters.tensors import Values, Writer
 from opblame.converters.torch_trt import internals, provenance
 from opblame.converters.torch_trt.compiling import Compiled, Compiler, FailedError, Phase
 from opblame.converters.torch_trt.cutting import Cut

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from opblame.converters.process.tensors import Tensor
 from opblame.converters.pytorch.arrays import from_array, to_array
-from opblame.converters.tensors import Tensor
 from opblame.converters.torchscript.dataflow import Step, Value, captured, is_tensor
 from opblame.converters.torchscript.loading import Loaded
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from opblame.converters import tensors
+from opblame.converters.process import tensors
+from opblame.converters.process.tensors import Values, Writer
+from opblame.converters.process.unfit import explained
 from opblame.converters.pytorch.arrays import dtype_name, to_array
 from opblame.converters.pytorch.reasons import reason
-from opblame.converters.tensors import Values, Writer
 from opblame.converters.torchscript.excerpt import Excerpt
 from opblame.converters.torchscript.loading import Loaded, last_line, load
 from opblame.converters.torchscript.signature import Signature
-from opblame.converters.unfit import explained
 
 # The reference is the module's ops as they stand, with nothing fused after a few runs.
 torch._C._set_graph_executor_optimize(False)

@@ -8,8 +8,8 @@ import onnx
 from onnx import helper
 
 from opblame.converters.onnx_nodes import nested, reads
+from opblame.converters.process.tensors import dtype_named
 from opblame.converters.pytorch.arrays import dtype_name
-from opblame.converters.tensors import dtype_named
 from opblame.converters.torchscript.loading import Loaded
 
 HOLE = "opblame::Hole"

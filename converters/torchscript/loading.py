@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from opblame.converters import tensors
 from opblame.converters.backend import Feeds
+from opblame.converters.process import tensors
+from opblame.converters.process.unfit import UnfitError
 from opblame.converters.pytorch.arrays import is_value
 from opblame.converters.torchscript import describing
 from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap, keeps_state
 from opblame.converters.torchscript.signature import Signature
 from opblame.converters.torchscript.tapping import Listener, Tapped
-from opblame.converters.unfit import UnfitError
 
 RETURN = "return"
 

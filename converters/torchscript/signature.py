@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from opblame.converters.backend import Feeds
+from opblame.converters.process.unfit import UnfitError
 from opblame.converters.pytorch.arrays import from_array
-from opblame.converters.unfit import UnfitError
 
 NUMBERS = {"IntType": "int64", "FloatType": "float64", "BoolType": "bool"}
 

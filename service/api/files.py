@@ -14,7 +14,7 @@ from opblame.service.views import BINARY
 from opblame.store import files
 from opblame.store.access import lock_project
 from opblame.store.errors import NotFoundError
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 router = guarded_router("files")
 Sha256 = Annotated[str, Path(pattern="^[0-9a-f]{64}$")]

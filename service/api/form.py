@@ -16,8 +16,8 @@ from opblame.store.files import Files, Upload
 from opblame.store.origins import Origin
 from opblame.store.runs import File, Submission
 from opblame.store.tables import Role
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import Precision, Target, ToolchainName, make_options, parse_shapes
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Precision, Target, ToolchainName, make_options, parse_shapes
 from opblame.workers.names import MAX_FILES, check_distinct, relative_name
 
 MAX_FIELD_BYTES = 4096

@@ -12,7 +12,7 @@ from opblame.service.api.intake import receive_run
 from opblame.service.context import TheStore
 from opblame.service.problems import documented
 from opblame.store import queries, runs
-from opblame.verifier.report import OpResult, Report
+from opblame.verifier.schema.report import OpResult, Report
 
 router = guarded_router("runs")
 DOWNLOAD: dict[int | str, dict[str, Any]] = {200: {"content": {views.BINARY: {}}}, **documented(404, 409)}

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from opblame.store.failing_ops import MOST_DAYS
 from opblame.store.tables import Role, RunStatus, Scope
-from opblame.verifier.options import Options, Precision
-from opblame.verifier.report import Finding, Kind, Severity, Stage, Status, Verdict
+from opblame.verifier.schema.options import Options, Precision
+from opblame.verifier.schema.report import Finding, Kind, Severity, Stage, Status, Verdict
 
 ProjectName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 TokenName = Annotated[str, StringConstraints(min_length=1, max_length=200)]

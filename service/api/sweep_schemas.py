@@ -7,8 +7,8 @@ from pydantic import ConfigDict, Field, StringConstraints
 
 from opblame.service.api.schemas import Page, ProjectName, View
 from opblame.store.sweep_tables import SweepStatus
-from opblame.verifier.report import Verdict
-from opblame.verifier.sweep.report import Outcome, SweepOptions
+from opblame.verifier.schema.report import Verdict
+from opblame.verifier.schema.sweep import Outcome, SweepOptions
 
 OpName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[\w.:]{1,100}$")]
 

@@ -12,7 +12,7 @@ from opblame.service.problems import documented
 from opblame.service.views import BINARY
 from opblame.store import sweep_queries as queries
 from opblame.store import sweeps
-from opblame.verifier.sweep.report import SweepReport
+from opblame.verifier.schema.sweep import SweepReport
 
 router = guarded_router("sweeps")
 MAX_BODY_BYTES = 64 * 1024

@@ -22,8 +22,8 @@ from opblame.service.api.schemas import Page, ProjectName, View
 from opblame.store.tables import RunStatus
 from opblame.store.webhook_deliveries import Attempt
 from opblame.store.webhook_tables import CheckStatus, DeliveryStatus
-from opblame.verifier.options import Options
-from opblame.verifier.report import Verdict
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.report import Verdict
 
 
 def _credential(text: str) -> str:

@@ -20,7 +20,7 @@ from opblame.store.abilities import check_targets
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.webhook_tables import Check, Delivery, Endpoint, Integration
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 
 MAX_SETTINGS_BYTES = 64 * 1024
 MAX_EVENT_BYTES = 25 * 1024**2

@@ -3,7 +3,7 @@
 from datetime import date
 
 from opblame.gate import Verified, judge, summarise
-from opblame.verifier.report import Finding, ModelInfo, OpResult, Report, TargetResult
+from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, TargetResult
 from opblame.waivers import Waiver
 
 TARGET = "onnxruntime"

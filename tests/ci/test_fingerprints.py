@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from opblame.verifier.fingerprints import compare
-from opblame.verifier.options import Options
 from opblame.verifier.pipeline import verify_files
-from opblame.verifier.report import Report, Sample, TargetResult
+from opblame.verifier.schema.fingerprints import compare
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.report import Report, Sample, TargetResult
 from tests.ci.reports import finding, layers, report, row
 from tests.models import normal, parse, save
 

@@ -12,7 +12,7 @@ from opblame.gate import STATUS, Outcome
 from opblame.html_report import render_html
 from opblame.junit_report import render_junit
 from opblame.markdown_report import render_markdown
-from opblame.verifier.report import Element, OutputResult, Sample, TargetResult
+from opblame.verifier.schema.report import Element, OutputResult, Sample, TargetResult
 from tests.ci.reports import finding, report, row, summary
 
 ODD = "::stop::ODD <img src=x> \"'&amp; ]]> `` a|b \\| [l](x) @name #1 *b* $x$ ##[error] {{ 1 }}\n# h\x1b[2J\0\ufffe é`"

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.inputs import generate, probes
-from opblame.verifier.onnx_graph import load_graph
-from opblame.verifier.options import Options
+from opblame.verifier.schema.options import Options
 
 
 class Model:

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs import generate
-from opblame.verifier.options import Options
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
 from tests.inputs.models import Model
 
 F32, I64 = np.dtype(np.float32), np.dtype(np.int64)

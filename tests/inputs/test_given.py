@@ -10,9 +10,9 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs import read_inputs
+from opblame.verifier.schema.errors import InputError
 
 INPUTS = [
     Input("input_ids", np.dtype(np.int64), (Axis("batch"), 3)),

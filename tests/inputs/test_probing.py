@@ -2,9 +2,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs import generate, probes
-from opblame.verifier.options import Options
+from opblame.verifier.schema.options import Options
 from tests.inputs.models import Model
 
 F32 = np.float32

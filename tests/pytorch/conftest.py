@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from opblame.converters.tensors import Values
-from opblame.verifier.program import Program
-from opblame.verifier.workspace import Workspace
+from opblame.converters.process.tensors import Values
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.sources.program import Program
 
 torch = pytest.importorskip("torch")
 

@@ -10,8 +10,8 @@ import torch
 import opblame
 from opblame import api
 from opblame.converters.pytorch import capturing
-from opblame.verifier.graph import Axis
-from opblame.verifier.program import Program
+from opblame.verifier.graph.structure import Axis
+from opblame.verifier.sources.program import Program
 
 Pair = collections.namedtuple("Pair", "pooled scaled")
 

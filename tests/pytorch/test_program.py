@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from opblame.converters.backend import UnavailableError
-from opblame.verifier.errors import InputError
-from opblame.verifier.graph import Axis
-from opblame.verifier.program import Program
+from opblame.verifier.graph.structure import Axis
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources.program import Program
 from tests.pytorch import programs
 from tests.pytorch.programs import differing, run_onnx
 
@@ -303,7 +303,7 @@ class TestLoading:
             Program(space, path)
 
     def test_a_missing_extra_gives_the_command(self, path, space, monkeypatch):
-        monkeypatch.setattr("opblame.verifier.program.find_spec", lambda _: None)
+        monkeypatch.setattr("opblame.verifier.sources.program.find_spec", lambda _: None)
         with pytest.raises(InputError, match=re.escape("pip install '.[torch]'")):
             Program(space, path)
 

@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 from opblame.service.app import make_app
 from opblame.store import runs
 from opblame.store.tables import Base, Run, Worker, now
-from opblame.verifier.report import Finding, ModelInfo, OpResult, Report, TargetResult
+from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, TargetResult
 from tests.service.deployment import TOKEN, bearer
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from opblame.store import sweeps
 from opblame.store.sweep_tables import SweepPart
-from opblame.verifier.sweep.report import CaseResult, SweepReport, SweptTarget
+from opblame.verifier.schema.sweep import CaseResult, SweepReport, SweptTarget
 from tests.service.desk import once
 
 

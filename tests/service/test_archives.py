@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers import archives
 
 ROOM = 2**40

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 import pytest
 from fastapi.testclient import TestClient
 
-from opblame.verifier.report import Element
+from opblame.verifier.schema.report import Element
 from tests.service.deployment import TOKEN
 from tests.service.desk import report_of
 

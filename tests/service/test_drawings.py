@@ -3,7 +3,7 @@
 from itertools import combinations
 
 from opblame.service import error_plot, neighbourhood
-from opblame.verifier.report import OpResult
+from opblame.verifier.schema.report import OpResult
 
 
 def row(node, *inputs, status="agrees", **errors):

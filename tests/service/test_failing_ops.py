@@ -9,7 +9,7 @@ from opblame.store.access import ADMIN
 from opblame.store.failing_ops import Trait, Version, Where
 from opblame.store.tables import Run, now
 from opblame.store.tallies import SHAPES, TYPES
-from opblame.verifier.report import OpResult
+from opblame.verifier.schema.report import OpResult
 from tests.service.desk import report_of
 
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import text
 
 from opblame.store.tables import Base
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from tests.service.backing import Postgres, free_ports
 from tests.service.deployment import bearer
 from tests.service.desk import report_of

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.options import Options
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
 from opblame.workers import timing_cache
 from opblame.workers.cell import Cell
 from opblame.workers.results import read_report

@@ -4,7 +4,7 @@ import html
 import re
 
 from opblame.store.tables import Worker
-from opblame.verifier.report import TargetResult, Upgrade
+from opblame.verifier.schema.report import TargetResult, Upgrade
 from tests.service.desk import report_of
 from tests.service.swept import finish, get, parts, start, swept
 from tests.service.test_dashboard import csrf, sign_in

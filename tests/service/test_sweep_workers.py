@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.report import Finding
-from opblame.verifier.sweep.report import CaseResult, SweepOptions, SweepReport, SweptTarget
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Finding
+from opblame.verifier.schema.sweep import CaseResult, SweepOptions, SweepReport, SweptTarget
 from opblame.workers.cell import Cell, SweepOrder
 from opblame.workers.results import read_part
 from tests.service.deployment import OPBLAME, freeze_job, is_gone

@@ -5,7 +5,7 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from tests.integrations.stand_ins import API_TOKEN, connect, standing_in
 from tests.service.deployment import TOKEN
 

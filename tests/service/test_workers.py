@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from opblame.store.settings import Settings
-from opblame.verifier.errors import InputError
+from opblame.verifier.schema.errors import InputError
 from opblame.workers.machine import why_unusable
 from opblame.workers.quarters import move_in
 from opblame.workers.sandbox import make_sandbox

@@ -1,7 +1,7 @@
 """Runs a sweep through the command line, and reads its report."""
 
 from opblame.cli import main
-from opblame.verifier.sweep.report import SweepReport
+from opblame.verifier.schema.sweep import SweepReport
 
 
 def arguments(folder, targets, ops, suite):

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from opblame.cli import main
-from opblame.verifier import runner, targets
-from opblame.verifier.errors import InputError
+from opblame.verifier.execution import runner, targets
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.sweep import part_of
 from opblame.verifier.sweep import onnx_trial
-from opblame.verifier.sweep.report import part_of
 from tests.service.waiting import wait_for
 from tests.sweep.sweeping import arguments, cases, ops, sweep
 

@@ -2,9 +2,7 @@
 
 import pytest
 
-from opblame.verifier.sweep.onnx_probes import onnx_case
-from opblame.verifier.sweep.probes import probes
-from opblame.verifier.sweep.report import (
+from opblame.verifier.schema.sweep import (
     CaseResult,
     SweepOptions,
     SweepReport,
@@ -14,6 +12,8 @@ from opblame.verifier.sweep.report import (
     parts_of,
     unchecked_part,
 )
+from opblame.verifier.sweep.onnx_probes import onnx_case
+from opblame.verifier.sweep.probes import probes
 
 
 @pytest.mark.parametrize("suite", ["aten", "onnx"])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from opblame.verifier.sweep import lane
+from opblame.verifier.schema.sweep import SweepOptions, part_of
+from opblame.verifier.sweep import part_runner
 from opblame.verifier.sweep.probes import probes
-from opblame.verifier.sweep.report import SweepOptions, part_of
 from opblame.verifier.sweep.running import run_part
 from tests.sweep.sweeping import cases, ops, sweep
 from tests.verifier.checks import assert_reproduces
@@ -61,6 +61,6 @@ def test_a_fault_of_the_exporter_is_not_held_against_the_target(tmp_path):
 def test_rounding_in_a_folded_alpha_is_no_fault(monkeypatch):
     pytest.importorskip("torch")
     chosen = [probe for probe in probes("aten") if probe.call == "sub(x, y, alpha=3)" and probe.operands[1].constant]
-    monkeypatch.setattr(lane, "probes", lambda _: chosen)
+    monkeypatch.setattr(part_runner, "probes", lambda _: chosen)
     report = run_part(SweepOptions(targets=["onnxruntime"]), part_of("aten", "aten.sub"))
     assert {row.outcome for row in report.cases} == {"right"}

@@ -11,9 +11,9 @@ from torch import nn
 import opblame
 from opblame.converters import toolchains
 from opblame.store.settings import Settings
-from opblame.verifier import targets
-from opblame.verifier.options import Options
-from opblame.verifier.workspace import Workspace
+from opblame.verifier.execution import targets
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.schema.options import Options
 from opblame.workers.machine import why_unusable
 from opblame.workers.sandbox import make_sandbox
 from tests import models

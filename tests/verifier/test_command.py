@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from opblame.cli import main
-from opblame.verifier.report import Report
+from opblame.verifier.schema.report import Report
 from tests import models
 from tests.models import normal, parse, save
 

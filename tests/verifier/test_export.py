@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from opblame.verifier.book import Book, Page
-from opblame.verifier.options import Options
-from opblame.verifier.program import Program
-from opblame.verifier.torch_stage import check_on_device
-from opblame.verifier.workspace import Workspace
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.results.target_results import Book, Page
+from opblame.verifier.schema.options import Options
+from opblame.verifier.sources.program import Program
+from opblame.verifier.stages.torch_stage import check_on_device
 from tests.models import normal, parse, save
 from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
 

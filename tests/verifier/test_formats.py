@@ -4,7 +4,7 @@ import pytest
 
 import opblame
 from opblame.submit import attachments
-from opblame.verifier.formats import ability, locate, model_format, runs_code
+from opblame.verifier.sources.formats import ability, locate, model_format, runs_code
 from opblame.workers import archives, inventory
 from opblame.workers.cell import Cell
 from tests.integrations.stand_ins import zipped

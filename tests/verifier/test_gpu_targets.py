@@ -7,8 +7,8 @@ import torch
 
 from opblame.converters import ort_cuda
 from opblame.converters.specs import SPECS
-from opblame.verifier.options import Options
 from opblame.verifier.pipeline import verify_files
+from opblame.verifier.schema.options import Options
 from tests import models
 from tests.gpu import require_gpu
 from tests.models import normal, parse

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opblame.verifier.targets import survey
+from opblame.verifier.execution.targets import survey
 from tests import models
 from tests.models import normal, parse
 from tests.verifier.checks import blamed, statuses, verify

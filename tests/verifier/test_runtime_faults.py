@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from opblame.verifier.workspace import Workspace
+from opblame.verifier.execution.workspace import Workspace
 from tests.models import normal, parse, save
 from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
 

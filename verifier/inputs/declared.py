@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opblame.verifier.errors import InputError
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph.structure import Axis, Input
+from opblame.verifier.schema.errors import InputError
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]

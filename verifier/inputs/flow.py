@@ -14,10 +14,10 @@ from onnx import helper, inliner, shape_inference
 
 from opblame.converters.backend import Array
 from opblame.converters.onnx_nodes import nested, subgraphs
-from opblame.verifier import ops
-from opblame.verifier.graph import Graph
+from opblame.verifier.graph import ops
+from opblame.verifier.graph.structure import Graph
+from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.inputs.declared import Shapes
-from opblame.verifier.weights import weight_array
 
 Dims = tuple[int | None, ...]
 

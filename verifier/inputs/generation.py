@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.verifier import floats, limits
-from opblame.verifier.graph import Graph, Input
+from opblame.verifier.graph import floats, limits
+from opblame.verifier.graph.structure import Graph, Input
 from opblame.verifier.inputs.declared import Shapes
-from opblame.verifier.inputs.draw import Draw, fingerprint
 from opblame.verifier.inputs.flow import Flow
 from opblame.verifier.inputs.roles import infer_roles
+from opblame.verifier.inputs.sample import Sample, fingerprint
 from opblame.verifier.inputs.sizes import Plan, Sizer, requested_shapes
 from opblame.verifier.inputs.values import Caution, cast, fill
-from opblame.verifier.options import Options
+from opblame.verifier.schema.options import Options
 
 Arrays = dict[str, Array]
 
@@ -34,12 +34,12 @@ def generate(
     options: Options,
     rejects: Callable[[Arrays], str],
     example: Arrays | None = None,
-) -> list[Draw]:
+) -> list[Sample]:
     """Draws that `rejects` has nothing against or, if there are none, the first that was tried."""
     requests = requested_shapes(inputs, options)
     example = {one.name: cast(example[one.name], one.dtype) for one in inputs if example and one.name in example}
     search = _Search(inputs, Flow(graph, folder) if graph else None, options.seed, rejects, example)
-    draws = [Draw("example inputs", "given", example)] if inputs and len(example) == len(inputs) else []
+    draws = [Sample("example inputs", "given", example)] if inputs and len(example) == len(inputs) else []
     if requests:
         # A shape that was asked for is returned even if refused, so that the report says why.
         found = [search.find(turn, request) or search.first_try(turn, request) for turn, request in enumerate(requests)]
@@ -57,7 +57,7 @@ def generate(
             seen.add(mark)
             name = f"generated {search.sizer.describe(_shapes(arrays))}".strip()
             repeated = any(draw.name == name for draw in draws)
-            draws.append(Draw(f"{name} #{len(draws) + 1}" if repeated else name, "generated", arrays))
+            draws.append(Sample(f"{name} #{len(draws) + 1}" if repeated else name, "generated", arrays))
     return draws
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from opblame.converters import packing
 from opblame.converters.backend import Array
-from opblame.converters.tensors import type_name
-from opblame.verifier import floats
-from opblame.verifier.errors import InputError
-from opblame.verifier.graph import DType, Input
+from opblame.converters.process.tensors import type_name
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import DType, Input
 from opblame.verifier.inputs.declared import mismatch, shape_problem, show, symbol_values
-from opblame.verifier.inputs.draw import Draw
 from opblame.verifier.inputs.files import read_path
+from opblame.verifier.inputs.sample import Sample
 from opblame.verifier.inputs.values import integer_limits, is_integer
+from opblame.verifier.schema.errors import InputError
 
 POSITIONAL = re.compile(r"(?:arr|input)_(\d+)")
 
@@ -40,7 +40,7 @@ class _Undeclared(Input):
         return self.name
 
 
-def read_inputs(sources: Given, inputs: Sequence[Input], notes: list[str]) -> list[Draw]:
+def read_inputs(sources: Given, inputs: Sequence[Input], notes: list[str]) -> list[Sample]:
     """One draw for each complete set of inputs."""
     return [_draw(items, inputs, notes) for items in _sets(sources, inputs)]
 
@@ -143,7 +143,7 @@ def _label(items: list[_Item]) -> str:
     return " + ".join(dict.fromkeys(item.label for item in items))
 
 
-def _draw(items: list[_Item], inputs: Sequence[Input], notes: list[str]) -> Draw:
+def _draw(items: list[_Item], inputs: Sequence[Input], notes: list[str]) -> Sample:
     assigned = _assign(items, inputs, notes)
     arrays = {declared.name: _conform(assigned[declared.name], declared, inputs, notes) for declared in inputs}
     label = _label(items) or "given inputs"
@@ -151,7 +151,7 @@ def _draw(items: list[_Item], inputs: Sequence[Input], notes: list[str]) -> Draw
     for symbol, values in symbol_values(inputs, {name: array.shape for name, array in arrays.items()}).items():
         if len(values) > 1 and not symbol.startswith("?"):
             notes.append(f"{label}: the axes named {symbol} differ in size ({', '.join(map(str, values))}).")
-    return Draw(label, "given", arrays)
+    return Sample(label, "given", arrays)
 
 
 def _assign(items: list[_Item], inputs: Sequence[Input], notes: list[str]) -> dict[str, _Item]:

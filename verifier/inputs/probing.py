@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.verifier import floats
-from opblame.verifier.graph import Graph, Input
-from opblame.verifier.inputs.draw import Draw, fingerprint
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Graph, Input
 from opblame.verifier.inputs.flow import Flow
 from opblame.verifier.inputs.roles import Role, infer_roles
+from opblame.verifier.inputs.sample import Sample, fingerprint
 from opblame.verifier.inputs.shrinking import shrunk
 from opblame.verifier.inputs.values import as_rows, cast, fill, integer_limits, is_integer
-from opblame.verifier.options import Options
+from opblame.verifier.schema.options import Options
 
 Arrays = dict[str, Array]
 Probe = tuple[str, Arrays]
@@ -31,7 +31,9 @@ HUGE = 1e20
 TINY, TINY_HALF = 1e-10, 1e-4
 
 
-def probes(base: Draw, inputs: Sequence[Input], graph: Graph | None, folder: Path, options: Options) -> Iterator[Draw]:
+def probes(
+    base: Sample, inputs: Sequence[Input], graph: Graph | None, folder: Path, options: Options
+) -> Iterator[Sample]:
     """Those at the shapes of `base` come first, since they can share its builds."""
     flow = Flow(graph, folder) if graph else None
     prober = _Prober(base.arrays, inputs, flow, options)
@@ -40,7 +42,7 @@ def probes(base: Draw, inputs: Sequence[Input], graph: Graph | None, folder: Pat
         arrays = base.arrays | {key: cast(array, base.arrays[key].dtype) for key, array in changes.items()}
         if changes and (mark := fingerprint(arrays)) not in seen:
             seen.add(mark)
-            yield Draw(f"probe: {name}", "probe", arrays)
+            yield Sample(f"probe: {name}", "probe", arrays)
 
 
 class _Prober:

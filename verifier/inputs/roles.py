@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto
 
-from opblame.verifier import floats, ops
-from opblame.verifier.graph import Input
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.structure import Input
 from opblame.verifier.inputs import settings
 from opblame.verifier.inputs.declared import Shapes
 from opblame.verifier.inputs.flow import COMPARISONS, KEEPS_VALUES, Dims, Flow, Use, sets_size

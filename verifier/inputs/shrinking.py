@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs.declared import Shapes, dynamic_axes, permits, symbol_values
 from opblame.verifier.inputs.symbols import size_of, terms
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from opblame.verifier import limits
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph import limits
+from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs.declared import Shapes, dynamic_axes, mismatch, shape_problem, show, symbol_values
 from opblame.verifier.inputs.flow import Flow
 from opblame.verifier.inputs.roles import MASK_NAME
 from opblame.verifier.inputs.symbols import Symbol, find_symbols, size_of, terms
-from opblame.verifier.options import Options
+from opblame.verifier.schema.options import Options
 
 # One entry for each draw. Odd sizes show faults in padding and rounding; 33 leaves a tail after any vector width.
 BATCHES = (2, 3, 4)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from opblame.verifier.graph import Axis, Input
+from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs.declared import dynamic_axes
 from opblame.verifier.inputs.flow import Flow, Use
 

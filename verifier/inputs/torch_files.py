@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.verifier import limits
-from opblame.verifier.errors import InputError
+from opblame.verifier.graph import limits
+from opblame.verifier.schema.errors import InputError
 
 STORAGES = {
     "BoolStorage": "bool",

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.verifier import floats
-from opblame.verifier.graph import DType
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import DType
 from opblame.verifier.inputs.declared import Shape
 from opblame.verifier.inputs.roles import Role
 

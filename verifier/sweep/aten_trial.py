@@ -6,28 +6,28 @@ from pathlib import Path
 
 import onnx
 
-from opblame.converters import tensors
-from opblame.converters.process import Child, CrashError
-from opblame.converters.tensors import Values
-from opblame.verifier.aten_check import FALLS_BACK
-from opblame.verifier.book import Book, Gap
-from opblame.verifier.chain import Chain, link_export
-from opblame.verifier.errors import InputError
-from opblame.verifier.faults import Fault
-from opblame.verifier.graph import Node, in_order
-from opblame.verifier.inputs import Draw
-from opblame.verifier.link import Link
-from opblame.verifier.options import PROGRAM_TARGETS, Options, base_of
-from opblame.verifier.program import Program
-from opblame.verifier.report import ONNX
-from opblame.verifier.source import SECONDS
+from opblame.converters.process import tensors
+from opblame.converters.process.parent import Child, CrashError
+from opblame.converters.process.tensors import Values
+from opblame.verifier.blame.aten_check import FALLS_BACK
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph.structure import Node, in_order
+from opblame.verifier.inputs import Sample
+from opblame.verifier.results.findings import Fault
+from opblame.verifier.results.target_results import Book, Gap
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.schema.report import ONNX
+from opblame.verifier.sources.conversion import Link
+from opblame.verifier.sources.conversions import Chain, link_export
+from opblame.verifier.sources.program import Program
+from opblame.verifier.sources.source import SECONDS
 from opblame.verifier.sweep.cases import Authority, OnnxCase
 from opblame.verifier.sweep.onnx_probes import why_invalid
 from opblame.verifier.sweep.onnx_trial import Trial
 from opblame.verifier.sweep.probes import TYPES, Probe
 from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
 from opblame.verifier.verification import Verification
-from opblame.verifier.workspace import Workspace
 
 HOST = "opblame.converters.pytorch.probe_host"
 BATCH = 64
@@ -129,7 +129,9 @@ class AtenTrial:
             if not link and len(probes) > 1:
                 return "the export fails"
         arrays = [probe.array(each) for probe in probes for each in probe.operands if not each.constant]
-        draw = Draw("the probe", "given", dict(zip((value.name for value in chain.model.inputs), arrays, strict=True)))
+        draw = Sample(
+            "the probe", "given", dict(zip((value.name for value in chain.model.inputs), arrays, strict=True))
+        )
         verification = Verification(chain, [] if ONNX in targets else targets, Options(), lambda _: None)
         if rejected := verification.check(draw):
             return f"PyTorch rejects it: {rejected}"

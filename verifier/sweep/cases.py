@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from opblame.converters.backend import Array
-from opblame.verifier.sweep.report import Suite
+from opblame.verifier.schema.sweep import Suite
 
 
 @dataclass(frozen=True)

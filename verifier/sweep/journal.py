@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from opblame.verifier.sweep.report import SweepReport
+from opblame.verifier.schema.sweep import SweepReport
 
 
 class Journal:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from opblame.converters.tensors import dtype_named
+from opblame.converters.process.tensors import dtype_named
 from opblame.verifier.sweep.cases import OnnxCase
 from opblame.verifier.sweep.probes import TYPES, Probe
 

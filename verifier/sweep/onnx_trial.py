@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from opblame.converters.runtimes import Failure, Run
-from opblame.converters.tensors import Values
-from opblame.verifier.book import Book, Gap, Page
-from opblame.verifier.chain import Chain
-from opblame.verifier.compare import Difference, Tolerance, compare
-from opblame.verifier.faults import Fault
-from opblame.verifier.graph import DType, Piece
-from opblame.verifier.onnx_graph import load_graph
-from opblame.verifier.options import Options
-from opblame.verifier.panel import JUDGES, Panel
-from opblame.verifier.regions import retype
-from opblame.verifier.runner import Runner
+from opblame.converters.process.runtime import Failure, Run
+from opblame.converters.process.tensors import Values
+from opblame.verifier.blame.regions import retype
+from opblame.verifier.execution.runner import Runner
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph.onnx_graph import load_graph
+from opblame.verifier.graph.structure import DType, Piece
+from opblame.verifier.judging.references import JUDGES, Panel
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare
+from opblame.verifier.results.findings import Fault
+from opblame.verifier.results.target_results import Book, Gap, Page
+from opblame.verifier.schema.options import Options
+from opblame.verifier.sources.conversions import Chain
+from opblame.verifier.stages.target_stage import TargetStage
 from opblame.verifier.sweep.cases import OnnxCase
 from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
-from opblame.verifier.target_stage import TargetStage
-from opblame.verifier.workspace import Workspace
 
 OPTIONS = Options()
 FAULTY = ("wrong", "crashed")

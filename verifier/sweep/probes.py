@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from opblame.converters.backend import Array
-from opblame.converters.tensors import dtype_named
+from opblame.converters.process.tensors import dtype_named
+from opblame.verifier.schema.sweep import Suite
 from opblame.verifier.sweep.cases import Label
-from opblame.verifier.sweep.report import Suite
 
 TYPES = {
     "f16": "float16",

@@ -13,16 +13,16 @@ from pathlib import Path
 
 from opblame.converters import specs
 from opblame.converters.torch_trt import custom
-from opblame.verifier import targets
-from opblame.verifier.errors import InputError
-from opblame.verifier.graph_stages import Progress
-from opblame.verifier.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.execution import targets
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.schema.sweep import SUITES, SweepOptions, SweepReport, merge, parts_of
+from opblame.verifier.stages.graph_stages import Progress
 from opblame.verifier.sweep.cases import Label
 from opblame.verifier.sweep.journal import Journal
-from opblame.verifier.sweep.lane import Lane
 from opblame.verifier.sweep.node_suite import node_ops
+from opblame.verifier.sweep.part_runner import Lane
 from opblame.verifier.sweep.probes import probes
-from opblame.verifier.sweep.report import SUITES, SweepOptions, SweepReport, merge, parts_of
 
 MOST_LANES = 4
 """Each holds PyTorch and every runtime, in over a gigabyte."""

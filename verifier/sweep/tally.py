@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opblame.verifier.chain import Chain
-from opblame.verifier.faults import Fault
-from opblame.verifier.fingerprints import DIGITS
-from opblame.verifier.report import Finding
-from opblame.verifier.reproducers import write_reproducer
+from opblame.verifier.repro.reproducers import write_reproducer
+from opblame.verifier.results.findings import Fault
+from opblame.verifier.schema.fingerprints import DIGITS
+from opblame.verifier.schema.report import Finding
+from opblame.verifier.schema.sweep import CaseResult, Outcome, SweepReport, SweptTarget, merge
+from opblame.verifier.sources.conversions import Chain
 from opblame.verifier.sweep.cases import Label
-from opblame.verifier.sweep.report import CaseResult, Outcome, SweepReport, SweptTarget, merge
 
 PARTICULARS = re.compile(r"\S*\d\S*")
 """Sizes, types and numbered names, in which two refusals for one reason may differ."""

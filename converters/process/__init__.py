@@ -1,0 +1,1 @@
+"""Child processes: both ends of one, and what travels between them."""

@@ -1,0 +1,68 @@
+"""The program of every child process: `python -P child.py MODULE FOLDER`.
+
+It answers one JSON line on stdout for each on stdin. It is launched by path, so opblame need not be installed in
+the interpreter that runs it.
+"""
+
+import importlib
+import json
+import os
+import queue
+import resource
+import sys
+import threading
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+
+def mount_package() -> None:
+    for name, folders in (("opblame", []), ("opblame.converters", [str(Path(__file__).parents[1])])):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = folders
+
+
+def listen(requests: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    """Read in a thread, so that the child ends with its parent even in the middle of a long call."""
+    for line in sys.stdin:
+        requests.put(json.loads(line))
+    os._exit(0)
+
+
+def open_host(module_name: str, folder: Path) -> object:
+    from opblame.converters.process.host import Host, PluginHost
+
+    module: Any = importlib.import_module(module_name)
+    if not module_name.startswith("opblame.converters."):
+        return PluginHost(module, folder)
+    return module.Host(folder) if hasattr(module, "Host") else Host(module, folder)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever a library prints is a log line, never a reply.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    mount_package()
+    from opblame.converters.backend import UnavailableError
+
+    requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=listen, args=(requests,), daemon=True).start()
+    host = None
+    while True:
+        request = requests.get()
+        try:
+            host = host or open_host(sys.argv[1], Path(sys.argv[2]))
+            reply = {"result": getattr(host, request["command"])(**request["arguments"])}
+        except UnavailableError as error:
+            reply = {"unavailable": str(error)}
+        except Exception as error:
+            traceback.print_exc()
+            reply = {"unavailable": f"{type(error).__name__}: {error}"}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Inside a child: builds and runs models on one backend, and keeps recent builds."""
+
+import ctypes
+import json
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Settings, UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.plugin import Plugin
+
+KEPT_WEIGHT_BYTES = 400 * 2**20
+KEPT_BUILDS = 16
+MAX_RANK = 8
+RUNNING = "running"
+"""A file that tells the parent whether a crash came after the build."""
+
+
+class Host:
+    def __init__(self, backend: Backend, folder: Path) -> None:
+        self.backend = backend
+        self.folder = folder
+        self.builds: dict[str, tuple[Program, int]] = {}
+
+    def describe(self) -> dict[str, str]:
+        return self.backend.describe()
+
+    def run(self, model: str, feeds: Any, settings: Settings, weight_bytes: int, keep: bool) -> dict[str, Any]:
+        try:
+            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep)
+        finally:
+            (self.folder / RUNNING).unlink(missing_ok=True)
+            _return_memory()
+
+    def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> dict[str, Any]:
+        key = _build_key(model, feeds, settings)
+        program = self.builds.pop(key)[0] if key in self.builds else None
+        built = program is None
+        self._make_room()
+        phase = "build"
+        try:
+            program = program or self.backend.build(Path(model), feeds, settings)
+            phase = "run"
+            (self.folder / RUNNING).touch()
+            result = program(feeds)
+        except (UnavailableError, MemoryError):
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            nodes = error.nodes if isinstance(error, RefusedError) else {}
+            return {"built": built, "failed": phase, "message": str(error) or type(error).__name__, "nodes": nodes}
+        if keep:
+            self.builds[key] = (program, weight_bytes)
+        return {
+            "built": built,
+            "outputs": tensors.to_json(tensors.store(self.folder, result.outputs)) if result.outputs else {},
+            "skipped": result.skipped,
+            "warnings": result.warnings,
+            "layers": result.layers,
+        }
+
+    def _make_room(self) -> None:
+        while len(self.builds) > KEPT_BUILDS or sum(size for _, size in self.builds.values()) > KEPT_WEIGHT_BYTES:
+            del self.builds[next(iter(self.builds))]
+
+
+class PluginHost(Host):
+    def __init__(self, module: ModuleType, folder: Path) -> None:
+        plugin = Plugin(module)
+        super().__init__(plugin, folder)
+        self.traits = plugin.traits
+
+
+def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:
+    """A build may depend on the inputs' shapes, and on the values of those small enough to be shapes themselves."""
+    shapes = {
+        name: [
+            array.shape,
+            array.tolist() if array.dtype.kind == "i" and array.ndim < 2 and array.size <= MAX_RANK else 0,
+        ]
+        for name, array in feeds.items()
+    }
+    return json.dumps([model, shapes, settings])
+
+
+def _return_memory() -> None:
+    """glibc keeps freed memory for the process, where it would count against every other child."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

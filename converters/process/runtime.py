@@ -1,0 +1,99 @@
+"""The one interface to all runtimes that can run an ONNX file."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from opblame.converters.backend import Settings, UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.host import RUNNING
+from opblame.converters.process.parent import START_SECONDS, Child, CrashError
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.specs import SPECS, Spec
+from opblame.converters.toolchains import Toolchain
+
+
+@dataclass
+class Run:
+    """What a runtime computed. The fields are those of `backend.Result`."""
+
+    outputs: Values
+    skipped: dict[str, str] = field(default_factory=dict)
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    layers: dict[str, list[str]] = field(default_factory=dict)
+    unavailable: str = ""
+
+    def why_missing(self, name: str) -> str:
+        return self.skipped.get(name) or self.unavailable or "the runtime gave no tensor for it"
+
+
+@dataclass
+class Failure:
+    phase: Literal["build", "run", "crash", "hang"]
+    message: str
+    nodes: dict[str, str] = field(default_factory=dict)
+    built: bool = False
+
+
+Outcome = Run | Failure
+
+
+class Runtime:
+    def __init__(
+        self,
+        spec: Spec,
+        folder: Path,
+        verbose: bool = False,
+        settings: Settings | None = None,
+        toolchain: Toolchain | None = None,
+    ) -> None:
+        self.spec = spec
+        self.toolchain = toolchain
+        self.settings = {**spec.settings, **(settings or {})}
+        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, toolchain=toolchain)
+        self.builds = 0
+        if spec.plugin:
+            with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
+                traits = self.child.call("traits", START_SECONDS)
+                base = SPECS.get(traits["built_on"])
+                self.spec = replace(spec, gpu=traits["gpu"], family=base.family if base else spec.family)
+
+    def sibling(self, name: str) -> str:
+        """The name of another runtime in this one's environment."""
+        return f"{name}@{self.toolchain.name}" if self.toolchain else name
+
+    def run(
+        self,
+        model: Path,
+        feeds: Mapping[str, Tensor],
+        seconds: float,
+        weight_bytes: int,
+        keep: bool,
+        settings: Settings,
+    ) -> Outcome:
+        """Build and run a model. With `keep`, the build may be reused for other feeds of the same shapes."""
+        try:
+            reply = self.child.call(
+                "run",
+                seconds,
+                model=str(model),
+                feeds=tensors.to_json(feeds),
+                settings={**self.settings, **settings},
+                weight_bytes=weight_bytes,
+                keep=keep,
+            )
+        except CrashError as error:
+            self.builds += 1
+            marker = self.child.folder / RUNNING
+            doing = "running" if marker.exists() else "building"
+            marker.unlink(missing_ok=True)
+            return Failure("hang" if error.hung else "crash", f"{error} while {doing} it", built=doing == "running")
+        except UnavailableError as error:
+            return Run({}, unavailable=f"{self.spec.title} could not be run: {error}")
+        self.builds += reply["built"]
+        if "failed" in reply:
+            return Failure(reply["failed"], reply["message"], reply["nodes"], built=reply["failed"] == "run")
+        outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
+        return Run(outputs, reply["skipped"], [(node, text) for node, text in reply["warnings"]], reply["layers"])

@@ -1,0 +1,1 @@
+"""The search for the ops at fault, and the matching of two graphs."""

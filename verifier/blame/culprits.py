@@ -1,0 +1,116 @@
+"""Narrows the blame for a region that fails to the fewest of the source's nodes."""
+
+import re
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from opblame.verifier.blame.matching import is_dropout
+from opblame.verifier.blame.regions import Regions, retype
+from opblame.verifier.execution.runner import has_all
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.structure import Graph, Node, Piece
+from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.numerics.compare import Tolerance, compare
+
+TRIALS = 8
+TRANSPOSES = ("aten::t", "aten::transpose", "aten::permute")
+"""The TorchScript exporter merges one of these with a Transpose that it makes of the next op."""
+ARITHMETIC = re.compile(r"(aten\.|aten::|pd_op\.)(add|sub|mul|div|clamp|clip|scale(?!d))")
+
+
+def culprits(regions: Regions, piece: Piece) -> tuple[Node, ...]:
+    nodes = regions.source_nodes(piece)
+    if regions.is_added(piece):
+        return ()
+    if regions.made_random(piece) and (dropouts := tuple(filter(is_dropout, nodes))):
+        return dropouts
+    if len(nodes) > 1:
+        nodes = _left_out(regions, piece, nodes) or nodes
+    return principals(regions, piece, nodes)
+
+
+def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Leave out the nodes that prepare constants and shapes, that were converted as they are, or that do nothing."""
+    source = regions.link.source
+    nodes = [
+        node for node in nodes if not source.static.issuperset(node.outputs) and not _is_size(regions, node)
+    ] or nodes
+    if len(nodes) > 1 and source.is_onnx:
+        nodes = [node for node in nodes if not any(is_twin(regions, node, other) for other in piece.nodes)] or nodes
+    if len(nodes) > 1:
+        nodes = [node for node in nodes if not _does_nothing(regions, node)] or nodes
+    if len(nodes) > 1:
+        nodes = [node for node in nodes if not (node.op in TRANSPOSES and node in regions.link.merged)] or nodes
+    return tuple(nodes)
+
+
+def is_twin(regions: Regions, node: Node, other: Node) -> bool:
+    """The same op with the same attributes and constants."""
+    if node.op != other.op or len(node.proto.input) != len(other.proto.input):
+        return False
+    if {a.name: a for a in node.proto.attribute} != {a.name: a for a in other.proto.attribute}:
+        return False
+    source, derived = regions.link.source, regions.link.derived
+    for name, theirs in zip(node.proto.input, other.proto.input, strict=True):
+        if (name in source.weights) != (theirs in derived.weights) and name not in source.static:
+            return False
+        if name in source.weights and not _same_weight(regions, source, name, derived, theirs):
+            return False
+        if name in regions.source and theirs in regions.expected and regions.anchors[theirs] != name:
+            before, after = regions.source[name], regions.expected[theirs]
+            if not compare(name, before, after, Tolerance(same_dtype=False)).agrees:
+                return False
+    return True
+
+
+def _same_weight(regions: Regions, source: Graph, name: str, derived: Graph, theirs: str) -> bool:
+    if theirs not in derived.weights:
+        return False
+    a, b = (weight_array(graph.weights[n], regions.space.folder) for graph, n in ((source, name), (derived, theirs)))
+    return bool(np.array_equal(floats.narrow(a, b.dtype), b))
+
+
+def _is_size(regions: Regions, node: Node) -> bool:
+    return not regions.link.source.is_onnx and all(
+        name in regions.source and regions.source[name].shape == () and regions.source[name].dtype.kind == "i"
+        for name in node.outputs
+    )
+
+
+def _does_nothing(regions: Regions, node: Node) -> bool:
+    """Adding a tiny epsilon may change no bit, and still be what the conversion gets wrong."""
+    if node.op in ops.ARITHMETIC or ARITHMETIC.match(node.op):
+        return False
+    if len(node.outputs) != 1 or not (result := regions.source.get(node.outputs[0])):
+        return False
+    given = [regions.source[name] for name in node.inputs if name in regions.source]
+    return any(compare("", tensor, result, Tolerance()).score == 0 for tensor in given)
+
+
+def _left_out(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Feed the piece a later tensor of the source. If that cures it, the ops before that tensor were dropped."""
+    source = regions.link.source
+    trials = (
+        (name, later)
+        for node in nodes[:-1]
+        for later in node.outputs
+        for name in piece.inputs
+        if name in regions.fed and later in regions.source and regions.source[later].shape == regions.fed[name].shape
+    )
+    for name, later in islice(trials, TRIALS):
+        feeds = ChainMap(
+            {name: retype(regions.space, regions.source[later], regions.fed[name].dtype)}, dict(regions.feeds)
+        )
+        outcome = regions.panel.runners[0].run_piece(piece, feeds)
+        scales = replace(regions.scales, feeds=feeds)
+        if (
+            has_all(outcome, piece)
+            and scales.weigh(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees
+        ):
+            before = set(source.closure([later], set(regions.anchors.values())).nodes)
+            return tuple(node for node in nodes if node in before)
+    return ()

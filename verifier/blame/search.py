@@ -1,0 +1,137 @@
+"""Finds the smallest groups of nodes that fail together though each is right alone."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from opblame.verifier.graph.structure import Graph, Piece, in_order
+
+T = TypeVar("T")
+Symptom = TypeVar("Symptom")
+
+UNFINISHED = "the time for searching ran out, so more faults may remain (--search-seconds)"
+OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be enough (--search-seconds)"
+
+
+@dataclass
+class Budget:
+    seconds: float
+
+    @property
+    def spent(self) -> bool:
+        return self.seconds <= 0
+
+
+@dataclass(frozen=True)
+class Group(Generic[Symptom]):
+    units: tuple[Piece, ...]
+    piece: Piece
+    symptom: Symptom
+    smallest: bool
+    """False where the time ran out first."""
+
+
+def shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T]:
+    """A subset that still fails, from which no single item can be dropped."""
+    kept = list(items)
+    size = max(len(kept) // 2, 1)
+    while True:
+        before, start = len(kept), 0
+        while start < len(kept):
+            rest = kept[:start] + kept[start + size :]
+            if rest and fails(rest):
+                kept = rest
+            else:
+                start += size
+        if size == 1 and len(kept) == before:
+            return kept
+        size = max(size // 2, 1)
+
+
+class Joiner:
+    """Joins units into one piece, with only its boundary exposed, so that the runtime may fuse inside it."""
+
+    def __init__(self, graph: Graph, units: Sequence[Piece]) -> None:
+        self.graph = graph
+        self.readers: dict[str, list[Piece]] = {}
+        self.maker = {name: unit for unit in units for name in unit.outputs}
+        for unit in units:
+            for name in unit.inputs:
+                self.readers.setdefault(name, []).append(unit)
+
+    def join(self, units: Sequence[Piece]) -> Piece:
+        inside = set(units)
+        outputs = [
+            name
+            for unit in units
+            for name in unit.outputs
+            if name in self.graph.outputs or name not in self.readers or not inside.issuperset(self.readers[name])
+        ]
+        return Piece(in_order(node for unit in units for node in unit.nodes), tuple(outputs))
+
+    def before(self, unit: Piece) -> list[Piece]:
+        return [self.maker[name] for name in unit.inputs if name in self.maker]
+
+    def after(self, unit: Piece) -> list[Piece]:
+        return [reader for name in unit.outputs for reader in self.readers.get(name, [])]
+
+
+@dataclass
+class Search(Generic[Symptom]):
+    joiner: Joiner
+    test: Callable[[Piece], Symptom | None]
+    """What is wrong with a piece, if anything."""
+    budget: Budget
+    _seen: dict[tuple[Piece, ...], Symptom | None] = field(default_factory=dict)
+    unfinished: bool = False
+    """The time ran out before the rest was shown to be clean."""
+
+    def groups(self, units: Sequence[Piece]) -> Iterator[Group[Symptom]]:
+        """Find a group, cut it out, and go on until the rest is clean."""
+        rest = list(units)
+        while rest and self._symptom(rest) is not None:
+            found = self._narrow(rest)
+            symptom = self._symptom(found)
+            assert symptom is not None
+            yield Group(tuple(found), self.joiner.join(found), symptom, not self.budget.spent)
+            rest = [unit for unit in rest if unit not in set(found)]
+            if rest and self.budget.spent:
+                self.unfinished = True
+                return
+
+    def _narrow(self, units: list[Piece]) -> list[Piece]:
+        """Bisect for the last unit needed and then for the first, since fusions are local; then thin what is left."""
+        low, high = 0, len(units)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._fails(units[:middle]) else (middle, high)
+        units = units[:high]
+        if (upstream := self._upstream(units)) != units and self._fails(upstream):
+            units = upstream
+        low, high = 1, len(units)  # The shortest failing tail is longer than low - 1, and at most high.
+        while low < high:
+            middle = min(2 * low, (low + high) // 2)
+            low, high = (low, middle) if self._fails(units[-middle:]) else (middle + 1, high)
+        return shrink(units[-high:], self._fails)
+
+    def _upstream(self, units: list[Piece]) -> list[Piece]:
+        needed = {units[-1]}
+        for unit in reversed(units):
+            if unit in needed:
+                needed.update(self.joiner.before(unit))
+        return [unit for unit in units if unit in needed]
+
+    def _fails(self, units: Sequence[Piece]) -> bool:
+        if self.budget.spent:
+            return False
+        started = time.monotonic()
+        symptom = self._symptom(units)
+        self.budget.seconds -= time.monotonic() - started
+        return symptom is not None
+
+    def _symptom(self, units: Sequence[Piece]) -> Symptom | None:
+        key = tuple(units)
+        if key not in self._seen:
+            self._seen[key] = self.test(self.joiner.join(units))
+        return self._seen[key]

@@ -1,0 +1,1 @@
+"""Runs a graph, or pieces of it, in child processes."""

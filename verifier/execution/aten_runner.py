@@ -1,0 +1,259 @@
+"""Has Torch-TensorRT compile and run a program, or pieces of it, in its confined child."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from opblame.converters.backend import UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.parent import START_SECONDS, Child, CrashError
+from opblame.converters.process.runtime import Failure, Run
+from opblame.converters.process.tensors import Values
+from opblame.converters.torch_trt import custom
+from opblame.verifier.execution import runner
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph.structure import Graph, Node, Piece
+
+AT_WORK = "at-work"
+"""As in the child, which can't be imported here."""
+SLICE_BYTES = 2**28
+SLICE_NODES = 500
+PATIENCE = 3
+"""Times that of an ONNX runtime, since PyTorch first traces what it is given."""
+STANDING_ALONE = ("internals", "provenance", "network", "compiling", "extensions")
+"""The modules of `converters/torch_trt` that a reproducer takes along."""
+
+
+@dataclass
+class AtenRun(Run):
+    """`layers` has each node that a converter was called for. `unavailable` says why we could not evaluate it."""
+
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    """Node to why some of it is left to PyTorch."""
+    helpers: list[str] = field(default_factory=list)
+    """The nodes outside the piece that were compiled with it, since they compute its sizes."""
+
+
+Outcome = AtenRun | Failure
+
+
+class AtenRunner:
+    """Each method raises UnavailableError where the child can't do its work at all."""
+
+    def __init__(self, space: Workspace, target: str, graph: Graph) -> None:
+        assert graph.path
+        self.space, self._graph, self._path = space, graph, graph.path
+        self.child: Child = space.program_child(target)
+        self._settings = {**space.settings, "converters": custom.converters()}
+        self.gpu = False
+        self.builds = 0
+        self._refusal: Failure | None = None
+        """Of the untouched program. Only the builder may decide otherwise for other inputs."""
+
+    def open_gpu(self) -> None:
+        self.child.versions |= self.child.call("open_device", START_SECONDS, device="cuda", tf32=self._tf32)
+        self.gpu = True
+
+    def whole(self, values: Values, build: bool) -> Outcome:
+        """`build` is False to leave out NVIDIA's builder, which only a GPU can't do without."""
+        if self._refusal and not (build and self._refusal.phase == "build"):
+            return self._refusal
+        outcome = self._whole(self._reads([], values), build)
+        if build and isinstance(outcome, Failure) and not outcome.built:
+            self._refusal = outcome
+        return outcome
+
+    def _whole(self, feeds: Values, build: bool) -> Outcome:
+        seconds = self._patience(len(self._graph.nodes), feeds)
+        try:
+            return self._outcomes("whole", seconds, feeds=tensors.to_json(feeds), mode=self._mode(build))[0][0]
+        except CrashError as error:
+            return self._crash(error)[1]
+
+    def alone(self, piece: Piece, values: Values, build: bool, gpu: bool = True) -> Outcome:
+        """Through the whole of Torch-TensorRT's pipeline, as a program of its own."""
+        try:
+            return self._pieces([piece], values, self._mode(build, gpu), apart=False)[0][0]
+        except CrashError as error:
+            return self._crash(error)[1]
+
+    def together(self, pieces: Sequence[Piece], values: Values, build: bool) -> dict[Piece, Outcome]:
+        """Faster than each alone. One that fails, crashes or hangs does not keep the others from being run."""
+        outcomes: dict[Piece, Outcome] = {}
+        pending = [(part, False) for part in _slices(pieces, values)]
+        while pending:
+            part, apart = pending.pop()
+            if len(part) == 1:
+                outcomes[part[0]] = self.alone(part[0], values, build)
+                continue
+            halves = [(part[: len(part) // 2], apart), (part[len(part) // 2 :], apart)]
+            try:
+                results = self._pieces(part, values, self._mode(build), apart)
+            except CrashError as error:
+                suspects, failure = self._crash(error)
+                suspects = [at for at in suspects if part[at].nodes[-1].name in failure.nodes] or suspects
+                if len(suspects) == 1:
+                    outcomes[part[suspects[0]]] = failure
+                    pending.append(([piece for piece in part if piece not in outcomes], apart))
+                else:
+                    pending += halves if apart else [(part, True)]
+                continue
+            done = {piece: outcome for piece, (outcome, settled) in zip(part, results, strict=True) if settled}
+            outcomes |= done
+            if rest := [piece for piece in part if piece not in done]:
+                pending += [(rest, apart)] if done else halves
+        return outcomes
+
+    def eager(
+        self, piece: Piece, values: Values, shakes: Mapping[str, Sequence[float]], seed: int = 0, sign: int = 0
+    ) -> Values | None:
+        """What the toolchain's PyTorch makes of a piece, with noise on the nodes in `shakes`. None if it fails."""
+        reads = self._reads([piece], values)
+        arguments = {"piece": _spelled(piece), "traced": tensors.to_json(reads), "seed": seed, "sign": sign}
+        try:
+            reply = self._call("eager", self._patience(len(piece.nodes), reads), shakes=dict(shakes), **arguments)
+        except CrashError:
+            return None
+        return None if reply is None else tensors.from_json(reply, owned_in=self.child.folder)
+
+    def ambiguity(self, node: Node, values: Values, actual: Values) -> str | None:
+        """Why any values will do for a node, '' if `actual` is another of its right answers, and else None."""
+        reads = tensors.to_json({name: values[name] for name in node.inputs if name in values})
+        try:
+            reply = self._call("ambiguity", START_SECONDS, node=node.name, traced=reads, actual=tensors.to_json(actual))
+        except CrashError:
+            return None
+        return None if reply is None else str(reply)
+
+    def write_reproducer(self, piece: Piece | None, values: Values, allowed: float | None, folder: Path) -> bool:
+        """Of the untouched program where there is no piece. False if none could be made."""
+        try:
+            made = self._call(
+                "reproducer", START_SECONDS, piece=piece and _spelled(piece), traced=tensors.to_json(values)
+            )
+        except (CrashError, UnavailableError):
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("model.pt2", "inputs.npz", "expected.npz"):
+            if not (path := Path(made["folder"], name).resolve()).is_relative_to(self.child.folder):
+                raise ValueError(f"a child process named a file outside its folder: {path}")
+            shutil.move(path, folder / name)
+        converters = Path(str(files("opblame.converters")))
+        script = (converters / "torch_trt/repro.py").read_text()
+        if allowed is not None:
+            script = script.replace("float | None = None", f'float | None = float("{allowed}")')
+        switches = {"GPU": self.gpu, "TF32": self._tf32, "TRUNCATE_DOUBLE": made["doubles"], "CUT": piece}
+        for switch, on in switches.items():
+            script = script.replace(f"{switch} = False", f"{switch} = {bool(on)}")
+        (folder / "repro.py").write_text(script)
+        copy = folder / "evaluator"
+        shutil.copytree(
+            converters / "tensorrt", copy / "tensorrt", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+        )
+        (copy / "torch_trt").mkdir(exist_ok=True)
+        for name in ("__init__", "backend", *(f"torch_trt/{module}" for module in ("__init__", *STANDING_ALONE))):
+            shutil.copy(converters / f"{name}.py", copy / f"{name}.py")
+        return True
+
+    @property
+    def _tf32(self) -> bool:
+        return bool(self.space.settings.get("tf32"))
+
+    def _mode(self, build: bool, gpu: bool = True) -> dict[str, bool]:
+        return {"gpu": gpu and self.gpu, "build": build or (gpu and self.gpu), "tf32": self._tf32}
+
+    def _pieces(
+        self, pieces: Sequence[Piece], values: Values, mode: dict[str, bool], apart: bool
+    ) -> list[tuple[Outcome, bool]]:
+        reads = self._reads(pieces, values)
+        seconds = self._patience(sum(len(piece.nodes) for piece in pieces) * (10 if apart else 1), reads)
+        spelled = [_spelled(piece) for piece in pieces]
+        return self._outcomes("pieces", seconds, pieces=spelled, traced=tensors.to_json(reads), mode=mode, apart=apart)
+
+    def _outcomes(self, command: str, seconds: float, **arguments: object) -> list[tuple[Outcome, bool]]:
+        """Each with whether it is that piece's own, and not one of its company."""
+        reply = self._call(command, seconds, **arguments)
+        self.builds += reply["builds"]
+        if not reply["usable"]:  # After a failed assertion in a kernel, every later CUDA call of the process fails.
+            self.child.restart()
+        entries = reply["outcomes"]
+        # One call writes one file, which must have one owner.
+        every = {
+            f"{at} {name}": each for at, entry in enumerate(entries) for name, each in entry.get("values", {}).items()
+        }
+        taken = tensors.from_json(every, owned_in=self.child.folder)
+
+        def outcome(at: int, entry: dict[str, Any]) -> Outcome:
+            if phase := entry.get("failed"):
+                named = {entry["node"]: entry["message"]} if entry["node"] else {}
+                return Failure(phase, entry["message"], named, built=phase == "run")
+            return AtenRun(
+                {name: taken[f"{at} {name}"] for name in entry.get("values", ())},
+                warnings=[(node, text) for node, text in entry.get("warnings", ())],
+                layers=entry.get("layers", {}),
+                unavailable=entry.get("unavailable", ""),
+                fallbacks=entry.get("fallbacks", {}),
+                helpers=entry.get("helpers", []),
+            )
+
+        return [(outcome(at, entry), not entry.get("again")) for at, entry in enumerate(entries)]
+
+    def _call(self, command: str, seconds: float, **arguments: object) -> Any:
+        """The child may be a new one, and the time that it takes to get ready is not to count as a hang."""
+        try:
+            self.child.call("load", START_SECONDS, model=str(self._path), settings=self._settings)
+            if self.gpu:
+                self.open_gpu()
+        except CrashError as error:
+            raise UnavailableError(f"it {error} while loading the program") from None
+        return self.child.call(command, seconds, model=str(self._path), **arguments)
+
+    def _crash(self, error: CrashError) -> tuple[list[int], Failure]:
+        """The positions of the pieces that the child was at."""
+        self.builds += 1
+        try:
+            suspects, phase, node = json.loads((self.child.folder / AT_WORK).read_text())
+        except (OSError, ValueError):
+            suspects, phase, node = [], "build", ""
+        message = f"{error} while {'running' if phase == 'run' else 'compiling'} it"
+        return suspects, Failure(
+            "hang" if error.hung else "crash", message, {node: message} if node else {}, built=phase == "run"
+        )
+
+    def _reads(self, pieces: Sequence[Piece], values: Values) -> Values:
+        """The program's inputs, which tell its sizes, and what the pieces and the arithmetic on their sizes read."""
+        names = {value.name for value in self._graph.inputs}
+        pending = [name for piece in pieces for node in piece.nodes for name in node.inputs]
+        while pending:
+            if (name := pending.pop()) not in names and name in values:
+                names.add(name)
+                if not values[name].shape and (maker := self._graph.producer.get(name)):
+                    pending += maker.inputs
+        return {name: values[name] for name in names}
+
+    def _patience(self, nodes: int, reads: Values) -> float:
+        megabytes = (self._path.stat().st_size + sum(tensor.nbytes for tensor in reads.values())) / 2**20
+        seconds = PATIENCE * (runner.PATIENCE_SECONDS + 0.2 * nodes + megabytes)
+        return seconds * (runner.GPU_PATIENCE if self.gpu else 1)
+
+
+def _spelled(piece: Piece) -> list[list[str]]:
+    return [[node.name for node in piece.nodes], list(piece.outputs)]
+
+
+def _slices(pieces: Sequence[Piece], values: Values) -> Iterator[list[Piece]]:
+    part: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        own = sum(values[name].nbytes for name in (*piece.inputs, *piece.outputs) if name in values)
+        if part and (size + own > SLICE_BYTES or len(part) == SLICE_NODES):
+            yield part
+            part, size = [], 0
+        part.append(piece)
+        size += own
+    if part:
+        yield part

@@ -1,0 +1,156 @@
+"""Runs a graph, or pieces of it, on a runtime."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeGuard
+
+import numpy as np
+
+from opblame.converters.backend import Settings
+from opblame.converters.process.runtime import Failure, Outcome, Run, Runtime
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.execution.widening import widen
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.extraction import PIECE_MARK, Carving, Rewrite, mark
+from opblame.verifier.graph.structure import Graph, Piece, weight_size
+
+SLICE_BYTES = 128 * 2**20
+"""Of inputs, outputs and weights in one build. A larger op gets a slice to itself."""
+GPU_SLICE_BYTES = 1024 * 2**20
+SLICE_NODES = 1000
+"""Runtimes' build times grow faster than the node count."""
+
+FILE_NAME = re.compile(r"\S+\.onnx")
+
+PATIENCE_SECONDS = 20.0
+GPU_PATIENCE = 30
+"""Building an engine times its kernels, which takes minutes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    space: Workspace
+    runtime: Runtime
+    graph: Graph
+    wide: bool = False
+    """Compute half-precision ops in float32, rounding after each."""
+    dynamic: bool = False
+    padded: bool = False
+    settings: Settings = field(default_factory=dict)
+
+    def using(self, **settings: object) -> "Runner":
+        return replace(self, settings={**self.settings, **settings})
+
+    @property
+    def title(self) -> str:
+        spec = self.runtime.spec
+        return "TensorRT" if spec.family == "tensorrt" and not spec.plugin else spec.title
+
+    @cached_property
+    def _rewrite(self) -> Rewrite | None:
+        halves = self.wide and any(floats.is_half(self.graph.dtype(name)) for name in self.graph.types)
+        return widen if halves else None
+
+    def carve(self, pieces: Sequence[Piece], values: Mapping[str, Tensor], rewrite: Rewrite | None = None) -> Carving:
+        return Carving(self.graph, values, self.space.folder, self.dynamic, self.padded).add_pieces(
+            pieces, rewrite or self._rewrite
+        )
+
+    def run_untouched(self, feeds: Values) -> Outcome:
+        assert self.graph.path
+        if self._rewrite:
+            return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
+        return self._run(self.graph.path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
+
+    def refuses_any_file(self, failure: Failure) -> bool:
+        """Whether a trivial model of the same IR version and opsets fails with the same words, so no op is to blame."""
+        if failure.built or failure.nodes:
+            return False
+        control = Carving(self.graph, {}, self.space.folder)
+        del control.model.functions[:]
+        value = control.feed("control", self.space.store({"": np.ones(2, np.float32)})[""])
+        control.model.graph.output.add(name=control.emit("Abs", [value]), type=control.model.graph.input[0].type)
+        outcome = self.run_carving(control)
+        return isinstance(outcome, Failure) and FILE_NAME.sub("", outcome.message) == FILE_NAME.sub("", failure.message)
+
+    def run_carving(self, carving: Carving, feeds: Values | None = None, keep: bool = False) -> Outcome:
+        body = carving.model.graph
+        path = self.space.write_model(carving.model.SerializeToString())
+        return self._run(path, feeds or carving.feeds, len(body.node), sum(map(weight_size, body.initializer)), keep)
+
+    def run_piece(self, piece: Piece, values: Mapping[str, Tensor]) -> Outcome:
+        return self.run_carving(self.carve([piece], values))
+
+    def run_pieces(self, pieces: Sequence[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
+        """Run each piece on its own inputs, many to a build. A Failure is always that of the piece alone."""
+        for batch in self._slices(pieces, values):
+            yield from self._run_batch(batch, values)
+
+    def _run_batch(self, pieces: list[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
+        outcome = self.run_carving(self.carve(pieces, values))
+        if len(pieces) == 1:
+            yield pieces[0], outcome
+        elif isinstance(outcome, Run):
+            yield from ((piece, _share(outcome, piece, n, len(pieces))) for n, piece in enumerate(pieces))
+        else:
+            for part in _split(pieces, outcome):
+                yield from self._run_batch(part, values)
+
+    def _slices(self, pieces: Sequence[Piece], values: Mapping[str, Tensor]) -> Iterator[list[Piece]]:
+        budget = GPU_SLICE_BYTES if self.runtime.spec.gpu else SLICE_BYTES
+        batch: list[Piece] = []
+        size = count = 0
+        for piece in pieces:
+            cost = sum(values[name].nbytes for name in (*piece.inputs, *piece.outputs) if name in values)
+            cost += sum(weight_size(self.graph.weights[name]) for name in piece.inputs if name in self.graph.weights)
+            if batch and (size + cost > budget or count + len(piece.nodes) > SLICE_NODES):
+                yield batch
+                batch, size, count = [], 0, 0
+            batch.append(piece)
+            size += cost
+            count += len(piece.nodes)
+        if batch:
+            yield batch
+
+    def _run(self, model: Path, feeds: Values, nodes: int, weight_bytes: int, keep: bool) -> Outcome:
+        # A hang is what takes far longer than any healthy model of this size could.
+        megabytes = (weight_bytes + sum(tensor.nbytes for tensor in feeds.values())) / 2**20
+        seconds = PATIENCE_SECONDS + 0.2 * nodes + 3 * megabytes + 50 * self.space.reference_seconds
+        seconds *= GPU_PATIENCE if self.runtime.spec.gpu or self.runtime.spec.family == "onnx" else 1
+        return self.runtime.run(model, feeds, seconds, weight_bytes, keep or self.space.reuse_builds, self.settings)
+
+
+def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:
+    return isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs)
+
+
+def _share(run: Run, piece: Piece, number: int, of: int) -> Run:
+    """One piece's part of a batch's result, under the graph's own names."""
+    outputs = {mark(name, number, of): name for name in piece.outputs}
+    nodes = {mark(node.name, number, of): node.name for node in piece.nodes}
+    return Run(
+        {name: run.outputs[marked] for marked, name in outputs.items() if marked in run.outputs},
+        {name: _unmark(run.skipped[marked]) for marked, name in outputs.items() if marked in run.skipped},
+        [(nodes[marked], _unmark(text)) for marked, text in run.warnings if marked in nodes],
+        {name: list(map(_unmark, run.layers[marked])) for marked, name in nodes.items() if marked in run.layers},
+        run.unavailable,
+    )
+
+
+def _unmark(text: str) -> str:
+    return PIECE_MARK.sub("", text)
+
+
+def _split(pieces: list[Piece], failure: Failure) -> list[list[Piece]]:
+    """Set apart the ops that the message names, with all others of their type; failing that, halve."""
+    named = {int(number) for number in PIECE_MARK.findall(" ".join([failure.message, *failure.nodes]))}
+    suspects = {piece.nodes[-1].op for number, piece in enumerate(pieces) if number in named}
+    suspects = suspects or {piece.nodes[-1].op for piece in pieces} & set(failure.message.replace("-", " ").split())
+    apart = [piece for piece in pieces if piece.nodes[-1].op in suspects]
+    if 0 < len(apart) < len(pieces):
+        return [apart, [piece for piece in pieces if piece.nodes[-1].op not in suspects]]
+    return [pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]]

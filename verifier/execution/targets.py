@@ -1,0 +1,133 @@
+"""Which targets this machine can run, and on which runtime."""
+
+import ctypes
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from opblame.converters import specs, toolchains
+from opblame.converters.backend import Settings, UnavailableError
+from opblame.converters.process.parent import START_SECONDS, CrashError
+from opblame.converters.toolchains import Toolchain, ToolchainError
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import GPU_TARGETS, PROGRAM_TARGETS, Options, Target, base_of
+
+NETWORK_NOTE = "This checks TensorRT's conversion of the model, evaluated on the CPU. It does not check GPU kernels."
+SURVEYED_AT_ONCE = 6
+
+
+@dataclass(frozen=True)
+class TargetState:
+    name: Target
+    versions: dict[str, str] = field(default_factory=dict)
+    problem: str = ""
+    """Why it can't run here, and what to do about it."""
+
+
+def survey(gpu: bool = True) -> list[TargetState]:
+    """Every target of this machine and its toolchains. Without `gpu`, those that need one are not even started."""
+
+    def state(name: Target) -> TargetState:
+        if base_of(name) in GPU_TARGETS and not gpu:
+            return TargetState(name, problem="it has no GPU of its own.")
+        with Workspace(runtime_settings(Options())) as space:
+            return state_of(space, name)
+
+    names = {name: _in_full(name) for name in available()}
+    distinct = list(dict.fromkeys(names.values()))
+    with ThreadPoolExecutor(SURVEYED_AT_ONCE) as threads:
+        states = dict(zip(distinct, threads.map(state, distinct), strict=True))
+    return [replace(states[full], name=name) for name, full in names.items()]
+
+
+def _in_full(name: Target) -> Target:
+    """With its toolchain, where a bare name stands for the only one that has the target."""
+    with suppress(ToolchainError):
+        if toolchain := specs.locate(name)[1]:
+            return f"{base_of(name)}@{toolchain.name}"
+    return name
+
+
+def available() -> list[Target]:
+    try:
+        return specs.available()
+    except ToolchainError as error:
+        raise InputError(str(error)) from None
+
+
+def state_of(space: Workspace, name: Target) -> TargetState:
+    if problem := not_installed(name):
+        return TargetState(name, problem=problem)
+    try:
+        child = space.program_child(name) if base_of(name) in PROGRAM_TARGETS else space.runtime(name).child
+        child.describe()
+        versions = child.labelled_versions()
+        if base_of(name) in PROGRAM_TARGETS and base_of(name) in GPU_TARGETS:
+            versions |= child.call("open_device", START_SECONDS, device="cuda", tf32=False)
+        return TargetState(name, versions)
+    except (UnavailableError, CrashError) as error:
+        return TargetState(name, problem=str(error))
+
+
+def not_installed(name: Target) -> str:
+    """Why the target can't even be started, and what to do about it."""
+    if name.startswith("torch-cuda@"):
+        return "it runs in the model's own PyTorch. Choose that with --source-toolchain."
+    try:
+        judge_only = specs.locate(name)[0].judge_only
+    except ToolchainError as error:
+        return str(error)
+    return specs.no_such_target(name, available()) if judge_only else ""
+
+
+def check(names: Iterable[Target]) -> None:
+    for name in names:
+        if problem := not_installed(name):
+            raise InputError(f"Can't run the target {name}: {problem}")
+
+
+def toolchain_with(modules: Sequence[str], named: str, what: str, requirement: str) -> Toolchain | None:
+    """Where a model's own framework runs; None is here. `what` begins a sentence, as `model.json needs Paddle`."""
+    install = f"Run: opblame toolchain add {modules[0]} {requirement}"
+    try:
+        return toolchains.having(modules, named, install, "--source-toolchain ")
+    except ToolchainError as error:
+        raise InputError(f"{what}, but {error}") from None
+
+
+def choose(space: Workspace, options: Options, is_program: bool) -> list[Target]:
+    """The targets asked for, or the default ones."""
+    check(options.targets)
+    for name in options.targets:
+        if base_of(name) in PROGRAM_TARGETS and not is_program:
+            raise InputError(f"The target {name} runs exported PyTorch programs. Give a .pt2 file, or another target.")
+    if options.targets:
+        return list(dict.fromkeys(options.targets))
+    if not specs.SPECS["tensorrt"].installed:
+        return ["onnxruntime"]
+    return [
+        "onnxruntime",
+        "tensorrt" if has_driver() and not state_of(space, "tensorrt").problem else "tensorrt-network",
+    ]
+
+
+def runtime_settings(options: Options) -> Settings:
+    plugins = os.environ.get("OPBLAME_TENSORRT_PLUGINS", "").split(os.pathsep)
+    cache = os.environ.get("OPBLAME_TENSORRT_TIMING_CACHE")
+    return {
+        "tf32": options.precision == "tf32",
+        "plugins": [os.path.abspath(path) for path in plugins if path],  # noqa: PTH100
+        "timing_cache": cache and os.path.abspath(cache),  # noqa: PTH100
+    }
+
+
+def has_driver() -> bool:
+    """Spares the start of a child on the many machines with no GPU."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

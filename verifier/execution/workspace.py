@@ -1,0 +1,96 @@
+"""One run's temporary folder and child processes."""
+
+import hashlib
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from opblame.converters.backend import Array, Settings
+from opblame.converters.process import tensors
+from opblame.converters.process.parent import Child, Confine
+from opblame.converters.process.runtime import Runtime
+from opblame.converters.process.tensors import Values
+from opblame.converters.specs import locate
+from opblame.converters.toolchains import Toolchain
+
+T = TypeVar("T")
+
+
+class Workspace(ExitStack):
+    def __init__(self, settings: Settings, verbose: bool = False, confine: Confine | None = None) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="opblame-"))).resolve()
+        self.settings = settings
+        self.verbose = verbose
+        self.confine = confine
+        self.runtimes: dict[str, Runtime] = {}
+        self._program_children: dict[str, Child] = {}
+        self.reuse_builds = False
+        """Whether more samples of the same shapes are to come."""
+        self.reference_seconds = 0.0
+        """The longest that the reference has taken over the model, as a yardstick for hangs."""
+        self._threads = ThreadPoolExecutor(max_workers=16)
+        self.callback(self._threads.shutdown, cancel_futures=True)
+        self._children = self.enter_context(ExitStack())
+        self._lock = threading.Lock()
+
+    def runtime(self, name: str) -> Runtime:
+        """Of a judge, or of a target that `targets.check` has let through."""
+        with self._lock:
+            if name not in self.runtimes:
+                spec, toolchain = locate(name)
+                # A bare name may stand for the only toolchain that has it, and then both names share a child.
+                twins = [r for r in self.runtimes.values() if (r.spec.name, r.toolchain) == (spec.name, toolchain)]
+                self.runtimes[name] = (
+                    twins[0] if twins else Runtime(spec, self.folder, self.verbose, self.settings, toolchain)
+                )
+                self._children.callback(self.runtimes[name].child.close)
+            return self.runtimes[name]
+
+    def versions(self) -> dict[str, str]:
+        """Of the runtimes that have been used."""
+        children = [*(runtime.child for runtime in self.runtimes.values()), *self._program_children.values()]
+        return {name: version for child in children for name, version in child.labelled_versions().items()}
+
+    def version_of(self, target: str) -> str:
+        """A backend describes its own runtime first. With no GPU, the target's network stands in for it."""
+        name, at, toolchain = target.partition("@")
+        children = {**self._program_children, **{key: runtime.child for key, runtime in self.runtimes.items()}}
+        started = (children[key] for key in (target, f"{name}-network{at}{toolchain}") if key in children)
+        return next((version for child in started for version in child.versions.values()), "")
+
+    def child(self, module: str, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
+        """A new child, whose folder has that name. Confine one that loads a format able to run code."""
+        child = Child(module, self.folder / name, self.verbose, self.confine if confined else None, toolchain)
+        self._children.callback(child.close)
+        return child
+
+    def torch_child(self, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
+        return self.child("opblame.converters.pytorch.host", name, confined, toolchain)
+
+    def program_child(self, target: str) -> Child:
+        """The child of a target that loads the user's PyTorch program itself."""
+        with self._lock:
+            if target not in self._program_children:
+                spec, toolchain = locate(target)
+                self._program_children[target] = self.child(spec.module, target, True, toolchain)
+            return self._program_children[target]
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """Do something meanwhile. The work is in the children, so threads are enough."""
+        return self._threads.submit(work)
+
+    def store(self, arrays: Mapping[str, Array]) -> Values:
+        return tensors.store(self.folder, arrays, owned=True)
+
+    def write_model(self, data: bytes) -> Path:
+        """The same model always gets the same path, by which a child knows a build that it has kept."""
+        path = self.folder / f"{hashlib.sha256(data).hexdigest()[:32]}.onnx"
+        with self._lock:
+            if not path.exists():
+                path.write_bytes(data)
+        return path

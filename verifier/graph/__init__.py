@@ -1,0 +1,1 @@
+"""Graphs, pieces of them and their weights."""

@@ -1,0 +1,115 @@
+"""Makes one ONNX model of several pieces of a graph, each cut off from the rest and from the others."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from opblame.converters.onnx_nodes import rename_captured
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.graph.structure import DType, Graph, Node, Piece
+from opblame.verifier.graph.weights import as_weight
+
+PIECE_MARK = re.compile(r"@piece(\d+)")
+
+Rewrite = Callable[["Carving", onnx.NodeProto, Node, Mapping[str, str]], None]
+"""Adds a node to a carving, with whatever should surround it. The mapping leads back to the graph's tensor names."""
+
+
+def mark(name: str, piece: int, of: int) -> str:
+    return f"{name}@piece{piece}" if of > 1 else name
+
+
+@dataclass
+class Carving:
+    graph: Graph
+    values: Mapping[str, Tensor]
+    """The tensors to feed, by the graph's names."""
+    folder: Path
+    dynamic: bool = False
+    """Declare the graph's own dynamic axes, and not the sizes at hand."""
+    padded: bool = False
+    """Negate inputs and outputs twice. Optimisers leave alone a node that touches a graph's inputs or outputs."""
+
+    def __post_init__(self) -> None:
+        self.model = onnx.ModelProto()
+        self.model.CopyFrom(self.graph.shell)
+        self.model.ir_version = max(self.model.ir_version, 4)  # Before that, every weight had to be an input too.
+        self.model.graph.name = "opblame"
+        self.feeds: Values = {}
+        self._weights: set[str] = set()
+
+    def add_pieces(self, pieces: Sequence[Piece], rewrite: Rewrite | None = None) -> "Carving":
+        for number, piece in enumerate(pieces):
+            self._add_piece(piece, mark("", number, len(pieces)), rewrite)
+        return self
+
+    def dtype(self, name: str) -> DType | None:
+        return self.values[name].dtype if name in self.values else self.graph.dtype(name)
+
+    def emit(self, op: str, inputs: Sequence[str], output: str = "", **attributes: int) -> str:
+        """Add a node of our own."""
+        output = output or f"opblame:{len(self.model.graph.node)}"
+        self.model.graph.node.append(helper.make_node(op, inputs, [output], None, None, None, None, **attributes))
+        return output
+
+    def feed(self, name: str, tensor: Tensor, declared: onnx.TypeProto | None = None) -> str:
+        if name not in self.feeds:
+            self.feeds[name] = tensor
+            declared = declared or helper.make_tensor_type_proto(_element_type(tensor.dtype), tensor.shape)
+            self.model.graph.input.append(helper.make_value_info(name, declared))
+        return name
+
+    def _add_piece(self, piece: Piece, suffix: str, rewrite: Rewrite | None) -> None:
+        names = {name: name + suffix for node in piece.nodes for name in node.outputs}
+        operands = {name for node in piece.nodes for name in node.shape_operands}
+        for name in piece.inputs:
+            frozen = name in operands and not self.dynamic
+            if name in self.graph.constant or frozen:
+                # Another piece may compute this very tensor, but under a name with a suffix.
+                names[name] = self._add_weight(name)
+            else:
+                names[name] = self._pad(self.feed(name + suffix, self.values[name], self._declared(name)), name)
+        results = {name: names[name] for name in piece.outputs}
+        names |= {name: f"{result}:inner" for name, result in results.items() if self._pads(name)}
+        originals = {new: old for old, new in names.items()}
+        for node in piece.nodes:
+            proto = onnx.NodeProto(name=node.name + suffix, op_type=node.op, domain=node.proto.domain)
+            proto.overload = node.proto.overload
+            proto.attribute.extend(node.proto.attribute)
+            proto.input.extend(name and names[name] for name in node.proto.input)
+            proto.output.extend(name and names[name] for name in node.proto.output)
+            rename_captured(proto, names.__getitem__)
+            if rewrite:
+                rewrite(self, proto, node, originals)
+            else:
+                self.model.graph.node.append(proto)
+        for name in piece.outputs:
+            self._pad(names[name], name, results[name])
+            output = self.model.graph.output.add(name=results[name])
+            if dtype := self.dtype(name):
+                output.type.tensor_type.elem_type = _element_type(dtype)
+
+    def _pads(self, name: str) -> bool:
+        return self.padded and str(self.dtype(name)) in ("float32", "float64", "int32", "int64")
+
+    def _pad(self, value: str, name: str, output: str = "") -> str:
+        return self.emit("Neg", [self.emit("Neg", [value])], output) if self._pads(name) else value
+
+    def _add_weight(self, name: str) -> str:
+        if name not in self._weights:
+            self._weights.add(name)
+            weight = self.graph.weights.get(name) or as_weight(name, self.values[name], self.folder)
+            self.model.graph.initializer.append(weight)
+        return name
+
+    def _declared(self, name: str) -> onnx.TypeProto | None:
+        declared = self.graph.types.get(name) if self.dynamic else None
+        return declared if declared and declared.tensor_type.HasField("shape") else None
+
+
+def _element_type(dtype: DType) -> int:
+    return onnx.TensorProto.STRING if dtype.kind == "U" else helper.np_dtype_to_tensor_dtype(dtype)

@@ -1,0 +1,167 @@
+"""Reads an ONNX file, with its external data, and moves its weights into the workspace."""
+
+import math
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from opblame.converters import packing
+from opblame.converters.onnx_nodes import nested, subgraphs
+from opblame.converters.process.tensors import ALIGNMENT
+from opblame.verifier.graph import limits
+from opblame.verifier.graph.weights import INLINE_BYTES, point_at
+from opblame.verifier.schema.errors import InputError
+
+CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+def read_model(path: Path, folder: Path) -> onnx.ModelProto:
+    """The model with every large weight in a file in `folder`, and its Constant nodes' values among the weights."""
+    model = _parse(path)
+    limits.check_nodes(path.name, sum(1 for _ in _all_nodes(model)))
+    lift_constants(model.graph)
+    with (folder / f"{uuid.uuid4().hex}.weights").open("wb", buffering=0) as shared:
+        for weight in model.graph.initializer:
+            _move(weight, path, shared)
+        for weight in _inner_tensors(model):
+            _move(weight, path, None)
+    # Protobuf frees a message's memory only as a whole.
+    return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+def external_paths(path: Path) -> list[Path]:
+    model = _parse(path)
+    weights = [*model.graph.initializer, *_inner_tensors(model)]
+    return sorted({_locate(weight, path)[0] for weight in weights if weight.data_location == TensorProto.EXTERNAL})
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise InputError(
+            f"{path.name} is not a whole ONNX model: it is truncated, or another kind of file. "
+            "Export or download it again; opblame reads .onnx and .pt2."
+        )
+    return model
+
+
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    bodies: list[Iterable[onnx.NodeProto]] = [model.graph.node, *(function.node for function in model.functions)]
+    return (inner for body in bodies for node in body for inner in nested(node))
+
+
+def _inner_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    for node in _all_nodes(model):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        yield from (weight for graph in subgraphs(node) for weight in graph.initializer)
+
+
+def lift_constants(graph: onnx.GraphProto) -> None:
+    """A lifted node stays, emptied, so that the others keep their positions."""
+    for sparse in graph.sparse_initializer:
+        graph.initializer.append(_densify(sparse, sparse.values.name))
+    del graph.sparse_initializer[:]
+    for node in graph.node:
+        if (
+            node.op_type == "Constant"
+            and node.domain in ("", "ai.onnx")
+            and len(node.attribute) == len(node.output) == 1
+        ):
+            attribute = node.attribute[0]
+            value = helper.get_attribute_value(attribute)
+            if attribute.name == "sparse_value":
+                value = _densify(value, "")
+            elif dtype := CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s")):
+                value = numpy_helper.from_array(np.array(value, dtype))
+            if isinstance(value, TensorProto):
+                value.name = node.output[0]
+                graph.initializer.append(value)
+                node.Clear()
+
+
+def _densify(sparse: onnx.SparseTensorProto, name: str) -> TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    limits.check_tensor(f"The sparse weight {name}", sparse.dims, values.itemsize)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+    return numpy_helper.from_array(dense, name)
+
+
+def _move(weight: TensorProto, model: Path, shared: BinaryIO | None) -> None:
+    """Put a weight's bytes in the `shared` file if it is large, and otherwise in the weight itself."""
+    length = _byte_length(weight, model)
+    if weight.data_type == TensorProto.STRING:
+        return
+    if length <= INLINE_BYTES:
+        shared = None
+    offset = shared.tell() if shared else 0
+    if weight.data_location == TensorProto.EXTERNAL:
+        file, start = _locate(weight, model)
+        with file.open("rb") as data:
+            if not shared:
+                weight.raw_data = os.pread(data.fileno(), length, start)
+                weight.data_location = TensorProto.DEFAULT
+                del weight.external_data[:]
+                return
+            while (done := shared.tell() - offset) < length:
+                os.sendfile(shared.fileno(), data.fileno(), start + done, length - done)
+    else:
+        raw = _inline_bytes(weight, model, length)
+        if not shared:
+            return
+        shared.write(raw)
+        weight.CopyFrom(TensorProto(name=weight.name, data_type=weight.data_type, dims=weight.dims))
+    shared.write(bytes(-length % ALIGNMENT))
+    point_at(weight, Path(Path(shared.name).name), offset, length)
+
+
+def _byte_length(weight: TensorProto, model: Path) -> int:
+    if weight.data_type not in helper.get_all_tensor_dtypes() or min(weight.dims, default=0) < 0:
+        raise _damaged(weight, model)
+    dtype = helper.tensor_dtype_to_np_dtype(weight.data_type)
+    limits.check_tensor(f"The weight {weight.name} of {model.name}", weight.dims, dtype.itemsize)
+    return -(-math.prod(weight.dims) * packing.SUB_BYTE_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
+
+
+def _inline_bytes(weight: TensorProto, model: Path, length: int) -> bytes:
+    try:
+        raw = weight.raw_data or packing.pack(numpy_helper.to_array(weight)).tobytes()
+    except ValueError:
+        raise _damaged(weight, model) from None
+    if len(raw) != length:
+        raise _damaged(weight, model)
+    return raw
+
+
+def _damaged(weight: TensorProto, model: Path) -> InputError:
+    return InputError(
+        f"{model.name} is damaged: the weight {weight.name} does not fit its type and shape. Export it again."
+    )
+
+
+def _locate(weight: TensorProto, model: Path) -> tuple[Path, int]:
+    where = {entry.key: entry.value for entry in weight.external_data}
+    location, offset = where.get("location", ""), where.get("offset", "0")
+    file = model.parent / location
+    # The second folder admits Hugging Face's cache, where the model and its data are links into one folder.
+    homes = (model.parent.resolve(), model.resolve().parent)
+    if "\0" in location or ".." in Path(location).parts or not any(map(file.resolve().is_relative_to, homes)):
+        raise InputError(f"{model.name} keeps weights in {location}, outside its folder. Save them beside the model.")
+    if not file.is_file():
+        raise InputError(f"{model.name} keeps its weights in {location}, which is missing. Put that file beside it.")
+    if not offset.isdecimal() or file.stat().st_size < int(offset) + _byte_length(weight, model):
+        raise InputError(
+            f"{location} is too short for the weights of {model.name}: it is truncated, or a Git LFS pointer. "
+            "Download it again."
+        )
+    return file, int(offset)

@@ -1,0 +1,107 @@
+"""Makes a Graph of an ONNX model."""
+
+from collections import Counter
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import onnx
+from onnx import helper, shape_inference
+
+from opblame.converters.onnx_nodes import reads
+from opblame.verifier.graph import limits
+from opblame.verifier.graph.onnx_files import read_model
+from opblame.verifier.graph.structure import Axis, Graph, Input, Node
+from opblame.verifier.schema.errors import InputError
+
+
+def load_graph(path: Path, folder: Path) -> Graph:
+    return make_graph(read_model(path, folder), path.absolute())
+
+
+def make_graph(model: onnx.ModelProto, path: Path) -> Graph:
+    weights = {weight.name: weight for weight in model.graph.initializer}
+    inputs = [_input(value, path) for value in model.graph.input if value.name not in weights]
+    outputs = list(dict.fromkeys(value.name for value in model.graph.output))
+    nodes = _sorted(_nodes(model.graph), {*weights, *(value.name for value in inputs)}, outputs, path)
+    shell = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
+    graph = Graph(nodes, inputs, outputs, weights, shell, path=path)
+    graph.declared = {value.name: value.type for value in [*model.graph.value_info, *model.graph.output]}
+    graph.types = _infer_types(graph, model.graph)
+    for name, declared in graph.types.items():
+        if dtype := graph.dtype(name):
+            dims = [max(dim.dim_value, 1) for dim in declared.tensor_type.shape.dim]
+            limits.check_tensor(f"The tensor {name} of {path.name}", dims, dtype.itemsize)
+    return graph
+
+
+def _nodes(graph: onnx.GraphProto) -> list[Node]:
+    """A node with no name, or one that it shares, is named by its position in the file."""
+    uses = Counter(proto.name for proto in graph.node)
+    nodes: list[Node] = []
+    for position, proto in enumerate(graph.node):
+        if proto.op_type:
+            name = proto.name if proto.name and uses[proto.name] == 1 else f"{proto.name or proto.op_type}#{position}"
+            outputs = tuple(name for name in proto.output if name)
+            key = proto.name or f"#{position}"
+            nodes.append(Node(name, proto.op_type, tuple(reads(proto)), outputs, len(nodes), proto, key))
+            nodes[-1].condition = nodes[-1].operand(0) if proto.op_type == "If" else ""
+    return nodes
+
+
+def _sorted(nodes: list[Node], given: set[str], outputs: list[str], path: Path) -> list[Node]:
+    def invalid(problem: str) -> InputError:
+        return InputError(f"{path.name} is not a valid ONNX model: {problem}. Export it again.")
+
+    producer: dict[str, Node] = {}
+    for node in nodes:
+        for name in node.outputs:
+            if name in given or producer.setdefault(name, node) is not node:
+                raise invalid(f"the tensor {name} is defined twice")
+    for name in [*outputs, *(name for node in nodes for name in node.inputs)]:
+        if name not in given and name not in producer:
+            raise invalid(f"nothing makes the tensor {name}")
+    before = {node: [producer[name] for name in node.inputs if name in producer] for node in nodes}
+    if any(other.index >= node.index for node in nodes for other in before[node]):
+        try:
+            nodes = list(TopologicalSorter(before).static_order())
+        except CycleError:
+            raise invalid("its nodes form a cycle") from None
+        for index, node in enumerate(nodes):
+            node.index = index
+    return nodes
+
+
+def _input(value: onnx.ValueInfoProto, path: Path) -> Input:
+    declared = value.type.tensor_type
+    if declared.elem_type not in helper.get_all_tensor_dtypes():
+        raise InputError(f"The input {value.name} of {path.name} is not a tensor. opblame can only feed tensors.")
+    dims = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else Axis(_symbol(dim.dim_param, axis))
+        for axis, dim in enumerate(declared.shape.dim)
+    )
+    dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    return Input(value.name, dtype, dims if declared.HasField("shape") else None)
+
+
+def _symbol(name: str, axis: int) -> str:
+    return name if name not in ("", "?", "-1", "None") else f"?{axis}"
+
+
+def _infer_types(graph: Graph, original: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.shell)
+    model.ir_version = max(model.ir_version, 4)
+    model.graph.node.extend(node.proto for node in graph.nodes)
+    model.graph.initializer.extend(graph.weights.values())
+    model.graph.input.extend(value for value in original.input if value.name not in graph.weights)
+    # Declared shapes are often stale after an edit, so only declared element types are taken over.
+    for value in [*original.value_info, *original.output]:
+        if value.name in graph.producer:
+            model.graph.value_info.append(value)
+            if value.type.HasField("tensor_type"):
+                model.graph.value_info[-1].type.tensor_type.ClearField("shape")
+    with suppress(shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        model = shape_inference.infer_shapes(model, data_prop=True)
+    types = {value.name: value.type for value in [*model.graph.value_info, *model.graph.input]}
+    return types | {name: helper.make_tensor_type_proto(w.data_type, w.dims) for name, w in graph.weights.items()}

@@ -1,0 +1,213 @@
+"""A model as nodes joined by named tensors. PyTorch programs use the same classes, with the ONNX parts empty."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from opblame.converters.onnx_nodes import nested
+from opblame.verifier.graph import ops
+
+DType = np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dynamic axis, whose size is `scale * symbol + shift`. The symbol lies in `low..high`."""
+
+    symbol: str
+    scale: int = 1
+    shift: int = 0
+    low: int = 0
+    high: int | None = None
+
+    def size(self, value: int) -> int:
+        return self.scale * value + self.shift
+
+    def allows(self, value: int) -> bool:
+        return value >= self.low and (self.high is None or value <= self.high)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: DType
+    dims: tuple[int | Axis, ...] | None
+    """None where even the rank is not declared."""
+
+    def describe(self) -> str:
+        dims = ["..."] if self.dims is None else [d.symbol if isinstance(d, Axis) else str(d) for d in self.dims]
+        return f"{self.name}: {'string' if self.dtype.kind == 'O' else self.dtype.name}[{','.join(dims)}]"
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    """Unique in its graph."""
+    op: str
+    inputs: tuple[str, ...]
+    """Each tensor that it reads, once, including those that its subgraphs capture."""
+    outputs: tuple[str, ...]
+    index: int
+    proto: onnx.NodeProto = field(default_factory=onnx.NodeProto, repr=False)
+    key: str = ""
+    """What a backend calls it when it runs the untouched file."""
+    module: str = ""
+    source: str = ""
+    condition: str = ""
+    """The tensor that picks one of its two branches, if it has such."""
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return next((helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name), default)
+
+    def operand(self, position: int) -> str:
+        """The name of an input by its position; empty where it is left out."""
+        return str(self.proto.input[position]) if position < len(self.proto.input) else ""
+
+    @cached_property
+    def shape_operands(self) -> frozenset[str]:
+        return frozenset(map(self.operand, ops.SHAPE_OPERANDS.get(self.op, ()))) - {""}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some nodes, in order, and the tensors to read from them."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """What it reads from outside, weights included."""
+        inner = {name for node in self.nodes for name in node.outputs}
+        return tuple(dict.fromkeys(name for node in self.nodes for name in node.inputs if name not in inner))
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node]
+    """In topological order. Constant nodes are not among them; they count as weights."""
+    inputs: list[Input]
+    outputs: list[str]
+    weights: dict[str, onnx.TensorProto] = field(default_factory=dict)
+    """The large ones point into the workspace, so that every derived model shares them."""
+    shell: onnx.ModelProto = field(default_factory=onnx.ModelProto)
+    """Opsets, IR version and local functions, with no graph."""
+    types: dict[str, onnx.TypeProto] = field(default_factory=dict)
+    """As far as shape inference knows them."""
+    declared: dict[str, onnx.TypeProto] = field(default_factory=dict)
+    """As the file gives them. They may be stale."""
+    path: Path | None = None
+    """The file, untouched."""
+
+    @property
+    def is_onnx(self) -> bool:
+        return bool(self.shell.opset_import)
+
+    @cached_property
+    def producer(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def consumers(self) -> defaultdict[str, list[Node]]:
+        consumers = defaultdict(list)
+        for node in self.nodes:
+            for name in node.inputs:
+                consumers[name].append(node)
+        return consumers
+
+    @cached_property
+    def constant(self) -> set[str]:
+        """Weights, and what is derived from them alone."""
+        return self._derived(())
+
+    @cached_property
+    def static(self) -> set[str]:
+        """What is derived from weights and from the shapes of tensors alone."""
+        return self._derived(ops.READS_SHAPE_ONLY)
+
+    def _derived(self, roots: Container[str]) -> set[str]:
+        names = set(self.weights)
+        for node in self.nodes:
+            if node.op in roots or (names.issuperset(node.inputs) and not self.may_be_random(node)):
+                names.update(node.outputs)
+        return names
+
+    @cached_property
+    def live(self) -> set[Node]:
+        """The nodes that an output depends on."""
+        return set(self.closure(self.outputs, ()).nodes)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(map(weight_size, self.weights.values()))
+
+    @cached_property
+    def _functions(self) -> dict[tuple[str, str], onnx.FunctionProto]:
+        return {(function.domain, function.name): function for function in self.shell.functions}
+
+    def inner_protos(self, node: Node) -> Iterator[onnx.NodeProto]:
+        """The node, and those in its subgraphs and in the local functions that they call."""
+        pending, called = [node.proto], set()
+        while pending:
+            for proto in nested(pending.pop()):
+                yield proto
+                if (key := (proto.domain, proto.op_type)) in self._functions and key not in called:
+                    called.add(key)
+                    pending += self._functions[key].node
+
+    def may_be_random(self, node: Node) -> bool:
+        return any(proto.op_type in ops.RANDOM for proto in self.inner_protos(node))
+
+    def dtype(self, name: str) -> DType | None:
+        number = self.types[name].tensor_type.elem_type if name in self.types else 0
+        return helper.tensor_dtype_to_np_dtype(number) if number else None
+
+    def is_tensor(self, name: str) -> bool:
+        """False for sequences, maps and optionals, at which a graph can't be cut."""
+        return name not in self.types or self.types[name].WhichOneof("value") in ("tensor_type", None)
+
+    def closure(self, outputs: Iterable[str], known: Container[str]) -> Piece:
+        """The nodes that compute `outputs` from the `known` tensors."""
+        outputs = tuple(outputs)
+        found = {self.producer[name] for name in outputs if name in self.producer}
+        pending = list(found)
+        while pending:
+            for name in pending.pop().inputs:
+                if name not in known and (node := self.producer.get(name)) and node not in found:
+                    found.add(node)
+                    pending.append(node)
+        return Piece(in_order(found), outputs)
+
+    def units(self, known: Container[str]) -> list[Piece]:
+        """The graph cut at every `known` tensor: one piece for each node that makes one."""
+        wanted = ([name for name in node.outputs if name in known] for node in self.nodes)
+        return [self.closure(names, known) for names in wanted if names]
+
+    def tainted(self, nodes: Iterable[Node]) -> set[str]:
+        """The tensors that these nodes make or have a part in."""
+        nodes = set(nodes)
+        return {name for node in nodes | self.descendants(nodes) for name in node.outputs}
+
+    def descendants(self, nodes: Iterable[Node]) -> set[Node]:
+        found: set[Node] = set()
+        pending = list(nodes)
+        while pending:
+            fresh = {node for name in pending.pop().outputs for node in self.consumers[name]} - found
+            found |= fresh
+            pending += fresh
+        return found
+
+
+def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    return tuple(sorted(set(nodes), key=lambda node: node.index))
+
+
+def weight_size(weight: onnx.TensorProto) -> int:
+    return next((int(entry.value) for entry in weight.external_data if entry.key == "length"), 0)

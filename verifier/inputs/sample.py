@@ -1,0 +1,26 @@
+"""One value for each input of a model."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from opblame.converters.backend import Array
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    """Short, for people."""
+    origin: Literal["given", "generated", "probe"]
+    arrays: dict[str, Array]
+    """By the model's input names, in the model's exact dtypes."""
+
+
+def fingerprint(arrays: Mapping[str, Array]) -> bytes:
+    """Equal for equal arrays, so that repeats can be told without keeping them."""
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(repr((name, array.shape)).encode())
+        digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
+    return digest.digest()

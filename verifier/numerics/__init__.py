@@ -1,0 +1,1 @@
+"""Pure functions on arrays: how two differ, and how far they may."""

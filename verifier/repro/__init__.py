@@ -1,0 +1,1 @@
+"""Reproducers: folders that show one finding without opblame."""

@@ -1,0 +1,140 @@
+"""Writes a folder that shows one finding without opblame, fit to attach to a bug report."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from opblame.converters import packing
+from opblame.converters.backend import Array
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.onnx_files import read_model
+from opblame.verifier.graph.structure import weight_size
+from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.repro import scripts
+from opblame.verifier.results.findings import Evidence, Fault
+from opblame.verifier.schema.options import PROGRAM_TARGETS, base_of
+from opblame.verifier.schema.report import Finding
+from opblame.verifier.sources.conversions import Chain
+
+SINGLE_FILE_BYTES = 2**30
+
+
+def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, prefix: int | str) -> str:
+    """Returns the folder's name, which is empty where nothing could be cut out."""
+    label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
+    folder = root / f"{prefix}-{finding.target}-{label}"
+    if not _write_files(chain, fault, folder):
+        return ""
+    versions = chain.space.versions() | (chain.program.versions if chain.program else {})
+    if fault.evidence:  # Of several versions of a runtime, only the one that showed it.
+        child = fault.evidence.runner.runtime.child
+        others = {name: version for name, version in versions.items() if base_of(name) not in child.versions}
+        versions = child.labelled_versions() | others
+    lines = [
+        f"{', '.join(finding.ops) or 'The whole model'} at {', '.join(finding.nodes) or 'its outputs'}",
+        f"Target {finding.target}, {finding.stage} stage: {finding.message}",
+        *([f"Remedy: {finding.remedy}"] if finding.remedy else []),
+        f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",
+        f"To see it: python repro.py{_where(chain, fault, finding)}",
+    ]
+    (folder / "README.txt").write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
+    return folder.name
+
+
+def _write_files(chain: Chain, fault: Fault, folder: Path) -> bool:
+    if fault.write:
+        return fault.write(folder)
+    nodes = [node.name for node in fault.among or fault.nodes or chain.model.nodes]
+    allowed = fault.worst.allowed if fault.worst else None
+    if chain.program and fault.eager and chain.program.write_reproducer(nodes, fault.eager, folder, allowed):
+        return True
+    if fault.evidence:
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_onnx(fault.evidence, folder)
+    return bool(fault.evidence)
+
+
+def _where(chain: Chain, fault: Fault, finding: Finding) -> str:
+    toolchain = None
+    if base_of(finding.target) in PROGRAM_TARGETS and fault.write:
+        toolchain = chain.space.program_child(finding.target).toolchain
+    elif fault.evidence:
+        toolchain = fault.evidence.runner.runtime.toolchain
+    return f", in an environment like the toolchain {toolchain.name}" if toolchain else ""
+
+
+def _write_onnx(evidence: Evidence, folder: Path) -> None:
+    runner = evidence.runner
+    if evidence.untouched and runner.graph.path:
+        model = read_model(runner.graph.path, runner.space.folder)
+        kept = [node for node in model.graph.node if node.op_type]
+        del model.graph.node[:]
+        model.graph.node.extend(kept)
+        model.ir_version = max(model.ir_version, 4)
+        feeds = {
+            value.name: evidence.feeds[value.name] for value in runner.graph.inputs if value.name in evidence.feeds
+        }
+    else:
+        carving = runner.carve([evidence.piece], evidence.feeds)
+        model, feeds = carving.model, carving.feeds
+    large = sum(map(weight_size, model.graph.initializer)) > SINGLE_FILE_BYTES
+    for weight in model.graph.initializer:
+        if weight.data_location == onnx.TensorProto.EXTERNAL:
+            weight.CopyFrom(numpy_helper.from_array(weight_array(weight, runner.space.folder), weight.name))
+    names = _use_native_types(model)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=large, location="model.onnx.data")
+
+    outputs, wanted = [], []
+    for name, tensor in evidence.expected.items():
+        array, tolerance = _native(tensor.array()), evidence.tolerances[name]
+        floor = tolerance.floor(array) if floats.is_float(array.dtype) else 0
+        outputs.append((names.get(name, name), tolerance.relative, floor, tolerance.same_dtype))
+        wanted.append(array)
+    _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
+    _save(folder / "expected.npz", wanted)
+    runtime = runner.runtime.spec
+    head = scripts.HEAD.format(outputs=ascii(outputs), inputs=ascii([names.get(name, name) for name in feeds]))
+    run = scripts.PLUGIN.format(module=runtime.plugin) if runtime.plugin else scripts.RUN[runtime.name]
+    (folder / "repro.py").write_text(head + run + scripts.TAIL, encoding="utf-8")
+    if runtime.family == "tensorrt" and not runtime.plugin:
+        _copy_evaluator(folder / "evaluator")
+
+
+def _use_native_types(model: onnx.ModelProto) -> dict[str, str]:
+    """Pass the types that numpy lacks as float32, through casts. Returns the new names."""
+    names, body = {}, model.graph
+    for value in [*body.input, *body.output]:
+        number = value.type.tensor_type.elem_type
+        if number and not packing.is_native(helper.tensor_dtype_to_np_dtype(number)):
+            names[value.name] = new = f"{value.name}:float32"
+            if any(value is given for given in body.input):
+                body.node.insert(0, helper.make_node("Cast", [new], [value.name], to=number))
+            else:
+                body.node.append(helper.make_node("Cast", [value.name], [new], to=onnx.TensorProto.FLOAT))
+            value.name, value.type.tensor_type.elem_type = new, onnx.TensorProto.FLOAT
+    return names
+
+
+def _native(array: Array) -> Array:
+    return array if packing.is_native(array.dtype) else array.astype(np.float32)
+
+
+def _save(path: Path, arrays: Iterable[Array]) -> None:
+    """By position, since a tensor's name may be anything."""
+    np.savez_compressed(path, *arrays)
+
+
+def _copy_evaluator(folder: Path) -> None:
+    """Only the parsed network shows what TensorRT's parser has made of an op, so the code that reads it goes along."""
+    converters = Path(str(files("opblame.converters")))
+    shutil.copytree(
+        converters / "tensorrt", folder / "tensorrt", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+    )
+    shutil.copy(converters / "backend.py", folder)
+    (folder / "__init__.py").touch()

@@ -1,0 +1,1 @@
+"""Changes that make one deployment of another."""

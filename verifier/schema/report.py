@@ -1,0 +1,174 @@
+"""The report: one versioned document, of which every other output is a view. Cheap to import.
+
+Stored reports must open in every later release, so keys are only ever added, and with a default.
+"""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from opblame.verifier.schema.fingerprints import fingerprints
+from opblame.verifier.schema.options import Precision
+
+Verdict = Literal["pass", "fail", "incomplete"]
+Severity = Literal["error", "warning"]
+Stage = Literal["export", "precision", "convert", "optimize", "execute"]
+Kind = Literal["values", "nan", "shape", "dtype", "unsupported", "crash"]
+Status = Literal["agrees", "guilty", "disputed", "downstream", "not_checked"]
+
+Number = float | int | Literal["nan", "inf", "-inf"]
+"""JSON has no non-finite numbers, so they are spelled out."""
+
+ONNX = "onnx"
+"""The `target` of what happens before any runtime: the export, `--converted` and `--precision`."""
+
+
+class Element(BaseModel):
+    """The element of a tensor that is furthest beyond its allowed error."""
+
+    tensor: str
+    index: list[int]
+    expected: Number
+    actual: Number
+    allowed: float
+    wrong: int
+    """How many of the tensor's `size` elements are beyond their allowed error."""
+    size: int
+
+
+class Finding(BaseModel):
+    severity: Severity
+    target: str
+    stage: Stage
+    kind: Kind
+    nodes: list[str]
+    """In the names of the model as the user gave it. Empty where no node could be singled out."""
+    ops: list[str]
+    """The op of each of `nodes`."""
+    message: str
+    sample: str = ""
+    """The name of the inputs that showed it; see `Report.samples`."""
+    worst: Element | None = None
+    onnx_nodes: list[str] = []
+    """The nodes of the exported or converted file, where that is not the user's model."""
+    layers: list[str] = []
+    module: str = ""
+    source: str = ""
+    """File, line and code, for a PyTorch program that was saved with stack traces."""
+    remedy: str = ""
+    """A change that was tried and cured the fault."""
+    reproducer: str = ""
+    """The name of its folder, where reproducers were written."""
+    fingerprint: str = Field(default="", pattern=r"^[0-9a-f]{0,64}$")
+    """The same for the same fault after retraining and re-export, and unique in a report. The report fills it in."""
+    change: Literal["", "new", "known"] = ""
+    """Against `Report.baseline`, where there is one."""
+    waived: str = ""
+    """The reason of the waiver that keeps it from failing the command. The verdict takes no notice of waivers."""
+
+
+class OpResult(BaseModel):
+    """One node on one target, at its worst over all samples."""
+
+    target: str
+    node: str
+    op: str
+    status: Status
+    error: Number | None = None
+    allowed: float | None = None
+    accumulated: Number | None = None
+    """The largest error in its results when errors are left to spread. Known for `onnx`, and where an op is wrong."""
+    noise_db: float | None = None
+    """Signal to quantisation noise that this op adds, for a quantised `converted` file. Lower is worse."""
+    reason: str = ""
+    signature: str = ""
+    """Input types and shapes, and attributes."""
+    inputs: list[str] = []
+    """The nodes that feed it."""
+
+
+class OutputResult(BaseModel):
+    """One output of the untouched model on one target, at its worst over the samples that are not probes."""
+
+    target: str
+    name: str
+    agrees: bool
+    atol_needed: Number | None = None
+    """The least `--atol` that passes on its own; None where shape or dtype differ."""
+    rtol_needed: Number | None = None
+
+
+class TargetResult(BaseModel):
+    name: str
+    verdict: Verdict
+    version: str = ""
+    """Of the runtime or converter itself, where it could be started."""
+    builds: int = 0
+    not_checked: list[str] = []
+    """What was asked for and could not be checked. Anything here rules out `pass`."""
+    notes: list[str] = []
+
+
+class Sample(BaseModel):
+    """One set of inputs."""
+
+    name: str
+    origin: Literal["given", "generated", "probe"]
+    tensors: dict[str, str]
+    """Input name to type and shape, such as `int64[2,32]`."""
+    rejected: str = ""
+    """Why the reference could not run it, if so."""
+
+
+class ModelInfo(BaseModel):
+    name: str
+    format: str
+    nodes: int
+    converted: str = ""
+
+
+class Baseline(BaseModel):
+    """The earlier run that a report was compared with, and those of its findings that the report lacks."""
+
+    name: str
+    """A file's name or a run's address."""
+    fixed: list[Finding] = []
+    not_checked: list[Finding] = []
+    """The report can't show that these are gone."""
+
+
+class Upgrade(BaseModel):
+    """Two versions of one target, the older first. The lists hold fingerprints; a fault that both have is in none."""
+
+    before: str
+    after: str
+    broke: list[str] = []
+    mended: list[str] = []
+    not_compared: list[str] = []
+    """Found on one version, where the other was not checked far enough to tell."""
+
+
+class Report(BaseModel):
+    format: Literal[1] = 1
+    verdict: Verdict
+    findings: list[Finding]
+    model: ModelInfo
+    precision: Precision = "fp32"
+    targets: list[TargetResult] = []
+    ops: list[OpResult] = []
+    outputs: list[OutputResult] = []
+    samples: list[Sample] = []
+    seed: int = 0
+    notes: list[str] = []
+    environment: dict[str, str] = {}
+    """Versions and hardware."""
+    seconds: float = 0
+    baseline: Baseline | None = None
+    upgrades: list[Upgrade] = []
+
+    @model_validator(mode="after")
+    def _fill_fingerprints(self) -> Self:
+        if not all(finding.fingerprint for finding in self.findings):
+            for finding, fingerprint in zip(self.findings, fingerprints(self), strict=True):
+                finding.fingerprint = fingerprint
+        return self

@@ -1,0 +1,1 @@
+"""Model formats, and the graphs that are derived from them."""

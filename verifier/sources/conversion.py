@@ -1,0 +1,106 @@
+"""How one graph was made from another: by export, by the user's converter, or by lowering its precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.structure import Axis, Graph, Input, Node
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Stage
+
+
+@dataclass(eq=False)
+class Link:
+    stage: Stage
+    source: Graph
+    derived: Graph
+    inputs: dict[str, str]
+    """Each input of the derived graph, to the source's tensor that feeds it."""
+    outputs: dict[str, str]
+    """Likewise for outputs."""
+    hints: dict[str, str] = field(default_factory=dict)
+    """Likewise for inner tensors, as far as provenance or names tell."""
+    origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
+    """The source nodes of a derived node, as far as the converter recorded them."""
+    tf32: bool = False
+    random: set[str] = field(default_factory=set)
+    """The nodes of a program that draw random numbers."""
+    merged: set[Node] = field(default_factory=set)
+    """The nodes of a program of which the exporter leaves no ONNX node of their own."""
+
+    @cached_property
+    def rounded(self) -> bool:
+        """The derived graph computes in a coarser float type than its source."""
+        return self.tf32 or (self.stage != "export" and _count_halves(self.derived) > _count_halves(self.source))
+
+    @property
+    def closeness(self) -> float:
+        """The relative noise up to which a derived tensor is taken for one of the source."""
+        return 1e-2 if self.rounded or self.quantised else 1e-4
+
+    @cached_property
+    def quantised(self) -> bool:
+        return any(node.op in ops.QUANTISING for node in self.derived.nodes) and not any(
+            node.op in ops.QUANTISING or "quantize" in node.op for node in self.source.nodes
+        )
+
+
+def has_halves(graph: Graph) -> bool:
+    return _count_halves(graph) > 0
+
+
+def _count_halves(graph: Graph) -> int:
+    return sum(floats.is_half(graph.dtype(name)) for name in graph.types)
+
+
+def link_converted(source: Graph, converted: Graph, name: str) -> Link:
+    """Inputs and outputs are paired by name, or where they were renamed, by position."""
+    inputs = _pair([value.name for value in converted.inputs], [value.name for value in source.inputs])
+    if inputs is None:
+        takes = ["; ".join(value.describe() for value in graph.inputs) for graph in (converted, source)]
+        raise InputError(f"{name} takes other inputs than the model: {takes[0]}. The model takes {takes[1]}.")
+    outputs = _pair(source.outputs, converted.outputs)
+    if outputs is None:
+        outputs = {output: output for output in source.outputs if output in converted.outputs}
+    if not outputs:
+        gives = [", ".join(graph.outputs) for graph in (converted, source)]
+        raise InputError(f"{name} gives other outputs than the model: {gives[0]}. The model gives {gives[1]}.")
+    return Link(
+        "convert", source, converted, inputs, {new: old for old, new in outputs.items()}, name_hints(source, converted)
+    )
+
+
+def name_hints(source: Graph, derived: Graph) -> dict[str, str]:
+    """Tensors of one name, or else made by nodes of one name and op."""
+    by_name = {node.name: node for node in source.nodes if node.proto.name}
+    twins = ((node, twin) for node in derived.nodes if (twin := by_name.get(node.name)) and twin.op == node.op)
+    hints = {new: old for node, twin in twins for new, old in zip(node.outputs, twin.outputs, strict=False)}
+    return hints | {name: name for name in derived.producer if name in source.producer}
+
+
+def _pair(names: Sequence[str], others: Sequence[str]) -> dict[str, str] | None:
+    if set(names) <= set(others):
+        return {name: name for name in names}
+    renamed, spare = [name for name in names if name not in others], [name for name in others if name not in names]
+    if len(renamed) != len(spare):
+        return None
+    return {name: name for name in names} | dict(zip(renamed, spare, strict=True))
+
+
+def narrowed_inputs(link: Link) -> list[Input]:
+    """The source's inputs, with the sizes that the derived graph has fixed."""
+    fixed: dict[str, int] = {}
+    theirs = {link.inputs[value.name]: value for value in link.derived.inputs}
+    for value in link.source.inputs:
+        other = theirs[value.name].dims if value.name in theirs else None
+        for own, size in zip(value.dims or (), other or (), strict=False):
+            if isinstance(own, Axis) and isinstance(size, int) and (own.scale, own.shift) == (1, 0):
+                fixed[own.symbol] = size
+
+    def narrow(dim: int | Axis) -> int | Axis:
+        return dim.size(fixed[dim.symbol]) if isinstance(dim, Axis) and dim.symbol in fixed else dim
+
+    return [
+        Input(value.name, value.dtype, value.dims and tuple(map(narrow, value.dims))) for value in link.source.inputs
+    ]

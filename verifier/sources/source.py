@@ -1,0 +1,147 @@
+"""A model in a framework's own format. Loading one may run code, so all that touches it is done in a confined child."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, ClassVar
+
+from opblame.converters.backend import Array, UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.parent import Child, CrashError
+from opblame.converters.process.tensors import Values
+from opblame.converters.toolchains import Toolchain
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph import limits
+from opblame.verifier.graph.structure import Axis, Graph, Input, Node
+from opblame.verifier.schema.errors import InputError
+
+SECONDS = 3600
+"""Only a hang takes longer over one call."""
+
+
+@dataclass
+class Export:
+    path: Path | None
+    """None if nothing could be exported; then `failure` says why."""
+    failure: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """ONNX input to program tensor: the program's inputs, then the holes that stand for unsupported nodes' results."""
+    outputs: list[tuple[str, str]] = field(default_factory=list)
+    """Program tensor and ONNX output: the program's outputs, then what only unsupported nodes read."""
+    tensors: dict[str, str] = field(default_factory=dict)
+    """ONNX tensor to the program tensor that it should equal. Folded ones are among the ONNX model's weights."""
+    origins: dict[str, list[str]] = field(default_factory=dict)
+    """ONNX node to the program's nodes that it came from."""
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """Program node to the reason that the exporter can't translate it."""
+
+
+class Source:
+    """The parent's end of a host that answers `load`, `trace`, `export` and `excerpt`."""
+
+    framework: ClassVar[str]
+    package: ClassVar[str]
+    """Where its `host` and its reproducers' `repro.py` are."""
+    unoptimised: ClassVar[str] = ""
+    """How a user exports without the exporter's optimiser, if it has one."""
+
+    graph: Graph
+    random: set[str]
+    """The nodes that draw random numbers."""
+
+    def __init__(self, space: Workspace, path: Path, toolchain: Toolchain | None) -> None:
+        self._space = space
+        self._path = path.absolute()
+        self._toolchain = toolchain
+        self._child = self._new_child()
+        self._exports: dict[bool, Export] = {}
+        try:
+            self._child.describe()
+        except UnavailableError as error:
+            place = f"in the toolchain {toolchain.name}" if toolchain else "here"
+            raise InputError(f"{path.name} needs {self.framework}, which does not start {place}: {error}.") from None
+        self.versions = self._child.labelled_versions()
+        self.example: dict[str, Array] | None = None
+        self.notes: list[str] = []
+
+    def trace(self, feeds: Values, outputs_only: bool = False) -> Values | str:
+        """The feeds and every tensor that the framework makes of them on the CPU, or why it rejected them."""
+        reply = self._attempt("trace", self.framework, feeds=tensors.to_json(feeds), outputs_only=outputs_only)
+        return str(reply["failure"]) if "failure" in reply else feeds | self._take(reply["values"])
+
+    def export(self, optimize: bool = True) -> Export:
+        if optimize not in self._exports:
+            reply = self._attempt("export", "The exporter", optimize=optimize)
+            path = self._inside(reply.pop("path")) if "path" in reply else None
+            outputs = [(tensor, name) for tensor, name in reply.pop("outputs", [])]
+            self._exports[optimize] = Export(path, outputs=outputs, **reply)
+        return self._exports[optimize]
+
+    def write_reproducer(
+        self, nodes: Sequence[str], traced: Values, folder: Path, allowed: float | None = None
+    ) -> bool:
+        """False where these nodes make no model. `allowed` is the absolute error that the script admits."""
+        try:
+            made = self._call("excerpt", nodes=list(nodes), traced=tensors.to_json(traced))
+        except (CrashError, UnavailableError):
+            return False
+        if made is None:
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in sorted(self._inside(made).iterdir()):
+            shutil.move(self._inside(str(file)), folder / file.name)
+        script = files(self.package).joinpath("repro.py").read_text()
+        if allowed is not None:
+            script = script.replace("float | None = None", f'float | None = float("{allowed}")')
+        (folder / "repro.py").write_text(script)
+        return True
+
+    def _describe(self, reply: dict[str, Any]) -> None:
+        """Take in what the host says of the model."""
+        name = self._path.name
+        limits.check_nodes(name, len(reply["nodes"]))
+        if not reply["outputs"]:
+            raise InputError(
+                f"{name} returns no tensor, so there is nothing to check. Export a model that returns one."
+            )
+        nodes = [_node(entry, index) for index, entry in enumerate(reply["nodes"])]
+        self.graph = Graph(nodes, [_input(entry, name) for entry in reply["inputs"]], reply["outputs"], path=self._path)
+        self.random = set(reply["random"])
+        self.notes += reply.get("notes", [])
+
+    def _new_child(self) -> Child:
+        return self._space.child(f"{self.package}.host", self.package.rpartition(".")[2], True, self._toolchain)
+
+    def _attempt(self, command: str, subject: str, **arguments: object) -> dict[str, Any]:
+        """A crash is one more kind of `failure`."""
+        try:
+            return dict(self._call(command, **arguments))
+        except CrashError as error:
+            return {"failure": f"{subject} {error}"}
+
+    def _call(self, command: str, **arguments: object) -> Any:
+        return self._child.call(command, SECONDS, model=str(self._path), **arguments)
+
+    def _take(self, message: dict[str, Any]) -> Values:
+        return tensors.from_json(message, owned_in=self._child.folder)
+
+    def _inside(self, name: str) -> Path:
+        path = Path(name).resolve()
+        if not path.is_relative_to(self._child.folder):
+            raise ValueError(f"a child process named a file outside its folder: {name}")
+        return path
+
+
+def _input(entry: dict[str, Any], file: str) -> Input:
+    dims = tuple(dim if isinstance(dim, int) else Axis(**dim) for dim in entry["dims"])
+    value = Input(entry["name"], tensors.dtype_named(entry["dtype"]), dims)
+    sizes = [dim if isinstance(dim, int) else dim.size(max(dim.low, 1)) for dim in dims]
+    limits.check_tensor(f"The input {value.name} of {file}", sizes, value.dtype.itemsize)
+    return value
+
+
+def _node(entry: dict[str, Any], index: int) -> Node:
+    places = {key: entry.get(key, "") for key in ("module", "source", "condition")}
+    return Node(entry["name"], entry["op"], tuple(entry["inputs"]), tuple(entry["outputs"]), index, **places)
