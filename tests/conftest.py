@@ -1,11 +1,18 @@
 """Options and helpers for all tests."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPBLAME_TOOLCHAINS"] = f"{os.devnull}/none"  # A developer's own must not change a result.
+
+# Installs the target `planted`, for this process and for all that it starts.
+PLUGIN = str(Path(__file__).with_name("plugin"))
+sys.path.append(PLUGIN)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PLUGIN]))
 
 
 def pytest_addoption(parser):

@@ -47,6 +47,16 @@ def faulty_pair(folder):
     return healthy(folder), save(folder, "converted.onnx", _classifier(axis=0))
 
 
+def planted(folder):
+    """Fails on the target `planted` at "squash"."""
+    text = """squashing (float[4, 4] x) => (float[4, 4] y) {
+        scores = Tanh(x)
+        squash = Softsign(scores)
+        y = Softmax(squash)
+    }"""
+    return save(folder, "planted.onnx", parse(text))
+
+
 def trilu(folder):
     """Fails on tensorrt-network at "mask"."""
     text = """causal (float[4, 4] x) => (float[4, 4] y) {
