@@ -52,7 +52,7 @@ lint: install
 # mypy does not follow setuptools' package-dir, so it reads a tree of links shaped like the wheel.
 types: install
 	rm -rf .typecheck && mkdir -p .typecheck/opblame
-	ln -s $(abspath $(wildcard opblame/*.py) $(MAPPED)) .typecheck/opblame/
+	ln -s $(abspath $(filter-out %/__pycache__,$(wildcard opblame/*)) $(MAPPED)) .typecheck/opblame/
 	cd .typecheck && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p opblame
 	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py examples/plugin/*.py benchmarks/*.py)
 

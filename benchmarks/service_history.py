@@ -12,11 +12,12 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from opblame.store import reports
 from opblame.store.access import lock_project
 from opblame.store.core import Store
-from opblame.store.tables import Base, FindingOp, FindingRow, Run, StoredReport, now
-from opblame.store.tallies import Tallies, digest
+from opblame.store.runs import reports
+from opblame.store.runs.tables import FindingOp, FindingRow, Run, StoredReport
+from opblame.store.stats.steps import Tallies, digest
+from opblame.store.tables import Base, now
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, Stage, TargetResult
 

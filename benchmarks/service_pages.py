@@ -19,11 +19,11 @@ from sqlalchemy import text
 
 from benchmarks.service_history import deep_report, fill
 from benchmarks.service_load import TOKEN, serving
-from opblame.service.pages import COOKIE
-from opblame.store import runs
+from opblame.service.dashboard.rendering import COOKIE
 from opblame.store.core import Store
+from opblame.store.runs import steps as run_steps
+from opblame.store.runs.tables import Run
 from opblame.store.settings import read_settings
-from opblame.store.tables import Run
 
 RUNS, NODES = 100_000, 10_000
 ROUNDS = 40
@@ -74,7 +74,7 @@ def deep_run(store: Store, api: httpx.Client, page: Page, url: str) -> bool:
         fields = {"target": "torch-cuda", "seed": seed, "branch": "main", "default_branch": "main"}
         run_id = api.post("/runs", files={"model": ("deep.onnx", b"never opened")}, data=fields).json()["id"]
         with store.database.write() as session:
-            runs.finish(session, session.get_one(Run, run_id), report, "")
+            run_steps.finish(session, session.get_one(Run, run_id), report, "")
     seconds = []
     for _ in range(9):
         began = time.perf_counter()

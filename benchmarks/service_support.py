@@ -20,11 +20,11 @@ from sqlalchemy import select, text
 
 from benchmarks.service_load import TOKEN, serving
 from benchmarks.service_pages import RUN_SECONDS, lists
-from opblame.service.pages import COOKIE
-from opblame.store import sweeps
+from opblame.service.dashboard.rendering import COOKIE
 from opblame.store.core import Store
 from opblame.store.settings import read_settings
-from opblame.store.sweep_tables import SweepPart
+from opblame.store.sweeps import steps as sweep_steps
+from opblame.store.sweeps.tables import SweepPart
 from opblame.verifier.schema.sweep import CaseResult, Outcome, SweepOptions, SweepReport, SweptTarget, part_of
 
 OPS, CASES_PER_OP, SWEEPS_PER_COLUMN = 250, 20, 2
@@ -61,12 +61,12 @@ def cases(target: str, version: str, op: str) -> list[CaseResult]:
 def fill(store: Store) -> None:
     for target, version in [(name, each) for name, all_ in VERSIONS.items() for each in all_] * SWEEPS_PER_COLUMN:
         with store.database.write() as session:
-            sweep = sweeps.start(store, session, "default", SweepOptions(targets=[target], suites=["onnx"]))
+            sweep = sweep_steps.start(store, session, "default", SweepOptions(targets=[target], suites=["onnx"]))
             for part in session.scalars(select(SweepPart).filter_by(sweep_id=sweep.id)).all():
                 ops = [op for number in range(OPS) if part_of("onnx", op := f"Op{number}") == part.number]
                 rows = [row for op in ops for row in cases(target, version, op)]
                 entry = SweptTarget(name=target, version=version)
-                sweeps.finish(session, part, SweepReport(parts=[part.number], targets=[entry], cases=rows))
+                sweep_steps.finish(session, part, SweepReport(parts=[part.number], targets=[entry], cases=rows))
     if not store.database.file:  # What autovacuum would have done.
         with store.database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             connection.execute(text("VACUUM ANALYZE"))

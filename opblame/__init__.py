@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Finding", "InputError", "Report", "verify"]
 
-_HOMES = {"Finding": "verifier.report", "InputError": "verifier.errors", "Report": "verifier.report", "verify": "api"}
+_HOMES = {
+    "Finding": "verifier.schema.report",
+    "InputError": "verifier.schema.errors",
+    "Report": "verifier.schema.report",
+    "verify": "api",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -6,21 +6,11 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from opblame.service import (
-    health,
-    op_pages,
-    operator_pages,
-    problems,
-    run_pages,
-    sign_in,
-    support_pages,
-    sweep_pages,
-    upload_page,
-    webhook_pages,
-)
-from opblame.service.api import files, findings, runs, sweeps, tokens, webhooks, workers
+from opblame.service import problems
+from opblame.service.api import files, findings, health, runs, sweeps, tokens, webhooks, workers
+from opblame.service.dashboard import pages
+from opblame.service.dashboard.rendering import render
 from opblame.service.middleware import Observed
-from opblame.service.pages import render
 from opblame.store.access import digest
 from opblame.store.core import Store
 
@@ -40,12 +30,13 @@ def make_app(store: Store, admin_token: str) -> FastAPI:
     registry.register(health.StoreCollector(store))
     ProcessCollector(registry=registry)
 
-    pages = sign_in, op_pages, run_pages, upload_page, support_pages, sweep_pages, operator_pages, webhook_pages
-    for routes in (runs, findings, sweeps, files, workers, tokens, webhooks, health, *pages):
+    for routes in (runs, findings, sweeps, files, workers, tokens, webhooks, health):
         app.include_router(routes.router)
     app.include_router(webhooks.signed)
+    for router in pages.ROUTERS:
+        app.include_router(router)
     app.add_route("/docs", lambda request: render(request, "docs.html"), include_in_schema=False)
-    app.mount("/static", StaticFiles(packages=[("opblame.service", "static")]))
+    app.mount("/static", StaticFiles(packages=[("opblame.service.dashboard", "static")]))
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
     app.add_middleware(Observed, registry=registry)
     problems.install(app)

@@ -2,16 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from opblame.service.pages import render
+from opblame.service.dashboard.rendering import render
 from opblame.store.database import UNAVAILABLE
 from opblame.store.errors import (
     ConflictError,
@@ -27,27 +25,6 @@ log = logging.getLogger(__name__)
 
 USERS_FAULT: dict[type[Exception], int] = {NotFoundError: 404, ConflictError: 409, InputError: 422, QueueFullError: 429}
 DISK_FULL = "The server's disk is full, so nothing was stored. Ask its operator to free some space."
-MEANINGS = {
-    400: "The body can't be parsed.",
-    401: "The token is missing, unknown or revoked.",
-    403: "The token may not do this.",
-    404: "There is no such thing in the token's project.",
-    409: "The request does not fit the present state.",
-    413: "The body is over the limit.",
-    415: "The body is not multipart/form-data.",
-    422: "A value is not valid.",
-    429: "The queue is full.",
-    503: "The database or the file store is down. Try again.",
-    507: "The server's disk is full.",
-}
-
-
-class Problem(BaseModel):
-    detail: str
-
-
-def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": Problem, "description": MEANINGS[status]} for status in statuses}
 
 
 def install(app: FastAPI) -> None:

@@ -20,7 +20,7 @@ from opblame.store.core import Store
 from opblame.store.logs import configure_logs
 from opblame.store.settings import Settings
 from opblame.verifier.schema.errors import InputError
-from opblame.workers.sandbox import script
+from opblame.workers.sandbox.confinement import script
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from opblame.store.errors import NotFoundError
-from opblame.store.tables import Project, Run, Scope, SignIn, Token, now
+from opblame.store.runs.tables import Run
+from opblame.store.tables import Project, Scope, SignIn, Token, now
 
 DEFAULT_PROJECT = "default"
 SIGN_IN_LASTS = timedelta(days=14)

@@ -9,12 +9,14 @@ from dbos import DBOS
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from opblame.store import sweep_tables, tally_tables, webhook_tables  # noqa: F401  # Puts them in the metadata.
 from opblame.store.database import Database
 from opblame.store.errors import StorageError
 from opblame.store.files import Files
 from opblame.store.queues import Queues
 from opblame.store.settings import Settings
+from opblame.store.stats import tables as stats_tables  # noqa: F401  # Puts them in the metadata.
+from opblame.store.sweeps import tables as sweep_tables  # noqa: F401  # Puts them in the metadata.
+from opblame.store.webhooks import tables as webhook_tables  # noqa: F401  # Puts them in the metadata.
 from opblame.verifier.schema.errors import InputError
 
 

@@ -13,8 +13,9 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from opblame.store.database import Database
-from opblame.store.sweep_tables import SweepPart
-from opblame.store.tables import ACTIVE, Run, Work, Worker
+from opblame.store.runs.tables import Run
+from opblame.store.sweeps.tables import SweepPart
+from opblame.store.tables import ACTIVE, Work, Worker
 
 APPLICATION = "opblame"
 APPLICATION_VERSION = "1"

@@ -8,10 +8,11 @@ from sqlalchemy import delete, exists, or_, select, update
 
 from opblame.store.core import Store
 from opblame.store.queues import WORKFLOWS, able, queue_of
-from opblame.store.steps import NOUNS, STEPS
-from opblame.store.sweep_tables import Sweep, SweepCase, SweepReproducer
-from opblame.store.tables import ACTIVE, Blob, Run, RunFile, SignIn, Work, Worker, now
-from opblame.store.webhook_tables import Check, Delivery
+from opblame.store.runs.tables import Run, RunFile
+from opblame.store.sweeps.tables import Sweep, SweepCase, SweepReproducer
+from opblame.store.tables import ACTIVE, Blob, SignIn, Work, Worker, now
+from opblame.store.webhooks.tables import Check, Delivery
+from opblame.store.work import NOUNS, STEPS
 
 log = logging.getLogger(__name__)
 

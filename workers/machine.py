@@ -16,16 +16,8 @@ from opblame.store.core import Store
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
 from opblame.verifier.schema.errors import InputError
-from opblame.workers.sandbox import (
-    PACKAGES,
-    PASSED_ON,
-    Kind,
-    Sandbox,
-    make_sandbox,
-    script,
-    split,
-)
-from opblame.workers.supervise import last_words, new_cell, supervise
+from opblame.workers.sandbox.confinement import PACKAGES, PASSED_ON, Kind, Sandbox, make_sandbox, script, split
+from opblame.workers.sandbox.supervise import last_log_line, new_job_folder, supervise
 
 log = logging.getLogger(__name__)
 
@@ -60,20 +52,27 @@ def choose_sandbox(store: Store, folder: Path, gpu: str | None) -> Sandbox:
 
 def why_unusable(sandbox: Sandbox, settings: Settings, folder: Path) -> str:
     """Try both levels of the sandbox, since some systems allow the first and not the second."""
-    with new_cell(folder) as cell:
-        inner = sandbox.wrap([sys.executable, "-c", ""], read=[cell.given], write=[cell.temporary], nested=True)
-        status = supervise(inner, cell, sandbox, settings.model_copy(update=START_UP_LIMITS))
-        return last_words(cell) or f"exit status {status}" if status else ""
+    with new_job_folder(folder) as job_folder:
+        inner = sandbox.wrap(
+            [sys.executable, "-c", ""], read=[job_folder.given], write=[job_folder.temporary], nested=True
+        )
+        status = supervise(inner, job_folder, sandbox, settings.model_copy(update=START_UP_LIMITS))
+        return last_log_line(job_folder) or f"exit status {status}" if status else ""
 
 
 def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path) -> Worker:
-    with new_cell(folder) as cell:
-        if supervise([*script("survey"), str(cell.folder)], cell, sandbox, settings.model_copy(update=START_UP_LIMITS)):
+    with new_job_folder(folder) as job_folder:
+        if supervise(
+            [*script("sandboxed.survey"), str(job_folder.path)],
+            job_folder,
+            sandbox,
+            settings.model_copy(update=START_UP_LIMITS),
+        ):
             raise InputError(
-                f"The verifier does not start in the sandbox: {last_words(cell)} If it needs libraries outside "
-                "Python's own folders, list theirs in OPBLAME_SANDBOX_PATHS."
+                f"The verifier does not start in the sandbox: {last_log_line(job_folder)} If it needs libraries "
+                "outside Python's own folders, list theirs in OPBLAME_SANDBOX_PATHS."
             )
-        states = json.loads(cell.report.read_bytes())
+        states = json.loads(job_folder.report.read_bytes())
     problems = {state["name"]: state["problem"] for state in states}
     sources, source_versions = _sources()
     problems |= sources

@@ -24,22 +24,23 @@ from opblame.store.logs import configure_logs
 from opblame.store.queues import APPLICATION, APPLICATION_VERSION, WORKFLOWS, queue_of
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker
-from opblame.workers.assignment import Assignment, Bench
-from opblame.workers.checks import Announcer, Fetcher, Reporter
-from opblame.workers.deliveries import Courier
-from opblame.workers.lanes import Lane
+from opblame.workers.context import WorkerContext
+from opblame.workers.jobs.base import Job
+from opblame.workers.jobs.run import RunJob
+from opblame.workers.jobs.sweep_part import SweepPartJob
 from opblame.workers.machine import choose_sandbox, describe
-from opblame.workers.quarters import move_in
-from opblame.workers.sweeping import Sweeping
-from opblame.workers.verification import Verification
+from opblame.workers.slot import take_slot
+from opblame.workers.webhooks.checks import ArtifactLoop, FinalStatusLoop, PendingStatusLoop
+from opblame.workers.webhooks.deliveries import DeliveryLoop
+from opblame.workers.webhooks.loop import TaskLoop
 
 log = logging.getLogger(__name__)
 
 BEATS_PER_TIMEOUT = 6
 TIDY_SECONDS = 3600
 HAND_BACK_SECONDS = 15
-LANE_POLL_SECONDS = 1
-COURIERS = 3
+LOOP_POLL_SECONDS = 1
+DELIVERY_LOOPS = 3
 """So that one slow endpoint does not hold up the others."""
 
 
@@ -90,24 +91,24 @@ def run_worker(settings: Settings, lifeline: bool = False) -> None:
     """With `lifeline`, stop when stdin closes."""
     configure_logs(settings)
     shutdown, worker_id = Shutdown(lifeline), token_hex(6)
-    with closing(Store(settings)) as store, move_in(settings.data, worker_id) as quarters:
-        _sign_off(store, quarters.vacated)
-        sandbox = choose_sandbox(store, quarters.folder, quarters.gpu)
-        worker = describe(worker_id, sandbox, settings, quarters.folder)
+    with closing(Store(settings)) as store, take_slot(settings.data, worker_id) as slot:
+        _sign_off(store, slot.dead_workers)
+        sandbox = choose_sandbox(store, slot.folder, slot.gpu)
+        worker = describe(worker_id, sandbox, settings, slot.folder)
         if not shutdown.drain.is_set():
-            _work(Bench(store, worker, sandbox, quarters.folder, shutdown.abort), shutdown)
+            _work(WorkerContext(store, worker, sandbox, slot.folder, shutdown.abort), shutdown)
             _attempt(lambda: _sign_off(store, [worker_id]))
             log.info("Worker stopped", extra={"worker": worker_id})
 
 
-def _work(bench: Bench, shutdown: Shutdown) -> None:
-    store, worker, settings = bench.store, bench.worker, bench.store.settings
+def _work(context: WorkerContext, shutdown: Shutdown) -> None:
+    store, worker, settings = context.store, context.worker, context.store.settings
     heartbeat, stopped = Heartbeat(store, worker), Event()
     while not (_attempt(lambda: store.queues.open(worker)) and _attempt(heartbeat.beat)):
         if shutdown.drain.wait(heartbeat.interval):
             return
     beating = _repeat(heartbeat.beat, heartbeat.interval, stopped)
-    _launch(bench)
+    _launch(context)
     log.info("Worker ready", extra={"worker": worker.id, "abilities": worker.abilities, "sandbox": worker.sandbox})
 
     def look_after_peers() -> None:
@@ -117,8 +118,8 @@ def _work(bench: Bench, shutdown: Shutdown) -> None:
             upkeep.replace_failed_jobs(store)
             upkeep.place_waiting(store)
 
-    lanes = [
-        _repeat(partial(lane.work_off, shutdown.drain), LANE_POLL_SECONDS, shutdown.drain) for lane in _lanes(bench)
+    loops = [
+        _repeat(partial(loop.run_due, shutdown.drain), LOOP_POLL_SECONDS, shutdown.drain) for loop in _loops(context)
     ]
     _repeat(lambda: upkeep.tidy(store), TIDY_SECONDS, shutdown.drain)
     _repeat(look_after_peers, heartbeat.interval, shutdown.drain).join()
@@ -128,44 +129,49 @@ def _work(bench: Bench, shutdown: Shutdown) -> None:
     deadline = Timer(settings.drain_seconds, shutdown.abort.set)
     deadline.start()
     DBOS.destroy(workflow_completion_timeout_sec=math.ceil(settings.drain_seconds) + HAND_BACK_SECONDS)
-    for lane in lanes:
-        lane.join()
+    for loop in loops:
+        loop.join()
     deadline.cancel()
     stopped.set()
     beating.join()
 
 
-def _lanes(bench: Bench) -> list[Lane[Any]]:
-    return [Announcer(bench), Fetcher(bench), Reporter(bench), *(Courier(bench) for _ in range(COURIERS))]
+def _loops(context: WorkerContext) -> list[TaskLoop[Any]]:
+    return [
+        PendingStatusLoop(context),
+        ArtifactLoop(context),
+        FinalStatusLoop(context),
+        *(DeliveryLoop(context) for _ in range(DELIVERY_LOOPS)),
+    ]
 
 
-def _launch(bench: Bench) -> None:
+def _launch(context: WorkerContext) -> None:
     DBOS(
         config=DBOSConfig(
             name=APPLICATION,
             application_version=APPLICATION_VERSION,
-            executor_id=bench.worker.id,
-            system_database_url=bench.store.database.url.render_as_string(hide_password=False),
-            system_database_engine=bench.store.database.engine,
+            executor_id=context.worker.id,
+            system_database_url=context.store.database.url.render_as_string(hide_password=False),
+            system_database_engine=context.store.database.engine,
             serializer=DBOSPortableJSONSerializer(),
             run_migrations=False,
             use_listen_notify=False,
             log_level="WARNING",
         )
     )
-    _register(bench, Verification)
-    _register(bench, Sweeping)
-    DBOS.listen_queues([queue_of(bench.worker)])
+    _register(context, RunJob)
+    _register(context, SweepPartJob)
+    DBOS.listen_queues([queue_of(context.worker)])
     DBOS.launch()
 
 
-def _register(bench: Bench, assignment: type[Assignment[Any]]) -> None:
-    name = WORKFLOWS[assignment.table]
+def _register(context: WorkerContext, kind: type[Job[Any]]) -> None:
+    name = WORKFLOWS[kind.table]
 
     # The work's row counts the attempts and makes a repeat harmless, so DBOS need not limit them.
     @DBOS.workflow(name=name, max_recovery_attempts=None)
     def carry_out(work_id: str, job: str) -> None:
-        DBOS.run_step({"name": name}, assignment(bench, work_id, job).carry_out)
+        DBOS.run_step({"name": name}, kind(context, work_id, job).carry_out)
 
 
 def _recover_jobs(store: Store) -> None:

@@ -9,9 +9,10 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
 from opblame.service.context import TheStore
-from opblame.service.problems import documented
-from opblame.store import access, queries
+from opblame.service.schemas.problems import documented
+from opblame.store import access
 from opblame.store.access import DEFAULT_PROJECT, Caller
+from opblame.store.runs import queries
 
 bearer = HTTPBearer(auto_error=False, scheme_name="token")
 

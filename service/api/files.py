@@ -7,10 +7,10 @@ from fastapi.concurrency import run_in_threadpool
 
 from opblame.service.api.auth import TheCaller, guarded_router, project_for
 from opblame.service.api.bodies import limited
-from opblame.service.api.schemas import ProjectName
 from opblame.service.context import TheStore
-from opblame.service.problems import documented
-from opblame.service.views import BINARY
+from opblame.service.presenters.runs import BINARY
+from opblame.service.schemas.problems import documented
+from opblame.service.schemas.runs import ProjectName
 from opblame.store import files
 from opblame.store.access import lock_project
 from opblame.store.errors import NotFoundError

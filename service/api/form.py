@@ -10,15 +10,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSche
 
 from opblame.service.api.auth import project_for
 from opblame.service.api.bodies import Multipart, Part
-from opblame.service.api.schemas import ProjectName
+from opblame.service.schemas.runs import ProjectName
 from opblame.store.access import Caller
 from opblame.store.files import Files, Upload
-from opblame.store.origins import Origin
-from opblame.store.runs import File, Submission
+from opblame.store.runs.origins import Origin
+from opblame.store.runs.steps import File, Submission
 from opblame.store.tables import Role
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Precision, Target, ToolchainName, make_options, parse_shapes
-from opblame.workers.names import MAX_FILES, check_distinct, relative_name
+from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, relative_name
 
 MAX_FIELD_BYTES = 4096
 MAX_PARTS = MAX_FILES + 1000

@@ -3,13 +3,14 @@
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
-from opblame.service import views
-from opblame.service.api import schemas
 from opblame.service.api.bodies import Multipart, limited
 from opblame.service.api.form import FormReader
-from opblame.store import queries, runs
+from opblame.service.presenters import runs as run_presenter
+from opblame.service.schemas import runs as schemas
 from opblame.store.access import Caller
 from opblame.store.core import Store
+from opblame.store.runs import queries
+from opblame.store.runs import steps as run_steps
 
 
 async def receive_run(request: Request, store: Store, caller: Caller, idempotency_key: str | None) -> schemas.Run:
@@ -19,11 +20,11 @@ async def receive_run(request: Request, store: Store, caller: Caller, idempotenc
     def check_room() -> None:
         with store.database.read() as session:
             if not (idempotency_key and queries.key_is_known(session, caller, idempotency_key)):
-                runs.check_room(store, session)
+                run_steps.check_room(store, session)
 
-    def submit(submission: runs.Submission) -> schemas.Run:
+    def submit(submission: run_steps.Submission) -> schemas.Run:
         with store.database.write() as session:
-            return views.show_run(store, session, runs.submit(store, session, submission, reader.uploads))
+            return run_presenter.show_run(store, session, run_steps.submit(store, session, submission, reader.uploads))
 
     await run_in_threadpool(check_room)
     try:

@@ -4,18 +4,19 @@ from typing import Annotated, Any
 
 from fastapi import Header, Query, Request, Response
 
-from opblame.service import views
-from opblame.service.api import schemas
 from opblame.service.api.auth import Lister, TheCaller, guarded_router
 from opblame.service.api.form import request_body
 from opblame.service.api.intake import receive_run
 from opblame.service.context import TheStore
-from opblame.service.problems import documented
-from opblame.store import queries, runs
+from opblame.service.presenters import runs as run_presenter
+from opblame.service.schemas import runs as schemas
+from opblame.service.schemas.problems import documented
+from opblame.store.runs import queries
+from opblame.store.runs import steps as run_steps
 from opblame.verifier.schema.report import OpResult, Report
 
 router = guarded_router("runs")
-DOWNLOAD: dict[int | str, dict[str, Any]] = {200: {"content": {views.BINARY: {}}}, **documented(404, 409)}
+DOWNLOAD: dict[int | str, dict[str, Any]] = {200: {"content": {run_presenter.BINARY: {}}}, **documented(404, 409)}
 
 
 @router.post("/runs", status_code=202, openapi_extra=request_body(), responses=documented(400, 409, 413, 415, 429, 507))
@@ -36,13 +37,13 @@ async def start_run(
 def list_runs(store: TheStore, caller: Lister, where: Annotated[schemas.RunFilter, Query()]) -> list[schemas.Run]:
     """Newest first."""
     with store.database.read() as session:
-        return views.show_runs(store, session, queries.runs(session, caller, **where.model_dump()))
+        return run_presenter.show_runs(store, session, queries.runs(session, caller, **where.model_dump()))
 
 
 @router.get("/runs/{id}", responses=documented(404))
 def get_run(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
     with store.database.read() as session:
-        return views.show_run(store, session, queries.run(session, caller, id))
+        return run_presenter.show_run(store, session, queries.run(session, caller, id))
 
 
 @router.get("/runs/{id}/report", response_model=Report, responses=documented(404, 409))
@@ -59,7 +60,7 @@ def get_comparison(
     with store.database.read() as session:
         report = queries.summary(session, caller, id)
         other = where.baseline or queries.run(session, caller, id).baseline
-        return views.show_comparison(report, other, queries.summary(session, caller, other) if other else None)
+        return run_presenter.show_comparison(report, other, queries.summary(session, caller, other) if other else None)
 
 
 @router.get("/runs/{id}/ops", responses=documented(404, 409))
@@ -75,25 +76,25 @@ def list_op_results(
 @router.get("/runs/{id}/reproducers", response_class=Response, responses=DOWNLOAD)
 def get_reproducers(id: str, store: TheStore, caller: TheCaller) -> Response:
     """A zip with the folder that each finding names under `reproducer`."""
-    return views.download(store, caller, id, "reproducers")
+    return run_presenter.download(store, caller, id, "reproducers")
 
 
 @router.get("/runs/{id}/engine", response_class=Response, responses=DOWNLOAD)
 def get_engine(id: str, store: TheStore, caller: TheCaller) -> Response:
     """The TensorRT engine, if the run had `save_engine` and the `tensorrt` target passed."""
-    return views.download(store, caller, id, "engine")
+    return run_presenter.download(store, caller, id, "engine")
 
 
 @router.post("/runs/{id}/cancel", responses=documented(404, 409))
 def cancel_run(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
     with store.database.write() as session:
         run = queries.run(session, caller, id)
-        runs.cancel(session, run)
-        return views.show_run(store, session, run)
+        run_steps.cancel(session, run)
+        return run_presenter.show_run(store, session, run)
 
 
 @router.post("/runs/{id}/rerun", status_code=202, responses=documented(404, 409, 429))
 def rerun(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
     """Start a new run of the same files and options. It never reuses a report."""
     with store.database.write() as session:
-        return views.show_run(store, session, runs.rerun(store, session, queries.run(session, caller, id)))
+        return run_presenter.show_run(store, session, run_steps.rerun(store, session, queries.run(session, caller, id)))

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from fastapi import Header, Query, Request, Response
 
-from opblame.service import sweep_views as views
-from opblame.service.api import sweep_schemas as schemas
 from opblame.service.api.auth import Lister, TheCaller, guarded_router, project_for
 from opblame.service.context import TheStore
-from opblame.service.problems import documented
-from opblame.service.views import BINARY
-from opblame.store import sweep_queries as queries
-from opblame.store import sweeps
+from opblame.service.presenters import sweeps as sweep_presenter
+from opblame.service.presenters.runs import BINARY
+from opblame.service.schemas import sweeps as schemas
+from opblame.service.schemas.problems import documented
+from opblame.store.sweeps import queries
+from opblame.store.sweeps import steps as sweep_steps
 from opblame.verifier.schema.sweep import SweepReport
 
 router = guarded_router("sweeps")
@@ -31,22 +31,22 @@ def start_sweep(
     """Have the workers find the ops that targets get wrong. A repeat with the same `Idempotency-Key` starts nothing."""
     with store.database.write() as session:
         project = project_for(caller, wanted.project)
-        sweep = sweeps.start(store, session, project, wanted.options, idempotency_key or None)
+        sweep = sweep_steps.start(store, session, project, wanted.options, idempotency_key or None)
         response.headers["Location"] = request.url_for("get_sweep", id=sweep.id).path
-        return views.show_sweep(store, session, sweep)
+        return sweep_presenter.show_sweep(store, session, sweep)
 
 
 @router.get("/sweeps", responses=documented(404))
 def list_sweeps(store: TheStore, caller: Lister, where: Annotated[schemas.SweepFilter, Query()]) -> list[schemas.Sweep]:
     """Newest first."""
     with store.database.read() as session:
-        return views.show_sweeps(store, session, queries.sweeps(session, caller, **where.model_dump()))
+        return sweep_presenter.show_sweeps(store, session, queries.sweeps(session, caller, **where.model_dump()))
 
 
 @router.get("/sweeps/{id}", responses=documented(404))
 def get_sweep(id: str, store: TheStore, caller: TheCaller) -> schemas.Sweep:
     with store.database.read() as session:
-        return views.show_sweep(store, session, queries.sweep(session, caller, id))
+        return sweep_presenter.show_sweep(store, session, queries.sweep(session, caller, id))
 
 
 @router.get("/sweeps/{id}/report", response_model=SweepReport, responses=documented(404, 409))
@@ -59,19 +59,19 @@ def get_sweep_report(id: str, store: TheStore, caller: TheCaller) -> Response:
 @router.get("/sweeps/{id}/reproducers/{name}", response_class=Response, responses=DOWNLOAD)
 def get_sweep_reproducer(id: str, name: str, store: TheStore, caller: TheCaller) -> Response:
     """A zip with the folder that a case or a finding names under `reproducer`."""
-    return views.download(store, caller, id, name)
+    return sweep_presenter.download(store, caller, id, name)
 
 
 @router.post("/sweeps/{id}/cancel", responses=documented(404, 409))
 def cancel_sweep(id: str, store: TheStore, caller: TheCaller) -> schemas.Sweep:
     """The parts that are done keep their results."""
     with store.database.write() as session:
-        sweeps.cancel(session, sweep := queries.sweep(session, caller, id))
-        return views.show_sweep(store, session, sweep)
+        sweep_steps.cancel(session, sweep := queries.sweep(session, caller, id))
+        return sweep_presenter.show_sweep(store, session, sweep)
 
 
 @router.delete("/sweeps/{id}", status_code=204, responses=documented(404))
 def delete_sweep(id: str, store: TheStore, caller: TheCaller) -> None:
     """Stop it, and take its results out of the support matrix."""
     with store.database.write() as session:
-        sweeps.remove(session, queries.sweep(session, caller, id))
+        sweep_steps.remove(session, queries.sweep(session, caller, id))

@@ -1,9 +1,9 @@
 """Projects' tokens, which only the admin manages."""
 
 from opblame.service.api.auth import AdminRoute, guarded_router
-from opblame.service.api.schemas import NewToken, Token, TokenRequest
 from opblame.service.context import TheStore
-from opblame.service.problems import documented
+from opblame.service.schemas.problems import documented
+from opblame.service.schemas.runs import NewToken, Token, TokenRequest
 from opblame.store import access
 
 router = guarded_router("tokens", AdminRoute)

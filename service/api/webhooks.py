@@ -9,17 +9,15 @@ from pydantic import ValidationError
 
 from opblame.integrations.outgoing import new_secret
 from opblame.integrations.providers import PROVIDERS
-from opblame.service.api import webhook_schemas as schemas
 from opblame.service.api.auth import Lister, TheCaller, guarded_router, project_for
 from opblame.service.context import TheStore
-from opblame.service.problems import documented
-from opblame.store import webhook_checks as checks
-from opblame.store import webhook_deliveries as deliveries
-from opblame.store import webhook_queries as queries
+from opblame.service.schemas import webhooks as schemas
+from opblame.service.schemas.problems import documented
 from opblame.store.abilities import check_targets
 from opblame.store.access import lock_project
 from opblame.store.core import Store
-from opblame.store.webhook_tables import Check, Delivery, Endpoint, Integration
+from opblame.store.webhooks import checks, deliveries, queries
+from opblame.store.webhooks.tables import Check, Delivery, Endpoint, Integration
 from opblame.verifier.schema.errors import InputError
 
 MAX_SETTINGS_BYTES = 64 * 1024

@@ -1,8 +1,8 @@
 """The workers that are alive."""
 
 from opblame.service.api.auth import guarded_router
-from opblame.service.api.schemas import Worker
 from opblame.service.context import TheStore
+from opblame.service.schemas.runs import Worker
 
 router = guarded_router("workers")
 

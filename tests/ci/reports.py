@@ -2,9 +2,9 @@
 
 from datetime import date
 
-from opblame.gate import Verified, judge, summarise
+from opblame.ci.gate import Verified, judge, summarise
+from opblame.ci.waivers import Waiver
 from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, TargetResult
-from opblame.waivers import Waiver
 
 TARGET = "onnxruntime"
 

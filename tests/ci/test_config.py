@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from opblame.cli import main, make_parser
-from opblame.plan import make_plan
+from opblame.cli.plan import make_plan
 
 CONFIG = """targets = ["onnxruntime"]
 seed = 1

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from opblame.gate import STATUS, Outcome, summarise
-from opblame.waivers import Waiver
+from opblame.ci.gate import STATUS, Outcome, summarise
+from opblame.ci.waivers import Waiver
 from tests.ci.reports import TODAY, finding, report, summary
 
 PRINT = report(finding("Softmax_2")).findings[0].fingerprint

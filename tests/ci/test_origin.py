@@ -5,7 +5,7 @@ from dataclasses import astuple
 
 import pytest
 
-from opblame.origin import Origin, read_origin
+from opblame.ci.origin import Origin, read_origin
 
 REPOSITORY = {"repository": {"default_branch": "main"}}
 COMMENT = {"issue": {"number": 7, "pull_request": {"url": "pulls/7"}}}

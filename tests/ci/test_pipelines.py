@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import yaml
 
+from opblame.ci.config import read_config
 from opblame.cli import main
-from opblame.config import read_config
 from tests.models import parse, save
 
 ROOT = Path(__file__).parents[2]

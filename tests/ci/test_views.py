@@ -7,12 +7,12 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from opblame import terminal
-from opblame.gate import STATUS, Outcome
-from opblame.html_report import render_html
-from opblame.junit_report import render_junit
-from opblame.markdown_report import render_markdown
+from opblame.ci.gate import STATUS, Outcome
 from opblame.verifier.schema.report import Element, OutputResult, Sample, TargetResult
+from opblame.views import terminal
+from opblame.views.html import render_html
+from opblame.views.junit import render_junit
+from opblame.views.markdown import render_markdown
 from tests.ci.reports import finding, report, row, summary
 
 ODD = "::stop::ODD <img src=x> \"'&amp; ]]> `` a|b \\| [l](x) @name #1 *b* $x$ ##[error] {{ 1 }}\n# h\x1b[2J\0\ufffe é`"

@@ -6,8 +6,8 @@ import tarfile
 import onnx
 import pytest
 
-from opblame.workers import inventory
-from opblame.workers.cell import Cell
+from opblame.workers.sandbox.job_folder import JobFolder
+from opblame.workers.sandboxed import inventory
 from tests import models
 from tests.integrations.stand_ins import zipped
 
@@ -27,13 +27,13 @@ def tarred(files):
 
 
 @pytest.fixture
-def cell(tmp_path):
-    return Cell(tmp_path / "cell").make()
+def job_folder(tmp_path):
+    return JobFolder(tmp_path / "job").make()
 
 
-def survey(cell, content, filename="models", max_bytes=2**40):
-    (cell.given / "artifact").write_bytes(zipped(content) if isinstance(content, dict) else content)
-    return inventory.survey(cell, filename, max_bytes)
+def survey(job_folder, content, filename="models", max_bytes=2**40):
+    (job_folder.given / "artifact").write_bytes(zipped(content) if isinstance(content, dict) else content)
+    return inventory.survey(job_folder, filename, max_bytes)
 
 
 def layout(manifest):
@@ -54,19 +54,19 @@ def layout(manifest):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_model_is_found_however_it_is_wrapped(cell, filename, content, path, model):
-    manifest = survey(cell, content, filename)
+def test_a_model_is_found_however_it_is_wrapped(job_folder, filename, content, path, model):
+    manifest = survey(job_folder, content, filename)
     assert (layout(manifest), manifest.problems) == ({path: []}, [])
-    assert (cell.results / "0").read_bytes() == model
+    assert (job_folder.results / "0").read_bytes() == model
 
 
-def test_each_model_gets_its_own_files(cell, tmp_path):
+def test_each_model_gets_its_own_files(job_folder, tmp_path):
     model = onnx.load(models.healthy(tmp_path))
     onnx.save(model, tmp_path / "big.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
     files = {f"a/{name}": (tmp_path / name).read_bytes() for name in ("big.onnx", "weights.bin")}
     others = """a/test_data_set_0/input_0.pb a/inputs/x.npy a/README.md b/one.onnx b/one.inputs.npz b/two.pt2
         b/two.converted.onnx b/inputs.npz c/net.onnx c/net.pt2 c/input.npy d/net.pt2 d/converted.onnx"""
-    manifest = survey(cell, files | dict.fromkeys(others.split(), b"x"))
+    manifest = survey(job_folder, files | dict.fromkeys(others.split(), b"x"))
     assert layout(manifest) == {
         "a/big.onnx": ["model_data weights.bin", "inputs x.npy", "inputs test_data_set_0/input_0.pb"],
         "b/one.onnx": ["inputs one.inputs.npz"],
@@ -83,13 +83,13 @@ def test_each_model_gets_its_own_files(cell, tmp_path):
     [("coverage", zipped({"index.html": b""})), ("report.pdf", b"%PDF")],
     ids=["zip", "bare"],
 )
-def test_an_artifact_with_no_model_is_no_problem(cell, filename, content):
-    manifest = survey(cell, content, filename)
+def test_an_artifact_with_no_model_is_no_problem(job_folder, filename, content):
+    manifest = survey(job_folder, content, filename)
     assert (manifest.models, manifest.problems) == ([], [])
 
 
-def test_an_archive_with_no_model_is_not_unpacked(cell):
-    manifest = survey(cell, {"m.onnx": b"x", "source.tar.gz": tarred({"link": "elsewhere"})})
+def test_an_archive_with_no_model_is_not_unpacked(job_folder):
+    manifest = survey(job_folder, {"m.onnx": b"x", "source.tar.gz": tarred({"link": "elsewhere"})})
     assert (layout(manifest), manifest.problems) == ({"m.onnx": []}, [])
 
 
@@ -109,7 +109,7 @@ def test_an_archive_with_no_model_is_not_unpacked(cell):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_verified_is_a_problem(cell, content, cause):
-    [problem] = survey(cell, content, "artifacts.zip", max_bytes=100_000).problems
+def test_what_cannot_be_verified_is_a_problem(job_folder, content, cause):
+    [problem] = survey(job_folder, content, "artifacts.zip", max_bytes=100_000).problems
     assert cause in problem
-    assert not list(cell.results.glob("work/*.onnx"))
+    assert not list(job_folder.results.glob("work/*.onnx"))

@@ -94,7 +94,7 @@ def job_of(worker):
     """The process that carries out the worker's run or part, if it has one."""
     for process in worker.children(recursive=True):
         with suppress(psutil.Error):
-            if process.cmdline()[3:4] in (["opblame.workers.job"], ["opblame.workers.sweep_job"]):
+            if process.cmdline()[3:4] in (["opblame.workers.sandboxed.run"], ["opblame.workers.sandboxed.sweep_part"]):
                 return process
     return None
 

@@ -9,8 +9,9 @@ from obstore.store import LocalStore, S3Store
 from sqlalchemy import func, select
 
 from opblame.service.app import make_app
-from opblame.store import runs
-from opblame.store.tables import Base, Run, Worker, now
+from opblame.store.runs import steps as run_steps
+from opblame.store.runs.tables import Run
+from opblame.store.tables import Base, Worker, now
 from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, TargetResult
 from tests.service.deployment import TOKEN, bearer
 
@@ -82,9 +83,9 @@ class Desk:
 
     def finish(self, run, report, fingerprint="versions", **outputs):
         uploads = {role: asyncio.run(self.store.files.put(once(content))) for role, content in outputs.items()}
-        saved = [(runs.File(role, f"model.{role}", upload.sha256), upload) for role, upload in uploads.items()]
+        saved = [(run_steps.File(role, f"model.{role}", upload.sha256), upload) for role, upload in uploads.items()]
         with self.store.database.write() as session:
-            runs.finish(session, session.get_one(Run, run["id"]), report, fingerprint, saved)
+            run_steps.finish(session, session.get_one(Run, run["id"]), report, fingerprint, saved)
         return run
 
     def count(self, table):

@@ -10,7 +10,7 @@ from pathlib import Path
 def intrude(aims):
     """Try each thing, leave word of what worked, and wait until the test has read it."""
     home = Path.cwd()
-    cell = next(folder for folder in home.parents if folder.parent.parent.name == "work")
+    job_folder = next(folder for folder in home.parents if folder.parent.parent.name == "work")
 
     def reach(family, kind, address):
         with socket.socket(family, kind) as end:
@@ -26,8 +26,8 @@ def intrude(aims):
         "list the data folder": lambda: next(path for path in Path(aims["data"]).iterdir() if path.name == "private"),
         "write outside": lambda: Path(aims["outside"]).write_text("x"),
         "write a library": lambda: Path(aims["library"]).write_text("x"),
-        "overwrite the report": lambda: (cell / "results" / "report.json").write_text("{}"),
-        "replace the order": lambda: (cell / "given" / "order.json").open("a").close(),
+        "overwrite the report": lambda: (job_folder / "results" / "report.json").write_text("{}"),
+        "replace the request": lambda: (job_folder / "given" / "request.json").open("a").close(),
         "find a secret in its environment": lambda: read_secret(str(os.environ).encode()),
         "read the worker's environment": lambda: read_secret(Path(f"/proc/{aims['worker']}/environ").read_bytes()),
         "signal the worker": lambda: os.kill(aims["worker"], 0),

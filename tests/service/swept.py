@@ -6,8 +6,8 @@ import zipfile
 
 from sqlalchemy import select
 
-from opblame.store import sweeps
-from opblame.store.sweep_tables import SweepPart
+from opblame.store.sweeps import steps as sweep_steps
+from opblame.store.sweeps.tables import SweepPart
 from opblame.verifier.schema.sweep import CaseResult, SweepReport, SweptTarget
 from tests.service.desk import once
 
@@ -48,9 +48,9 @@ def finish(desk, part, version="1.0", cases=None):
         with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
             archive.writestr(f"{name}/repro.py", part.id)
         stretches[name] = range(len(content), len(content := content + packed.getvalue()))
-    stored = sweeps.Reproducers(asyncio.run(desk.store.files.put(once(content))), stretches) if content else None
+    stored = sweep_steps.Reproducers(asyncio.run(desk.store.files.put(once(content))), stretches) if content else None
     with desk.store.database.write() as session:
-        sweeps.finish(session, session.get_one(SweepPart, part.id), report, stored)
+        sweep_steps.finish(session, session.get_one(SweepPart, part.id), report, stored)
 
 
 def swept(desk, target, version, cases, **fields):

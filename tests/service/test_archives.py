@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from opblame.verifier.schema.errors import InputError
-from opblame.workers import archives
+from opblame.workers.sandboxed import archives
 
 ROOM = 2**40
 

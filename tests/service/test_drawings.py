@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from opblame.service import error_plot, neighbourhood
+from opblame.service.dashboard.drawings import error_plot, neighbourhood
 from opblame.verifier.schema.report import OpResult
 
 

@@ -4,11 +4,12 @@ from datetime import timedelta
 from itertools import product
 from random import Random
 
-from opblame.store import failing_ops
 from opblame.store.access import ADMIN
-from opblame.store.failing_ops import Trait, Version, Where
-from opblame.store.tables import Run, now
-from opblame.store.tallies import SHAPES, TYPES
+from opblame.store.runs.tables import Run
+from opblame.store.stats import queries as stats_queries
+from opblame.store.stats.queries import Trait, Version, Where
+from opblame.store.stats.steps import SHAPES, TYPES
+from opblame.store.tables import now
 from opblame.verifier.schema.report import OpResult
 from tests.service.desk import report_of
 
@@ -92,7 +93,7 @@ def test_traits_set_what_fails_beside_what_passes(desk):
         ("Pad", "not_checked", "(bool[8]) mode=reflect"),
     ]
     finish(desk, with_rows(report_of(), *rows))
-    assert ask(desk, failing_ops.traits) == {
+    assert ask(desk, stats_queries.traits) == {
         TYPES: [Trait("float16, int64", 1, 1), Trait("float32, int64", 0, 1)],
         SHAPES: [Trait("[2,3] [4]", 1, 0), Trait("[8] [2]", 0, 2)],
         "mode": [Trait("reflect", 1, 0), Trait("not set", 0, 2)],
@@ -111,7 +112,7 @@ def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(desk):
             report = with_rows(report_of(), ("Pad", status, ""))
             report.environment = {"onnxruntime": version, "openvino": "2026"}
             finish(desk, report, name=f"{name}.onnx")
-    assert ask(desk, failing_ops.versions) == [
+    assert ask(desk, stats_queries.versions) == [
         Version("onnxruntime 1.9", passed=2),
         Version("onnxruntime 1.10", failed=3, broke=1),
         Version("onnxruntime 1.11", passed=1, mended=1),

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from opblame.store.tables import Blob, Run
+from opblame.store.runs.tables import Run
+from opblame.store.tables import Blob
 from tests.service.desk import report_of
 
 WEIGHTS = hashlib.sha256(b"weights").hexdigest()

@@ -16,7 +16,7 @@ import pytest
 
 from opblame.store.settings import Settings
 from opblame.workers.machine import why_unusable
-from opblame.workers.sandbox import make_sandbox
+from opblame.workers.sandbox.confinement import make_sandbox
 from tests import models
 from tests.service.deployment import TOKEN, Deployment
 from tests.service.waiting import HUNG_SECONDS, wait_for

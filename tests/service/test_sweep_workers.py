@@ -9,8 +9,8 @@ import pytest
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Finding
 from opblame.verifier.schema.sweep import CaseResult, SweepOptions, SweepReport, SweptTarget
-from opblame.workers.cell import Cell, SweepOrder
-from opblame.workers.results import read_part
+from opblame.workers.jobs.results import read_part
+from opblame.workers.sandbox.job_folder import JobFolder, PartRequest
 from tests.service.deployment import OPBLAME, freeze_job, is_gone
 from tests.service.waiting import HUNG_SECONDS, wait_for
 
@@ -74,11 +74,11 @@ def test_finished_parts_outlast_a_restart_and_a_failing_part_is_not_checked(depl
     ],
 )
 def test_what_a_parts_job_wrote_is_checked(tmp_path, change, flaw):
-    cell, order = Cell(tmp_path).make(), SweepOrder(options=SweepOptions(targets=["onnxruntime"]), part=8)
+    job_folder, request = JobFolder(tmp_path).make(), PartRequest(options=SweepOptions(targets=["onnxruntime"]), part=8)
     sound = SweepReport(parts=[8], targets=[TARGET], cases=[CASE])
-    cell.report.write_text(sound.model_dump_json())
-    assert read_part(cell, 0, order) == sound
-    cell.reproducer(0).symlink_to(cell.report)
-    cell.report.write_text(sound.model_copy(update=change).model_dump_json())
+    job_folder.report.write_text(sound.model_dump_json())
+    assert read_part(job_folder, 0, request) == sound
+    job_folder.reproducer(0).symlink_to(job_folder.report)
+    job_folder.report.write_text(sound.model_copy(update=change).model_dump_json())
     with pytest.raises(InputError, match=flaw):
-        read_part(cell, 0, order)
+        read_part(job_folder, 0, request)

@@ -6,15 +6,17 @@ import zipfile
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from opblame.store import runs, sweeps, upkeep
-from opblame.store.sweep_tables import SweepCase, SweepPart, SweptVersion
+from opblame.store import upkeep
+from opblame.store.runs import steps as run_steps
+from opblame.store.sweeps import steps as sweep_steps
+from opblame.store.sweeps.tables import SweepCase, SweepPart, SweptVersion
 from tests.service.swept import finish, get, parts, start, swept
 from tests.service.test_upkeep import age_files
 
 
 def claim(desk, part, worker):
     with desk.store.database.write() as session:
-        assert sweeps.claim(session, part.id, session.get_one(SweepPart, part.id).job, worker)
+        assert sweep_steps.claim(session, part.id, session.get_one(SweepPart, part.id).job, worker)
 
 
 def test_a_sweep_counts_its_parts_and_ends_with_the_last(desk):
@@ -91,7 +93,7 @@ def test_a_part_that_keeps_failing_is_not_checked(desk):
     doomed, *others = parts(desk, sweep)
     for part in others:
         finish(desk, part, cases={f"Op{part.number}/plain": "right"})
-    for _ in range(runs.MAX_ATTEMPTS):
+    for _ in range(run_steps.MAX_ATTEMPTS):
         claim(desk, doomed, desk.announce(seconds=-1))
         upkeep.take_over(desk.store)
     ended, [target] = get(desk, sweep), get(desk, sweep, "/report")["targets"]
@@ -134,7 +136,7 @@ def test_cancelling_keeps_what_is_done_and_disowns_the_jobs(desk):
     report = get(desk, sweep, "/report")
     assert (report["verdict"], len(report["cases"])) == ("incomplete", 1)
     with desk.store.database.write() as session:
-        assert sweeps.held(session, running.id, running.job) is None
+        assert sweep_steps.held(session, running.id, running.job) is None
 
 
 def test_deleting_a_sweep_stops_it_and_leaves_nothing(desk):
@@ -144,7 +146,7 @@ def test_deleting_a_sweep_stops_it_and_leaves_nothing(desk):
     finish(desk, done, cases={"Gather/empty": "wrong"})
     assert [desk.api.delete(f"/sweeps/{sweep['id']}").status_code for _ in range(2)] == [204, 404]
     with desk.store.database.write() as session:
-        assert sweeps.held(session, waiting.id, waiting.job) is None
+        assert sweep_steps.held(session, waiting.id, waiting.job) is None
     upkeep.tidy(desk.store)
     assert [desk.objects(), *map(desk.count, (SweepPart, SweepCase, SweptVersion))] == [[], 0, 0, 0]
 

@@ -4,7 +4,8 @@ from datetime import timedelta
 
 from sqlalchemy import update
 
-from opblame.store import runs, upkeep
+from opblame.store import upkeep
+from opblame.store.runs import steps as run_steps
 from opblame.store.tables import Blob, now
 from tests.service.desk import report_of
 
@@ -12,7 +13,7 @@ from tests.service.desk import report_of
 def claim(desk, run, worker):
     job = desk.row(run).job
     with desk.store.database.write() as session:
-        assert runs.claim(session, run["id"], job, worker)
+        assert run_steps.claim(session, run["id"], job, worker)
     return job
 
 
@@ -41,13 +42,13 @@ def test_a_worker_that_was_given_up_for_dead_can_change_nothing(desk):
     upkeep.take_over(desk.store)
     assert (desk.get(kept)["status"], desk.get(lost)["status"]) == ("running", "queued")
     with desk.store.database.write() as session:
-        assert runs.held(session, lost["id"], old_job) is None
+        assert run_steps.held(session, lost["id"], old_job) is None
 
 
 def test_a_run_that_keeps_losing_its_worker_ends_as_an_error(desk):
     desk.announce()
     run = desk.start()
-    for _ in range(runs.MAX_ATTEMPTS):
+    for _ in range(run_steps.MAX_ATTEMPTS):
         claim(desk, run, desk.announce(seconds=-1))
         upkeep.take_over(desk.store)
     assert desk.get(run)["status"] == "error"

@@ -8,12 +8,14 @@ from threading import Event
 
 import pytest
 
-from opblame.store import runs, webhook_checks
-from opblame.store.tables import Run
-from opblame.store.webhook_tables import Check
-from opblame.workers import artifacts, inventory
+from opblame.store.runs import steps as run_steps
+from opblame.store.runs.tables import Run
+from opblame.store.webhooks import checks
+from opblame.store.webhooks.tables import Check
+from opblame.workers.sandboxed import inventory
+from opblame.workers.webhooks import artifacts
 from tests import models
-from tests.integrations.lanes import Hooks
+from tests.integrations.loops import Hooks
 from tests.integrations.server import Reply, Server
 from tests.integrations.stand_ins import API_TOKEN, COMMIT, connect, standing_in, zipped
 from tests.service.desk import report_of
@@ -33,7 +35,9 @@ def remote(request):
 def hooks(desk, configure, tmp_path, monkeypatch):
     """Artifacts are opened in this process, which spares a Python's start for each."""
     configure(private_networks="127.0.0.1")
-    monkeypatch.setattr(artifacts, "supervise", lambda words, cell, *_: inventory.main(cell, words[-2], int(words[-1])))
+    monkeypatch.setattr(
+        artifacts, "supervise", lambda words, job_folder, *_: inventory.main(job_folder, words[-2], int(words[-1]))
+    )
     return Hooks(desk, tmp_path)
 
 
@@ -215,7 +219,7 @@ def test_a_run_with_no_pass_rules_out_success(desk, hooks, remote, end):
         desk.api.post(f"/runs/{other['id']}/cancel")
     else:
         with desk.store.database.write() as session:
-            runs.fail(session.get_one(Run, other["id"]), "It is damaged.")
+            run_steps.fail(session.get_one(Run, other["id"]), "It is damaged.")
     hooks.work()
     assert remote.states == ["pending", "error"]
     assert remote.statuses[1]["description"].startswith("two/model.onnx was not verified.")
@@ -224,13 +228,13 @@ def test_a_run_with_no_pass_rules_out_success(desk, hooks, remote, end):
 @only_github
 @pytest.mark.parametrize("forged", ["link", "name", "role"])
 def test_what_the_sandbox_leaves_is_not_trusted(desk, hooks, remote, monkeypatch, tmp_path, forged):
-    def taken_over(command, cell, *_):
+    def taken_over(command, job_folder, *_):
         (tmp_path / "private").write_text("the worker's own")
-        (cell.results / "0").symlink_to(tmp_path / "private")
-        (cell.results / "1").write_text("model")
+        (job_folder.results / "0").symlink_to(tmp_path / "private")
+        (job_folder.results / "1").write_text("model")
         part = {"role": "model", "name": "a.onnx", "number": 1}
         part |= {"link": {"number": 0}, "name": {"name": "../a.onnx"}, "role": {"role": "inputs"}}[forged]
-        cell.report.write_text(json.dumps({"models": [{"path": "a.onnx", "parts": [part]}]}))
+        job_folder.report.write_text(json.dumps({"models": [{"path": "a.onnx", "parts": [part]}]}))
 
     monkeypatch.setattr(artifacts, "supervise", taken_over)
     _, send = connect(desk.api, remote)
@@ -263,7 +267,7 @@ def test_a_long_outage_of_the_artifacts_ends_the_status(desk, hooks, remote):
     _, send = connect(desk.api, remote)
     remote.mishaps += [("/artifacts", Reply(503))] * 100
     send()
-    for _ in range(len(webhook_checks.PAUSES) + 1):
+    for _ in range(len(checks.PAUSES) + 1):
         hooks.skip_pause()
         hooks.work()
     assert remote.states == ["pending", "error"]

@@ -7,11 +7,12 @@ import pytest
 from sqlalchemy import update
 from standardwebhooks.webhooks import Webhook
 
-from opblame.store import upkeep, webhook_deliveries, webhook_tasks
+from opblame.store import upkeep
 from opblame.store.tables import now
-from opblame.store.webhook_tables import Delivery
-from opblame.workers.deliveries import Courier
-from tests.integrations.lanes import Hooks
+from opblame.store.webhooks import deliveries, tasks
+from opblame.store.webhooks.tables import Delivery
+from opblame.workers.webhooks.deliveries import DeliveryLoop
+from tests.integrations.loops import Hooks
 from tests.integrations.server import Reply, Server
 from tests.service.desk import report_of
 
@@ -64,7 +65,7 @@ def test_reused_and_cancelled_runs_are_announced_too(desk, hooks, listener, endp
 
 
 def test_failures_are_retried_ever_later_and_can_be_redelivered(desk, hooks, listener, endpoint):
-    pauses = webhook_deliveries.PAUSES
+    pauses = deliveries.PAUSES
     listener.mishaps += [("/", Reply(500, b"private"))] * (len(pauses) + 1)
     desk.finish(desk.start(), report_of())
     for pause in pauses:
@@ -114,13 +115,13 @@ def test_a_private_address_is_refused_by_default(desk, listener, endpoint, tmp_p
 
 def test_a_dead_workers_delivery_comes_due_again_and_its_late_word_is_dropped(desk, hooks, listener, endpoint):
     desk.finish(desk.start(), report_of())
-    taken = webhook_tasks.take(desk.store, Delivery, Courier.condition)
+    taken = tasks.take(desk.store, Delivery, DeliveryLoop.condition)
     hooks.work()
     assert not listener.calls
     hooks.skip_pause()
     hooks.work()
     assert len(listener.calls) == 1
-    assert not Courier(hooks.bench).settle(taken, pytest.fail)
+    assert not DeliveryLoop(hooks.context).settle(taken, pytest.fail)
 
 
 def test_old_deliveries_go_unless_they_are_still_owed(desk, hooks, listener, endpoint):

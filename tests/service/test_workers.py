@@ -10,9 +10,9 @@ import pytest
 from opblame.store.settings import Settings
 from opblame.verifier.schema.errors import InputError
 from opblame.workers.machine import why_unusable
-from opblame.workers.quarters import move_in
-from opblame.workers.sandbox import make_sandbox
-from opblame.workers.supervise import new_cell, supervise
+from opblame.workers.sandbox.confinement import make_sandbox
+from opblame.workers.sandbox.supervise import new_job_folder, supervise
+from opblame.workers.slot import take_slot
 from tests import models
 from tests.service.deployment import OPBLAME, Deployment, freeze_job, is_gone, job_of
 from tests.service.waiting import HUNG_SECONDS, wait_for
@@ -176,8 +176,8 @@ def test_a_job_is_stopped_at_its_limit(tmp_path, setting, limit, code):
     usable = (kind for kind in ("bubblewrap", "landlock") if not why_unusable(make_sandbox(kind), Settings(), tmp_path))
     sandbox = make_sandbox(next(usable, "none"))
     command = [sys.executable, "-c", f"{code}\nimport time; time.sleep(120)", str(tmp_path)]
-    with new_cell(tmp_path) as cell, pytest.raises(InputError, match=f"OPBLAME_{setting.upper()}"):
-        supervise(command, cell, sandbox, Settings(**{setting: limit}))
+    with new_job_folder(tmp_path) as job_folder, pytest.raises(InputError, match=f"OPBLAME_{setting.upper()}"):
+        supervise(command, job_folder, sandbox, Settings(**{setting: limit}))
     assert not [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == command]
 
 
@@ -186,8 +186,8 @@ def test_no_two_workers_hold_one_gpu(tmp_path, monkeypatch):
     gpus = [f"GPU-{psutil.Process().pid}-{number}" for number in range(2)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(gpus))
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    with move_in(tmp_path, "a") as first:
-        with move_in(elsewhere, "b") as second, move_in(tmp_path, "c") as third:
+    with take_slot(tmp_path, "a") as first:
+        with take_slot(elsewhere, "b") as second, take_slot(tmp_path, "c") as third:
             assert [first.gpu, second.gpu, third.gpu] == [*gpus, None]
-        with move_in(tmp_path, "d") as successor:
+        with take_slot(tmp_path, "d") as successor:
             assert successor.gpu == gpus[1]

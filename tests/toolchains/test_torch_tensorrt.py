@@ -15,7 +15,7 @@ from opblame.verifier.execution import targets
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.schema.options import Options
 from opblame.workers.machine import why_unusable
-from opblame.workers.sandbox import make_sandbox
+from opblame.workers.sandbox.confinement import make_sandbox
 from tests import models
 
 pytestmark = pytest.mark.toolchain

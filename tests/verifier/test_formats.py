@@ -3,10 +3,10 @@
 import pytest
 
 import opblame
-from opblame.submit import attachments
+from opblame.cli.remote_runs import attachments
 from opblame.verifier.sources.formats import ability, locate, model_format, runs_code
-from opblame.workers import archives, inventory
-from opblame.workers.cell import Cell
+from opblame.workers.sandbox.job_folder import Cell
+from opblame.workers.sandboxed import archives, inventory
 from tests.integrations.stand_ins import zipped
 
 PROGRAM = b'{"base_code":{"magic":"pir","trainable":true,"version":4},"program":{}}'

@@ -1,0 +1,1 @@
+"""What turns reports into an exit status: `opblame.toml`, waivers, baselines and the gate."""

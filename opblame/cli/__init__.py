@@ -1,0 +1,39 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import io
+import sys
+from argparse import ArgumentParser
+
+from opblame import __version__
+from opblame.cli import doctor, serve, submit, sweep, toolchain, verify, worker
+from opblame.converters.toolchains import ToolchainError
+from opblame.verifier.schema.errors import InputError
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="opblame",
+        description="Convert a model, run it beside a reference and name the operators that make it wrong.",
+        epilog="Exit status: 0 pass, 1 fail, 2 bad usage or an unreadable file, 3 something could not be checked.",
+    )
+    parser.add_argument("--version", action="version", version=f"opblame {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (verify, doctor, sweep, toolchain, submit, serve, worker):
+        command.add_command(commands)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.
+    try:
+        status: int = args.run(args)
+    except (InputError, ToolchainError, OSError) as error:
+        from opblame.views.terminal import complain
+
+        complain(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,144 @@
+"""The work of `opblame submit`: starts a run on the server for each model, and collects the reports."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import zipfile
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from opblame.ci.gate import Verified
+from opblame.ci.origin import read_origin
+from opblame.cli.batch import check_destinations, run_plan
+from opblame.cli.plan import Check, make_plan
+from opblame.client import Attachment, Client, Fields
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
+from opblame.verifier.sources.formats import check_is_content, external_files, locate
+from opblame.views.terminal import Progress, plain
+from opblame.workers.sandboxed.archives import is_archive
+
+
+def run_remote(args: Namespace) -> int:
+    plan = make_plan(args)
+    check_destinations(plan, args)
+    if not (token := os.environ.get("OPBLAME_TOKEN", "").strip()):
+        raise InputError("Set OPBLAME_TOKEN. `opblame serve` keeps its admin token in opblame-data/token.")
+    if args.verbose:
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+    pipeline = read_origin(os.environ)
+    origin = {key: value if (flag := getattr(args, key)) is None else flag for key, value in asdict(pipeline).items()}
+    if args.fail_on == "new" and not origin["default_branch"]:
+        raise InputError("--fail-on new compares with the default branch. Name it with --default-branch.")
+
+    progress = Progress()
+    client = Client(args.server, token, args.project, progress, patient=bool(pipeline.repository))
+    runs = Runs(client, progress, [(key, str(value)) for key, value in origin.items() if value])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # That is how a CI runner cancels a job.
+    with closing(client):
+        try:
+            for check in plan.checks:
+                runs.start(check)
+            return run_plan(plan, args, runs.finish)
+        except KeyboardInterrupt:
+            runs.cancel()
+            raise
+
+
+class Runs:
+    """All are started before any is awaited, so that the server's workers can share them."""
+
+    def __init__(self, client: Client, progress: Progress, origin: Fields) -> None:
+        self._client, self._progress, self._origin = client, progress, origin
+        self._open: dict[str, dict[str, Any]] = {}
+        self._refused: dict[str, Exception] = {}
+
+    def start(self, check: Check) -> None:
+        fields = [("name", check.name), *self._origin, *form_fields(check.options, save_engine=bool(check.engine))]
+        try:
+            with self._progress:
+                files = attachments(check.model, check.converted, check.inputs)
+                self._open[check.name] = self._client.start(files, fields)
+        except (InputError, OSError) as error:
+            self._refused[check.name] = error
+
+    def finish(self, check: Check) -> Verified:
+        if check.name in self._refused:
+            raise self._refused[check.name]
+        client = self._client
+        with self._progress:
+            run = client.wait(self._open[check.name])
+            del self._open[check.name]
+            link = self._link(run["id"])
+            if run["status"] != "done":
+                raise InputError(run["error"] or f"The run was cancelled: {link}")
+            report = client.report(run["id"])
+            baseline = client.report(run["baseline"]) if run.get("baseline") else None
+            _download(client, run, check.repro, check.engine)
+        if not check.repro:
+            for finding in report.findings:
+                finding.reproducer = ""
+        print(plain(f"{'An earlier report was reused' if run['reused_from'] else 'Stored'}: {link}"), file=sys.stderr)
+        return Verified(report, link, baseline, self._link(run["baseline"]) if baseline else "")
+
+    def cancel(self) -> None:
+        for run in self._open.values():
+            self._client.cancel(run["id"])
+
+    def _link(self, run_id: str) -> str:
+        return f"{self._client.server}/runs/{run_id}"
+
+
+def form_fields(options: Options, save_engine: bool = False) -> Fields:
+    shapes = [f"{name}={'x'.join(map(str, dims))}" for name, sizes in options.shapes.items() for dims in sizes]
+    others = options.model_dump(exclude={"targets", "shapes"}, exclude_defaults=True)
+    return [
+        *(("target", target) for target in options.targets),
+        *(("shape", shape) for shape in shapes),
+        *((name, str(value)) for name, value in others.items()),
+        *([("save_engine", "true")] if save_engine else []),
+    ]
+
+
+def attachments(model: Path, converted: Path | None, inputs: list[Path]) -> list[Attachment]:
+    files = []
+    for field, path in (("model", locate(model)), ("converted", converted)):
+        if path:
+            files.append(Attachment(field, path.name, path))
+            for data in [] if is_archive(path) and path.is_file() else external_files(path):
+                files.append(Attachment(f"{field}_data", os.path.relpath(data, path.parent), data))
+    for index, path in enumerate(inputs):
+        if path.is_dir():
+            # The number keeps apart folders of one name.
+            inside = [file for file in sorted(path.iterdir()) if file.is_file()]
+            if not inside:
+                raise InputError(f"{path} holds no files. Give a test_data_set_N folder, or a file of inputs.")
+            files += [Attachment("inputs", f"{index}/{path.resolve().name}/{file.name}", file) for file in inside]
+        else:
+            check_is_content(path)
+            files.append(Attachment("inputs", path.name, path))
+    return files
+
+
+def _download(client: Client, run: dict[str, Any], repro: Path | None, engine: Path | None) -> None:
+    outputs = {file["role"]: file for file in run["files"]}
+    if repro and "reproducers" in outputs:
+        with tempfile.TemporaryFile() as archive:
+            client.download(run["id"], outputs["reproducers"], archive)
+            try:
+                with zipfile.ZipFile(archive) as reproducers:
+                    reproducers.extractall(repro)  # zipfile makes no links, and drops any ".." from a name.
+            except zipfile.BadZipFile as error:
+                raise InputError(f"The reproducers from {client.server} can't be unpacked: {error}.") from None
+    if engine and "engine" in outputs:
+        engine.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=engine.parent) as folder:
+            draft = Path(folder) / engine.name
+            with draft.open("wb") as file:
+                client.download(run["id"], outputs["engine"], file)
+            draft.replace(engine)

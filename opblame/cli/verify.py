@@ -1,0 +1,64 @@
+"""`opblame verify`: checks models on this machine."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opblame.cli.arguments import Commands, add_verification_arguments
+from opblame.verifier.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from opblame.cli.plan import Plan
+
+
+def add_command(commands: Commands) -> None:
+    parser = commands.add_parser("verify", help="verify models on this machine")
+    add_verification_arguments(parser)
+    parser.add_argument("--baseline", type=Path, metavar="FILE", help="the --json of an earlier run, to compare with")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
+    parser.set_defaults(run=_verify)
+
+
+def _verify(args: Namespace) -> int:
+    from opblame.ci.baselines import read_baselines
+    from opblame.ci.gate import Verified
+    from opblame.cli.batch import check_destinations, run_plan
+    from opblame.cli.plan import Check, make_plan
+    from opblame.views.terminal import Progress
+
+    if args.fail_on == "new" and not args.baseline:
+        raise InputError("--fail-on new needs --baseline FILE: the --json of a run on the default branch.")
+    plan = make_plan(args)
+    if plan.config and not args.target:
+        _check_targets(plan)
+    check_destinations(plan, args)
+    baselines = read_baselines(args.baseline, [check.name for check in plan.checks]) if args.baseline else {}
+
+    def run(check: Check) -> Verified:
+        from opblame.verifier.pipeline import verify_files
+
+        with Progress() as progress:
+            report = verify_files(
+                check.model,
+                check.options,
+                inputs=check.inputs,
+                converted=check.converted,
+                repro=check.repro,
+                engine=check.engine,
+                progress=progress,
+                verbose=args.verbose,
+            )
+        return Verified(report, baseline=baselines.get(check.name), baseline_name=str(args.baseline))
+
+    return run_plan(plan, args, run)
+
+
+def _check_targets(plan: "Plan") -> None:
+    """A misspelt target stops the command at once. One that is only not installed fails the models that ask for it."""
+    from opblame.verifier.execution import targets
+    from opblame.verifier.schema.options import TARGETS
+
+    try:
+        targets.check({name for check in plan.checks for name in check.options.targets} - set(TARGETS))
+    except InputError as error:
+        raise InputError(f"{plan.config}: {error}") from None

@@ -1,0 +1,89 @@
+"""Markdown for a step summary or a pull request's comment.
+
+All untrusted text stands in code spans. Escapes would not do: forges also act on @names, #numbers and bare URLs.
+"""
+
+import re
+from collections.abc import Iterator
+
+from opblame.ci.gate import Outcome, Summary
+from opblame.verifier.schema.report import Finding, Report
+from opblame.views import wording
+
+MAX_CHARACTERS = 60_000
+"""A comment on GitHub holds 65,536."""
+TEXT_CHARACTERS = 800
+FINDINGS_SHOWN = 25
+CUT_SHORT = "*The rest is in the full report (`--html` or `--json`).*"
+ICONS = {"pass": "✅", "accepted": "☑️", "fail": "❌", "error": "❌", "incomplete": "⚠️", "warning": "⚠️"}
+
+
+def render_markdown(summary: Summary) -> str:
+    text = ""
+    for block in filter(None, _blocks(summary)):
+        if len(text) + len(block) > MAX_CHARACTERS:
+            return f"{text}{CUT_SHORT}\n"
+        text += f"{block}\n\n"
+    return text.removesuffix("\n")
+
+
+def _blocks(summary: Summary) -> Iterator[str]:
+    yield f"## {ICONS[summary.result]} opblame: {summary.result}"
+    rows = [[_code(each.name), f"{ICONS[each.result]} {each.result}", wording.tally(each)] for each in summary.models]
+    yield _table(["Model", "Result", "Findings"], rows)
+    yield "\n".join(f"- {ICONS['warning']} {_code(notice)}" for notice in summary.notices)
+    for outcome in summary.worst_first():
+        if len(summary.models) > 1:
+            yield f"### {_code(outcome.name)}"
+        yield from _report(outcome, outcome.report) if outcome.report else [_code(outcome.error)]
+
+
+def _report(outcome: Outcome, report: Report) -> Iterator[str]:
+    findings = outcome.findings()
+    yield from (_finding(finding, outcome.is_blocking(finding)) for finding in findings[:FINDINGS_SHOWN])
+    if len(findings) > FINDINGS_SHOWN:
+        yield f"*{len(findings) - FINDINGS_SHOWN} more findings are in the full report (`--html` or `--json`).*"
+    rows = [[_code(each.name), each.verdict, wording.op_tally(report, each.name)] for each in report.targets]
+    yield _table(["Target", "Verdict", "Ops"], rows)
+
+    items = []
+    for target in report.targets:
+        items += [f"**Not checked** on {_code(target.name)}: {_code(gap)}" for gap in target.not_checked]
+        notes = [*wording.wrong_outputs(report, target.name), *target.notes]
+        items += [f"On {_code(target.name)}: {_code(note)}" for note in notes]
+    for upgrade in report.upgrades:
+        title, changes = _code(wording.upgrade_title(report, upgrade)), wording.upgrade_changes(report, upgrade)
+        fates = [f"**{fate}** {_code(wording.subject(finding))}" for fate, finding in changes]
+        items += [f"{title}: {fate}" for fate in fates or [wording.NO_CHANGE]]
+    items += [f"Quantisation noise: {_code(row.strip())}" for row in wording.noise(report)]
+    items += [_code(note) for note in report.notes]
+    if report.baseline:
+        items.append(f"Compared with {_code(report.baseline.name)}")
+    for fate, finding in wording.departed(report):
+        items.append(f"**{fate.capitalize()}:** {_code(wording.subject(finding))} on {_code(finding.target)}")
+    yield "\n".join(f"- {item}" for item in items)
+    if re.fullmatch(r"https?://[\w.:/~%\[\]-]+", outcome.url):
+        yield f"[The run on the server](<{outcome.url}>)"
+
+
+def _finding(finding: Finding, is_blocking: bool) -> str:
+    icon = ICONS["accepted" if finding.severity == "error" and not is_blocking else finding.severity]
+    mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
+    where = f"on {_code(finding.target)}, {finding.stage} stage"
+    title = f"{icon} **{finding.severity.capitalize()}{mark}:** {_code(wording.subject(finding))} {where}"
+    details = [f"- {label}: {_code(text)}" for label, text in wording.details(finding).items()]
+    return "\n".join([title, "", f"- {_code(finding.message)}", *details])
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    """A bar ends a cell even inside a code span."""
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def _code(text: str) -> str:
+    text = wording.plain(text[:TEXT_CHARACTERS]) + ("..." if len(text) > TEXT_CHARACTERS else "")
+    # cmark-gfm pairs no run of more than 80 backticks, so a longer fence would leave the text live.
+    text = re.sub(r"`{9,}", lambda run: "\\x60" * len(run[0]), text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text or ' '}`"

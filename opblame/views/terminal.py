@@ -1,0 +1,118 @@
+"""Reports and progress as text for a terminal or a CI log."""
+
+import os
+import re
+import sys
+
+from opblame.ci.gate import Outcome, Summary
+from opblame.verifier.schema.report import Finding, Report
+from opblame.views import wording
+
+FINDINGS_SHOWN = 25
+COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}
+LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=\[)")
+"""GitHub's runner obeys a line of the log that starts with `::` or holds `##[`."""
+
+
+def plain(text: str) -> str:
+    """Untrusted text, made harmless to a terminal and to a CI runner."""
+    return LOG_COMMAND.sub(r"\g<0>\\", wording.plain(text))
+
+
+def complain(message: str) -> None:
+    print(plain(f"opblame: {message}"), file=sys.stderr)
+
+
+class Progress:
+    """Shows steps on stderr: on one line that is rewritten on a terminal, and a line each in a log."""
+
+    def __init__(self) -> None:
+        self.live = sys.stderr.isatty()
+        self.last = ""
+
+    def __call__(self, step: str) -> None:
+        if step != self.last:
+            self.last = step
+            text = plain(step)
+            print(f"\r\x1b[K{text[:78]}" if self.live else f"{text}\n", end="", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def render(outcome: Outcome, colour: bool = False) -> str:
+    lines = [_headline(outcome, colour)]
+    findings = outcome.findings()
+    for finding in findings[:FINDINGS_SHOWN]:
+        mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
+        title = plain(f"{wording.subject(finding)}  [{wording.place(finding)}]")
+        details = [finding.message, *(f"{label}: {text}" for label, text in wording.details(finding).items())]
+        lines += ["", f"{_badge(finding.severity, colour)}{mark}  {title}", *(plain(f"  {line}") for line in details)]
+    if len(findings) > FINDINGS_SHOWN:
+        lines += ["", f"{len(findings) - FINDINGS_SHOWN} more findings are in the full report (--html or --json FILE)."]
+    if report := outcome.report:
+        rest = [*_targets(report), *_upgrades(report), *_noise(report), *_baseline(report), *report.notes]
+        lines += ["", *map(plain, rest)]
+    return "\n".join(lines)
+
+
+def show(outcome: Outcome, spaced: bool = False) -> None:
+    print(render(outcome, _has_colour()), end="\n\n" if spaced else "\n", flush=True)
+
+
+def show_summary(summary: Summary) -> None:
+    for outcome in summary.models if len(summary.models) > 1 else []:
+        print(_headline(outcome, _has_colour(), width=len("incomplete")))
+    for notice in summary.notices:
+        print(f"{_badge('warning', _has_colour())}  {plain(notice)}")
+
+
+def _has_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def _badge(word: str, colour: bool) -> str:
+    return f"\x1b[1;{COLOURS[word]}m{word.upper()}\x1b[0m" if colour else word.upper()
+
+
+def _headline(outcome: Outcome, colour: bool, width: int = 0) -> str:
+    badge = _badge(outcome.result, colour) + " " * (width - len(outcome.result))
+    seconds = f" ({outcome.report.seconds:.1f} s)" if outcome.report else ""
+    return f"{badge}  {plain(outcome.name)}: {wording.tally(outcome)}{seconds}"
+
+
+def _targets(report: Report) -> list[str]:
+    lines = []
+    for target in report.targets:
+        tally = wording.op_tally(report, target.name)
+        lines.append(f"{target.name}: {target.verdict}" + (f" (ops: {tally})" if tally else ""))
+        lines += [f"  not checked: {reason}" for reason in target.not_checked]
+        lines += [f"  {note}" for note in [*wording.wrong_outputs(report, target.name), *target.notes]]
+    return lines
+
+
+def _noise(report: Report) -> list[str]:
+    rows = [f"  {row}" for row in wording.noise(report)]
+    return [f"{wording.NOISE_HEADING}:", *rows] if rows else []
+
+
+def _upgrades(report: Report) -> list[str]:
+    lines = []
+    for upgrade in report.upgrades:
+        rows = _fates(wording.upgrade_changes(report, upgrade)) or [f"  {wording.NO_CHANGE}"]
+        lines += [f"{wording.upgrade_title(report, upgrade)}:", *rows]
+    return lines
+
+
+def _baseline(report: Report) -> list[str]:
+    return [f"Compared with {report.baseline.name}", *_fates(wording.departed(report))] if report.baseline else []
+
+
+def _fates(findings: list[tuple[str, Finding]]) -> list[str]:
+    rows = [f"  {fate}: {wording.subject(each)}  [{wording.place(each)}]" for fate, each in findings]
+    more = [f"  and {len(rows) - FINDINGS_SHOWN} more"] if len(rows) > FINDINGS_SHOWN else []
+    return [*rows[:FINDINGS_SHOWN], *more]

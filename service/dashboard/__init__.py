@@ -1,0 +1,1 @@
+"""The server-rendered pages, with their templates and static files."""

@@ -1,0 +1,1 @@
+"""Layouts of the dashboard's plots and graphs, which its templates render."""

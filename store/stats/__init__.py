@@ -1,0 +1,1 @@
+"""Running totals over reports, and what they say about ops."""

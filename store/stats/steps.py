@@ -1,0 +1,147 @@
+"""Adds reports to the running totals."""
+
+import hashlib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import case
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.orm import Session
+
+from opblame.store.runs.tables import Run
+from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
+from opblame.store.tables import Base
+from opblame.verifier.schema.fingerprints import OPERAND
+from opblame.verifier.schema.options import base_of
+from opblame.verifier.schema.report import ONNX, Report
+
+KEY_CHARACTERS = 120
+"""Keys hold users' text, and PostgreSQL limits the size of an index entry."""
+TYPES, SHAPES = "(types)", "(shapes)"
+"""The facets that are not attributes."""
+ATTRIBUTE = re.compile(r" (\w+)=")
+ERROR, WARNING, PASS = range(3)
+RESULTS = {"guilty": ERROR, "disputed": WARNING, "agrees": PASS, "downstream": PASS}
+"""A node downstream of a fault was checked on right inputs, and agreed."""
+PACKAGES = {ONNX: ("torch", "onnxscript", "paddle")}
+"""What decides a target's results, where that is not the package that its name starts with."""
+
+Key = tuple[Any, ...]
+
+
+def key_text(text: str) -> str:
+    return text[:KEY_CHARACTERS].replace("\0", "\\x00")
+
+
+@dataclass(frozen=True)
+class Digest:
+    """What a report adds. Each key holds an op and a target."""
+
+    findings: Counter[tuple[str, str, str, str]]
+    """By stage and severity."""
+    worst: dict[tuple[str, str], int]
+    traits: dict[tuple[str, str, str, str], list[int]]
+    """By facet and value, the nodes with each result."""
+    versions: dict[str, str]
+    """By target alone."""
+
+
+def digest(report: Report) -> Digest:
+    found = Digest(Counter(), {}, defaultdict(lambda: [0, 0, 0]), {})
+    alike = Counter((row.op, row.target, row.status, row.signature) for row in report.ops if row.status in RESULTS)
+    for (op, target, status, signature), nodes in alike.items():
+        cell = key_text(op), key_text(target)
+        found.worst[cell] = min(found.worst.get(cell, PASS), RESULTS[status])
+        for facet, value in _traits(signature).items():
+            found.traits[*cell, key_text(facet), key_text(value)][RESULTS[status]] += nodes
+    for finding in report.findings:
+        for cell in {(key_text(op), key_text(finding.target)) for op in finding.ops}:
+            found.findings.update((stage, finding.severity, *cell) for stage in (ANY, finding.stage))
+            found.worst[cell] = min(found.worst.get(cell, PASS), ERROR if finding.severity == "error" else WARNING)
+    for target in {target for _, target in found.worst}:
+        found.versions[target] = key_text(_version(report, target))
+    return found
+
+
+def _version(report: Report, target: str) -> str:
+    if target != ONNX and (own := next((each.version for each in report.targets if each.name == target), "")):
+        return f"{base_of(target)} {own}"
+    packages = PACKAGES.get(target, (base_of(target).partition("-")[0],))
+    # The versions of the targets' toolchains are listed too, as `torch@NAME`.
+    theirs = {"@" + each.name.partition("@")[2] for each in report.targets if each.name != target} - {"@"}
+    used = {name: text for name, text in report.environment.items() if not name.endswith(tuple(theirs))}
+    return ", ".join(f"{base_of(name)} {text}" for name, text in used.items() if name.startswith(packages))
+
+
+class Tallies:
+    """Additions that are yet to be written. Keys and counts are in the order of their table's columns."""
+
+    def __init__(self) -> None:
+        self._counts: dict[type[Base], dict[Key, list[int]]] = {
+            table: {} for table in (ModelTally, DayTally, TraitTally, VersionTally)
+        }
+        self._seen: dict[Key, tuple[datetime, datetime]] = {}
+
+    def add(self, run: Run, report: Digest) -> None:
+        model, moment = _model_key(run.project, run.repository, run.name), run.created_at
+        day, scope = moment.date(), (run.precision, run.project)
+        checked = dict.fromkeys(((ANY, CHECKED, *cell) for cell in report.worst), 0)
+        for branch in {ANY, run.branch or ANY}:
+            for (stage, outcome, op, target), findings in (checked | report.findings).items():
+                key = branch, stage, outcome, op, target, *scope, model
+                self._count(ModelTally, key, [1, findings])
+                first, last = self._seen.get(key, (moment, moment))
+                self._seen[key] = min(first, moment), max(last, moment)
+                if findings:
+                    self._count(DayTally, (branch, stage, outcome, day, op, target, *scope), [1, findings])
+        for (op, target, facet, value), nodes in report.traits.items():
+            self._count(TraitTally, (op, target, *scope, facet, value), nodes)
+        for (op, target), worst in report.worst.items():
+            if version := report.versions[target]:
+                runs = [int(result == worst) for result in (ERROR, WARNING, PASS)]
+                self._count(VersionTally, (op, target, *scope, model, version), runs)
+
+    def rows(self) -> Iterator[tuple[type[Base], list[Key]]]:
+        """Sorted, so that transactions lock rows in the same order and can't deadlock."""
+        for table, counts in self._counts.items():
+            yield table, [(*key, *counts[key], *self._seen.get(key, ())) for key in sorted(counts)]
+
+    def write(self, session: Session) -> None:
+        insert = sqlite.insert if session.get_bind().dialect.name == "sqlite" else postgresql.insert
+        for table, rows in self.rows():
+            statement, columns = insert(table), table.__table__.columns
+            merged = {old.name: _merge(old, statement.excluded[old.name]) for old in columns if not old.primary_key}
+            upsert = statement.on_conflict_do_update(index_elements=list(table.__table__.primary_key), set_=merged)
+            if rows:
+                session.connection().execute(upsert, [dict(zip(columns.keys(), row, strict=True)) for row in rows])
+
+    def _count(self, table: type[Base], key: Key, more: list[int]) -> None:
+        counts = self._counts[table]
+        counts[key] = [a + b for a, b in zip(counts[key], more, strict=True)] if key in counts else more
+
+
+def _merge(old: Any, new: Any) -> Any:
+    if old.name == "first_seen":
+        return case((new < old, new), else_=old)
+    return case((new > old, new), else_=old) if old.name == "last_seen" else old + new
+
+
+def _model_key(*identity: str | None) -> str:
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def _traits(signature: str) -> dict[str, str]:
+    """Takes apart the likes of `(float32[1,3], const int64[2]) axis=1 pads=[0, 1]`."""
+    if not signature:
+        return {}
+    inputs, _, attributes = signature.partition(")")
+    operands, (_, *pieces) = OPERAND.findall(inputs), ATTRIBUTE.split(attributes)
+    return dict(zip(pieces[::2], pieces[1::2], strict=True)) | {
+        TYPES: ", ".join(dtype for dtype, _ in operands),
+        SHAPES: " ".join(f"[{dims}]" for _, dims in operands),
+    }

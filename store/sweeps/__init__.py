@@ -1,0 +1,1 @@
+"""Sweeps, their cases and the support matrix."""

@@ -1,0 +1,56 @@
+"""Reads of sweeps on behalf of a caller, who sees only its own project's."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import ColumnElement, select, true
+from sqlalchemy.orm import Session
+
+from opblame.store import files
+from opblame.store.access import Caller
+from opblame.store.errors import ConflictError, NotFoundError
+from opblame.store.sweeps.tables import Sweep, SweepPart, SweepReproducer
+from opblame.store.tables import ACTIVE, Blob
+
+
+def sweep(session: Session, caller: Caller, sweep_id: str) -> Sweep:
+    if not (found := session.scalar(select(Sweep).where(_visible(caller), Sweep.id == sweep_id))):
+        raise NotFoundError("There is no such sweep.")
+    return found
+
+
+def sweeps(session: Session, caller: Caller, *, limit: int, offset: int = 0, **wanted: str | None) -> Sequence[Sweep]:
+    """Newest first."""
+    query = select(Sweep).where(_visible(caller)).filter_by(**{k: v for k, v in wanted.items() if v is not None})
+    return session.scalars(query.order_by(Sweep.created_at.desc(), Sweep.id).limit(limit).offset(offset)).all()
+
+
+def active(session: Session, caller: Caller) -> Sequence[Sweep]:
+    query = select(Sweep).where(_visible(caller), Sweep.status.in_(ACTIVE))
+    return session.scalars(query.order_by(Sweep.created_at)).all()
+
+
+def parts(session: Session, shown: Sequence[Sweep]) -> dict[str, list[SweepPart]]:
+    found: dict[str, list[SweepPart]] = {each.id: [] for each in shown}
+    for part in session.scalars(select(SweepPart).where(SweepPart.sweep_id.in_(found)).order_by(SweepPart.turn)):
+        found[part.sweep_id].append(part)
+    return found
+
+
+def report(session: Session, caller: Caller, sweep_id: str) -> str:
+    found = sweep(session, caller, sweep_id)
+    if not found.report:
+        raise ConflictError(f"The sweep has no report yet: its status is {found.status}.")
+    return found.report
+
+
+def reproducer(session: Session, caller: Caller, sweep_id: str, name: str) -> tuple[Blob, range]:
+    found = sweep(session, caller, sweep_id)
+    if not (place := session.get(SweepReproducer, (found.id, name))):
+        raise NotFoundError("The sweep has no such reproducer.")
+    if not (blob := files.find(session, found.project, place.sha256)):
+        raise NotFoundError("The reproducer is no longer kept. A later sweep has checked its case again.")
+    return blob, range(place.start, place.start + place.size)
+
+
+def _visible(caller: Caller) -> ColumnElement[bool]:
+    return true() if caller.project is None else Sweep.project == caller.project

@@ -1,0 +1,1 @@
+"""Webhooks: checks of incoming pipelines, and outgoing deliveries."""

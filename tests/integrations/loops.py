@@ -1,0 +1,37 @@
+"""A worker's webhook loops, run in the tests' own process for as long as anything is due."""
+
+from threading import Event
+from types import SimpleNamespace
+
+from sqlalchemy import update
+
+from opblame.store.tables import now
+from opblame.store.webhooks.tables import Check, Delivery
+from opblame.workers.context import WorkerContext
+from opblame.workers.sandbox.confinement import make_sandbox
+from opblame.workers.webhooks.checks import ArtifactLoop, FinalStatusLoop, PendingStatusLoop
+from opblame.workers.webhooks.deliveries import DeliveryLoop
+
+
+class Hooks:
+    def __init__(self, desk, folder):
+        self.desk = desk
+        self.context = WorkerContext(desk.store, SimpleNamespace(id="worker"), make_sandbox("none"), folder, Event())
+
+    def work(self):
+        for loop in (PendingStatusLoop, ArtifactLoop, PendingStatusLoop, FinalStatusLoop, DeliveryLoop):
+            loop(self.context).run_due(Event())
+
+    def skip_pause(self):
+        """Make whatever waits due, and return the seconds that it had left."""
+        waits = []
+        with self.desk.store.database.write() as session:
+            for table in (Check, Delivery):
+                waiting = table.due_at.is_not(None)
+                waits += [(row.due_at - now()).total_seconds() for row in session.query(table).where(waiting)]
+                session.execute(update(table).where(waiting).values(due_at=now()))
+        return max(waits, default=None)
+
+    def only(self, listing):
+        [item] = self.desk.api.get(listing).raise_for_status().json()
+        return item

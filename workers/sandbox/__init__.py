@@ -1,0 +1,1 @@
+"""Confines and supervises a command, and defines what crosses the sandbox's wall."""

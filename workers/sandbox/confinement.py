@@ -1,0 +1,110 @@
+"""Wraps a command so that it has no network, and no files but the installed libraries and those named."""
+
+import os
+import shutil
+import site
+import sys
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from opblame.converters import toolchains
+from opblame.converters.torch_trt import custom
+
+Kind = Literal["bubblewrap", "landlock", "none"]
+
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system")
+GPU_FILES = ("/sys",)
+DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+PACKAGES = ("opblame", "opblame.converters", "opblame.verifier", "opblame.workers")
+SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "OPBLAME_TENSORRT_PLUGINS")
+PASSED_ON = ("OMP_NUM_THREADS", "OPBLAME_MAX_NODES", "OPBLAME_MAX_TENSOR_BYTES")
+NOBODY = "65534"
+
+
+class Sandbox(BaseModel):
+    kind: Kind
+    libraries: list[Path]
+    gpu: str | None = None
+    """The one device that CUDA is shown."""
+    bwrap: str = "bwrap"
+
+    def wrap(self, command: list[str], read: Sequence[Path], write: Sequence[Path], nested: bool = False) -> list[str]:
+        """`nested` is for use from inside a sandbox, to confine a child further."""
+        readable = [*self.libraries, *map(Path, GPU_FILES if self.gpu else ()), *read]
+        devices = sorted(Path("/dev").glob("nvidia*")) if self.gpu else []
+        if self.kind == "bubblewrap":
+            return [*self._bubblewrap(readable, write, devices, nested), "--", *command]
+        if self.kind == "landlock":
+            # CUDA names its threads through /proc. Landlock still keeps other processes' memory and files closed.
+            devices += [*map(Path, DEVICES), *([Path("/proc")] if self.gpu and os.geteuid() else [])]
+            rules = {"--read": [*readable, Path("/proc")], "--write": write, "--device": devices}
+            flags = [f"{flag}={path}" for flag, paths in rules.items() for path in paths]
+            return [*script("sandbox.landlock"), *flags, "--", *command]
+        return command
+
+    def environment(self, temporary: Path) -> dict[str, str]:
+        """All that a sandboxed command is told. The worker's own holds the passwords of the database and the files."""
+        return {
+            "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/sbin",
+            "HOME": str(temporary),
+            "TMPDIR": str(temporary),
+            "USER": "opblame",
+            "LANG": "C.UTF-8",
+            "PYTHONUSERBASE": site.getuserbase(),
+            "ORT_DISABLE_TELEMETRY": "1",
+            toolchains.VARIABLE: str(toolchains.home()),
+            custom.VARIABLE: os.pathsep.join(custom.converters()),
+            "CUDA_VISIBLE_DEVICES": self.gpu or "",
+            **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
+            **{name: os.pathsep.join(map(str, split(os.environ[name]))) for name in SEARCH_PATHS if name in os.environ},
+        }
+
+    def _bubblewrap(self, read: list[Path], write: Sequence[Path], devices: list[Path], nested: bool) -> list[str]:
+        flags = [self.bwrap, "--unshare-all", "--unshare-user", "--uid", NOBODY, "--gid", NOBODY, "--cap-drop", "ALL"]
+        if nested:
+            # The kernel refuses a new /proc here. The outer one serves, as another user namespace's processes are
+            # closed. Nor may the child die with its parent: to the kernel that is the thread that started it.
+            flags += ["--ro-bind", "/proc", "/proc"]
+        else:
+            flags += ["--proc", "/proc", "--die-with-parent"]
+        flags += ["--dev", "/dev", "--bind", str(write[0]), "/dev/shm"]
+        for flag, paths in (("--ro-bind-try", read), ("--bind", write), ("--dev-bind", devices)):
+            for path in paths:
+                flags += [flag, str(path), str(path)]
+        return [*flags, "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox:
+    bwrap = Path(shutil.which("bwrap") or "bwrap")
+    paths = {
+        *map(Path, [*SYSTEM, sys.prefix, sys.base_prefix, site.getusersitepackages()]),
+        *(Path(str(files(package))) for package in PACKAGES),  # An editable install lies outside the prefix.
+        *(path for name in SEARCH_PATHS for path in split(os.environ.get(name, ""))),
+        *split(extra),
+        *custom.files(),
+        *([bwrap] if bwrap.is_absolute() else []),
+    }
+    others = toolchains.toolchains().values()
+    for toolchain in others:
+        paths |= {toolchains.home(), *map(Path, [*toolchain.prefixes, *toolchain.import_path])}
+    # A virtual environment may reach its interpreter through a linked folder, so both spellings are needed.
+    for interpreter in [Path(sys.executable), *(toolchain.python for toolchain in others)]:
+        while interpreter.is_symlink():
+            interpreter = Path(os.path.normpath(interpreter.parent / interpreter.readlink()))
+            paths.add(interpreter.parent)
+    paths |= {path.resolve() for path in paths}
+    outermost = [path for path in sorted(paths) if path.exists() and paths.isdisjoint(path.parents)]
+    return Sandbox(kind=kind, libraries=outermost, gpu=gpu, bwrap=str(bwrap))
+
+
+def script(name: str) -> list[str]:
+    """The command that runs a module of `workers`. -P keeps the current folder off the import path."""
+    return [sys.executable, "-P", "-m", f"opblame.workers.{name}"]
+
+
+def split(paths: str) -> list[Path]:
+    return [Path(path).resolve() for path in paths.split(os.pathsep) if path]

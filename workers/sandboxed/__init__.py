@@ -1,0 +1,1 @@
+"""What runs inside the sandbox. This is the only code of the service that opens an upload."""
