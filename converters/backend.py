@@ -30,6 +30,14 @@ class Result:
     """Node ('' for the whole graph) and a warning of the runtime's that a user should read."""
     layers: dict[str, list[str]] = field(default_factory=dict)
     """Node to the runtime's own layers that it became."""
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    """Node to why it did not run on the target itself."""
+    narrowed: dict[str, str] = field(default_factory=dict)
+    """Node to a warning that its float64 is computed in float32."""
+    renamed: list[tuple[str, str]] = field(default_factory=list)
+    """Node and a warning that it made the runtime give one of the model's inputs another name."""
+    rejected: list[str] = field(default_factory=list)
+    """The skipped outputs whose op the runtime knows, but failed at on these values."""
 
 
 class RefusedError(Exception):

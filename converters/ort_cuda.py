@@ -33,7 +33,7 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
 
     def run(feeds: Feeds) -> Result:
         result = program(feeds)
-        result.warnings += [(node, "fell back: it ran on the CPU, not on CUDA") for node in on_cpu]
+        result.fallbacks = dict.fromkeys(on_cpu, "it ran on the CPU, not on CUDA")
         return result
 
     return run

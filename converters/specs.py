@@ -1,14 +1,15 @@
-"""The targets and judges that exist, built in or from plugins, and the environment of each. Cheap to import.
+"""The targets and references that exist, built in or from plugins, and the environment of each. Cheap to import.
 
 To add one, write a backend module (see `backend.py`) and add a row to `SPECS`.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 from opblame.converters import toolchains
 from opblame.converters.toolchains import Toolchain, ToolchainError
@@ -31,9 +32,37 @@ class Spec:
     extra: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     gpu: bool = False
-    judge_only: bool = False
+    reference_only: bool = False
+    takes: Literal["onnx", "program"] = "onnx"
+    """A program is one that torch.export made, with no ONNX between."""
+    eager: bool = False
+    """It is the model's own framework on another device, and converts nothing."""
+    brand: str = ""
+    """What findings call it, where that is not the title."""
+    simulated: bool = False
+    """Its conversion is evaluated on the CPU by our own code, so a fault can only be one of converting."""
+    twin: str = ""
+    """The simulated target that shares its conversion, and needs no GPU."""
+    builds_engine: bool = False
+    """It can save an engine. That takes longest, so it is started first."""
+    optimiser: bool = False
+    """It takes the settings `level` and `disabled`, so its optimiser can be turned off, or one pass of it."""
+    spares_edges: bool = False
+    """Its optimiser leaves alone a node that touches a graph's inputs or outputs."""
+    keeps_float64: bool = False
+    lacks_bf16: bool = False
+    """It has next to no bfloat16 kernels, so those ops are given to it in float32."""
+    patience: float = 1
+    """How many times longer than a compiled CPU runtime it may take before that counts as a hang."""
     plugin: str = ""
     """A third party's module, in place of `backend`."""
+
+    @property
+    def note(self) -> str:
+        """What a pass on it does not say."""
+        what = "model" if self.takes == "onnx" else "program"
+        text = f"This checks {self.brand}'s conversion of the {what}, evaluated on the CPU."
+        return f"{text} It does not check GPU kernels." if self.simulated else ""
 
     @property
     def installed(self) -> bool:
@@ -50,26 +79,69 @@ class Spec:
         return f"In a clone of opblame, run: pip install '.[{self.extra}]'"
 
 
-_TENSORRT = ("tensorrt", "tensorrt_rtx")
+GPU_PATIENCE = 30
+"""Building an engine times its kernels, which takes minutes."""
+
 _TORCH_TRT = ("torch_tensorrt",)
-_ORT = ("onnxruntime",)
-_PLAIN = {"level": "DISABLE_ALL"}
+_ON_GPU: dict[str, Any] = {"gpu": True, "patience": GPU_PATIENCE}
+_ort = partial(Spec, family="ort", needs=("onnxruntime",), spares_edges=True, keeps_float64=True)
+_tensorrt = partial(Spec, family="tensorrt", needs=("tensorrt", "tensorrt_rtx"), brand="TensorRT")
+_torch_trt = partial(
+    Spec, backend="torch_trt.host", family="tensorrt", needs=_TORCH_TRT, takes="program", brand="Torch-TensorRT"
+)
 SPECS = {
     spec.name: spec
     for spec in (
-        Spec("onnxruntime", "ONNX Runtime", "ort", "ort", _ORT),
-        Spec("onnxruntime-plain", "unoptimised ONNX Runtime", "ort", "ort", _ORT, settings=_PLAIN, judge_only=True),
-        Spec("onnx-reference", "onnx.reference", "reference", "onnx", ("onnx",), judge_only=True),
-        Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino"),
-        Spec("tensorrt", "TensorRT", "tensorrt.engine", "tensorrt", _TENSORRT, "tensorrt", gpu=True),
-        Spec("tensorrt-network", "TensorRT's network", "tensorrt.network", "tensorrt", _TENSORRT, "tensorrt-rtx"),
-        Spec("onnxruntime-cuda", "ONNX Runtime on CUDA", "ort_cuda", "ort", _ORT, gpu=True),
-        Spec("torch-cuda", "PyTorch on CUDA", "pytorch.host", "torch", ("torch",), "torch", gpu=True),
-        Spec("torch-tensorrt", "Torch-TensorRT", "torch_trt.host", "tensorrt", _TORCH_TRT, gpu=True),
-        Spec("torch-tensorrt-network", "Torch-TensorRT's network", "torch_trt.host", "tensorrt", _TORCH_TRT),
+        _ort("onnxruntime", "ONNX Runtime", "ort", optimiser=True, lacks_bf16=True),
+        _ort(
+            "onnxruntime-plain",
+            "unoptimised ONNX Runtime",
+            "ort",
+            settings={"level": "DISABLE_ALL"},
+            reference_only=True,
+        ),
+        Spec("onnx-reference", "onnx.reference", "reference", "onnx", ("onnx",), reference_only=True, patience=30),
+        Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino", lacks_bf16=True),
+        _tensorrt(
+            "tensorrt",
+            "TensorRT",
+            "tensorrt.engine",
+            extra="tensorrt",
+            twin="tensorrt-network",
+            builds_engine=True,
+            **_ON_GPU,
+        ),
+        _tensorrt("tensorrt-network", "TensorRT's network", "tensorrt.network", extra="tensorrt-rtx", simulated=True),
+        _ort("onnxruntime-cuda", "ONNX Runtime on CUDA", "ort_cuda", **_ON_GPU),
+        Spec(
+            "torch-cuda",
+            "PyTorch on CUDA",
+            "pytorch.host",
+            "torch",
+            ("torch",),
+            "torch",
+            takes="program",
+            eager=True,
+            **_ON_GPU,
+        ),
+        _torch_trt("torch-tensorrt", "Torch-TensorRT", twin="torch-tensorrt-network", **_ON_GPU),
+        _torch_trt("torch-tensorrt-network", "Torch-TensorRT's network", simulated=True),
     )
 }
-BUILT_IN = tuple(name for name, spec in SPECS.items() if not spec.judge_only)
+BUILT_IN = tuple(name for name, spec in SPECS.items() if not spec.reference_only)
+
+
+def declared(target: str) -> Spec:
+    """What `NAME` or `NAME@TOOLCHAIN` declares, on any machine. Of a plugin, nothing is known until it has started."""
+    name = target.partition("@")[0]
+    return SPECS.get(name) or Spec(name, name, "", name, ())
+
+
+def as_described(plugin: Spec, gpu: bool, built_on: str) -> Spec:
+    """A plugin's spec, with what it says of itself."""
+    if base := SPECS.get(built_on):
+        plugin = replace(plugin, family=base.family, spares_edges=base.spares_edges, keeps_float64=base.keeps_float64)
+    return replace(plugin, **_ON_GPU) if gpu else plugin
 
 
 def plugins(toolchain: Toolchain | None = None) -> dict[str, Spec]:
@@ -106,7 +178,7 @@ def available() -> list[str]:
     own = [*BUILT_IN, *plugins()]
     bare, qualified = [], []
     for toolchain in toolchains.toolchains().values():
-        names = [name for name in BUILT_IN if name != "torch-cuda" and any(map(toolchain.has, SPECS[name].needs))]
+        names = [name for name in BUILT_IN if not SPECS[name].eager and any(map(toolchain.has, SPECS[name].needs))]
         bare += [name for name in plugins(toolchain) if name not in own]
         qualified += [f"{name}@{toolchain.name}" for name in (*names, *plugins(toolchain))]
     return [*own, *(name for name in bare if bare.count(name) == 1), *qualified]

@@ -59,6 +59,10 @@ class Host:
             "skipped": result.skipped,
             "warnings": result.warnings,
             "layers": result.layers,
+            "fallbacks": result.fallbacks,
+            "narrowed": result.narrowed,
+            "renamed": result.renamed,
+            "rejected": result.rejected,
         }
 
     def _make_room(self) -> None:

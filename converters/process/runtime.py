@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +11,7 @@ from opblame.converters.process import tensors
 from opblame.converters.process.host import RUNNING
 from opblame.converters.process.parent import START_SECONDS, Child, CrashError
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.converters.specs import SPECS, Spec
+from opblame.converters.specs import Spec, as_described
 from opblame.converters.toolchains import Toolchain
 
 
@@ -24,6 +24,10 @@ class Run:
     warnings: list[tuple[str, str]] = field(default_factory=list)
     layers: dict[str, list[str]] = field(default_factory=dict)
     unavailable: str = ""
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    narrowed: dict[str, str] = field(default_factory=dict)
+    renamed: list[tuple[str, str]] = field(default_factory=list)
+    rejected: list[str] = field(default_factory=list)
 
     def why_missing(self, name: str) -> str:
         return self.skipped.get(name) or self.unavailable or "the runtime gave no tensor for it"
@@ -57,8 +61,7 @@ class Runtime:
         if spec.plugin:
             with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
                 traits = self.child.call("traits", START_SECONDS)
-                base = SPECS.get(traits["built_on"])
-                self.spec = replace(spec, gpu=traits["gpu"], family=base.family if base else spec.family)
+                self.spec = as_described(spec, traits["gpu"], traits["built_on"])
 
     def sibling(self, name: str) -> str:
         """The name of another runtime in this one's environment."""
@@ -96,4 +99,13 @@ class Runtime:
         if "failed" in reply:
             return Failure(reply["failed"], reply["message"], reply["nodes"], built=reply["failed"] == "run")
         outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
-        return Run(outputs, reply["skipped"], [(node, text) for node, text in reply["warnings"]], reply["layers"])
+        return Run(
+            outputs,
+            reply["skipped"],
+            [(node, text) for node, text in reply["warnings"]],
+            reply["layers"],
+            fallbacks=reply["fallbacks"],
+            narrowed=reply["narrowed"],
+            renamed=[(node, text) for node, text in reply["renamed"]],
+            rejected=reply["rejected"],
+        )

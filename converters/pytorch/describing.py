@@ -94,7 +94,18 @@ def _node(step: Step, flow: Dataflow) -> dict[str, Any]:
         "outputs": list(step.outputs.values()),
         "module": modules[-1] if modules else "",
         "source": _source(meta.get("stack_trace") or ""),
+        "condition": _condition(step),
+        "empty": [name for node, name in step.outputs.items() if _is_always_empty(node.meta.get("val"))],
     }
+
+
+def _condition(step: Step) -> str:
+    predicate = step.node.args[0] if op_title(step.node) == "higher_order.cond" else None
+    return step.reads.get(predicate, "") if isinstance(predicate, fx.Node) else ""
+
+
+def _is_always_empty(fake: object) -> bool:
+    return isinstance(fake, torch.Tensor) and any(isinstance(size, int) and not size for size in fake.shape)
 
 
 def _source(stack_trace: str) -> str:

@@ -25,6 +25,8 @@ class Parsed:
     """ONNX name to input tensor, which the parser may have renamed."""
     warnings: list[tuple[str, str]]
     layers: dict[str, list[str]]
+    renamed: list[tuple[str, str]]
+    narrowed: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     """The outputs that were taken out of the model before it was parsed, each with the reason."""
 
@@ -48,7 +50,8 @@ class Parsed:
         return bound
 
     def result(self, outputs: dict[str, Array]) -> Result:
-        return Result(outputs, dict(self.skipped), warnings=list(dict.fromkeys(self.warnings)), layers=self.layers)
+        warnings = list(dict.fromkeys(self.warnings))
+        return Result(outputs, dict(self.skipped), warnings, self.layers, narrowed=self.narrowed, renamed=self.renamed)
 
 
 class NeedsGpuError(UnavailableError):
@@ -88,8 +91,12 @@ def parse(library: Library, model: Path, settings: Settings, edited: bytes | Non
         for name, tensor in inputs.items()
         if tensor.name != name
     ]
-    warnings = [*trace.warnings(), *renamed, *(float64.warnings(model) if settings.get("float64", True) else ())]
-    parsed = Parsed(library, model, network, parser, trace, inputs, warnings, layers={})
+    parsed = Parsed(library, model, network, parser, trace, inputs, list(trace.warnings()), layers={}, renamed=renamed)
+    for node, text in float64.warnings(model) if settings.get("float64", True) else ():
+        if node:
+            parsed.narrowed[node] = text
+        else:
+            parsed.warnings.append((node, text))
     for index, layer in enumerate(network):
         if key := parsed.owner(index):
             parsed.layers.setdefault(key, []).append(label(library.kind(layer), layer.name))

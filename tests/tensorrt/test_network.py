@@ -159,7 +159,7 @@ def test_what_would_stop_tensorrt_is_a_refusal(node, tmp_path):
 def test_a_renamed_input_is_fed_and_reported(tmp_path):
     result = run(tmp_path, model("(float[2, 2] x) => (float[2, 2] x, float[] y) { y = Neg(x) }"), X)
     np.testing.assert_array_equal(result.outputs["x"], X["x"])
-    ((node, warning),) = result.warnings
+    ((node, warning),) = result.renamed
     assert node == "#0" and "renamed the input x" in warning
 
 
@@ -175,13 +175,13 @@ def test_an_input_that_a_loop_renames_is_reported_on_the_loop(tmp_path):
     )
     result = run(tmp_path, proto, {"n": 3, "cond": True, "x": normal(2)})
     np.testing.assert_array_equal(result.outputs["y"], -normal(2))
-    assert result.warnings == [("loop", "The parser renamed the input cond to cond_in. Bind it by its new name.")]
+    assert result.renamed == [("loop", "The parser renamed the input cond to cond_in. Bind it by its new name.")]
 
 
 def test_float64_comes_back_as_float32(tmp_path):
     result = run(tmp_path, model("(double[1] x) => (double[1] y) { y = Neg(x) }"), {"x": [1 + 1e-12]})
     np.testing.assert_array_equal(result.outputs["y"], np.float32([-1]), strict=True)
-    assert result.warnings == [("#0", NARROWED)]
+    assert result.narrowed == {"#0": NARROWED}
 
 
 def test_float64_between_float32_inputs_and_outputs_is_reported_on_its_nodes(tmp_path):
@@ -199,8 +199,8 @@ def test_float64_between_float32_inputs_and_outputs_is_reported_on_its_nodes(tmp
         <domain: "local", opset_import: ["": 21, "local": 1]> Outer(p) => (q) { q = local.Inner(p) }
         <domain: "local", opset_import: ["": 21]> Inner(p) => (q) { r = Cast<to=11>(p) q = Cast<to=1>(r) }"""
     )
-    warnings = run(tmp_path, proto, {**X, "c": True}).warnings
-    assert warnings == [(node, NARROWED) for node in ("up", "sum", "down", "call", "branch")]
+    narrowed = run(tmp_path, proto, {**X, "c": True}).narrowed
+    assert narrowed == dict.fromkeys(("up", "sum", "down", "call", "branch"), NARROWED)
 
 
 def test_warnings_land_on_their_node_and_noise_is_dropped(tmp_path):
@@ -212,10 +212,11 @@ def test_warnings_land_on_their_node_and_noise_is_dropped(tmp_path):
         }""",
         huge=[1e300],
     )
-    clamped, seed, narrowed = run(tmp_path, proto, {"i": [1], "unused": normal(2)}, compile=True).warnings
+    result = run(tmp_path, proto, {"i": [1], "unused": normal(2)}, compile=True)
+    clamped, seed = result.warnings
     assert clamped[0] == "#2" and clamped[1].startswith("Initializer huge:") and "clamped" in clamped[1]
     assert seed[0] == "#1" and "seed" in seed[1]
-    assert narrowed == ("#2", NARROWED)
+    assert result.narrowed == {"#2": NARROWED}
 
 
 def test_layers_include_the_helpers_of_each_node(tmp_path):

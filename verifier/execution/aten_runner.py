@@ -32,8 +32,6 @@ STANDING_ALONE = ("internals", "provenance", "network", "compiling", "extensions
 class AtenRun(Run):
     """`layers` has each node that a converter was called for. `unavailable` says why we could not evaluate it."""
 
-    fallbacks: dict[str, str] = field(default_factory=dict)
-    """Node to why some of it is left to PyTorch."""
     helpers: list[str] = field(default_factory=list)
     """The nodes outside the piece that were compiled with it, since they compute its sizes."""
 

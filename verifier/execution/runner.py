@@ -121,7 +121,11 @@ class Runner:
         megabytes = (weight_bytes + sum(tensor.nbytes for tensor in feeds.values())) / 2**20
         seconds = PATIENCE_SECONDS + 0.2 * nodes + 3 * megabytes + 50 * self.space.reference_seconds
         seconds *= GPU_PATIENCE if self.runtime.spec.gpu or self.runtime.spec.family == "onnx" else 1
-        return self.runtime.run(model, feeds, seconds, weight_bytes, keep or self.space.reuse_builds, self.settings)
+        outcome = self.runtime.run(model, feeds, seconds, weight_bytes, keep or self.space.reuse_builds, self.settings)
+        if isinstance(outcome, Run):
+            outcome.warnings += [*outcome.renamed, *outcome.narrowed.items()]
+            outcome.warnings += [(node, f"fell back: {why}") for node, why in outcome.fallbacks.items()]
+        return outcome
 
 
 def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:

@@ -77,10 +77,10 @@ def not_installed(name: Target) -> str:
     if name.startswith("torch-cuda@"):
         return "it runs in the model's own PyTorch. Choose that with --source-toolchain."
     try:
-        judge_only = specs.locate(name)[0].judge_only
+        reference_only = specs.locate(name)[0].reference_only
     except ToolchainError as error:
         return str(error)
-    return specs.no_such_target(name, available()) if judge_only else ""
+    return specs.no_such_target(name, available()) if reference_only else ""
 
 
 def check(names: Iterable[Target]) -> None:
