@@ -5,7 +5,7 @@ MAPPED := $(wildcard service workers integrations store migrations verifier conv
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types constraints
+.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types options constraints
 
 install: .venv/installed
 
@@ -55,6 +55,11 @@ types: install
 	ln -s $(abspath $(filter-out %/__pycache__,$(wildcard opblame/*)) $(MAPPED)) .typecheck/opblame/
 	cd .typecheck && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p opblame
 	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py examples/plugin/*.py benchmarks/*.py)
+
+# After a change to verifier/schema/options.py. The script imports the file that it replaces.
+options: install
+	$(BIN)/python .ci/option_arguments.py > opblame/option_arguments.new
+	mv opblame/option_arguments.new opblame/option_arguments.py
 
 # Pins what .venv holds now. The local part of a version (+cpu) names a build, which differs between machines.
 constraints:

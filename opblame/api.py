@@ -1,22 +1,25 @@
 """`opblame.verify`: puts what a caller has in memory into files, and verifies those."""
 
+import inspect
 import math
 import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import onnx
 
 from opblame.converters.process.tensors import ALIGNMENT
+from opblame.option_arguments import OptionArguments
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
 from opblame.verifier.inputs.files import read_path
 from opblame.verifier.inputs.given import POSITIONAL
 from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import Options, Precision, make_options
+from opblame.verifier.schema.option_fields import OPTION_FIELDS
+from opblame.verifier.schema.options import Options, make_options
 from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.formats import locate
 
@@ -32,15 +35,9 @@ def verify(
     targets: str | Sequence[str] | None = None,
     *,
     converted: PathLike | onnx.ModelProto | None = None,
-    precision: Precision | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
-    edges: bool | None = None,
-    seed: int | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    search_seconds: float | None = None,
     repro: PathLike | None = None,
-    source_toolchain: str | None = None,
+    **options: Unpack[OptionArguments],
 ) -> Report:
     """Convert a model, run it beside a reference and name the operators that make it wrong.
 
@@ -52,29 +49,19 @@ def verify(
             array or tensor. With none, inputs are generated, but TorchScript needs some.
         targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
         converted: An ONNX model that was made from `model`, to check in place of opblame's own conversion.
-        precision: The precision to convert to and check at.
         shapes: Input name to the shape, or shapes, at which to generate it.
-        edges: Probe edge values even though `inputs` are given.
-        seed: For generated inputs.
-        atol: The absolute error allowed in outputs, in place of the derived one.
-        rtol: Likewise, relative to the expected value.
-        search_seconds: The time allowed, per target, for narrowing faults that only show in a group of nodes.
         repro: A folder in which to write a reproducer for each finding.
-        source_toolchain: The toolchain in which the model's own framework and its exporter run.
+        **options: The other options of `opblame verify`. None stands for the default.
 
     Raises:
         InputError: For bad usage, or a model or inputs that can't be read. A faulty model is a report, not an error.
     """
-    options = make_options(
+    if unknown := sorted(options.keys() - OPTION_FIELDS.keys()):
+        raise TypeError(f"verify() got an unexpected keyword argument {unknown[0]!r}")
+    chosen = make_options(
         targets=[targets] if isinstance(targets, str) else targets,
-        precision=precision,
         shapes=shapes and {name: _shape_list(given) for name, given in shapes.items()},
-        edges=edges,
-        seed=seed,
-        atol=atol,
-        rtol=rtol,
-        search_seconds=search_seconds,
-        source_toolchain=source_toolchain,
+        **options,
     )
     sets = _input_sets(inputs)
     with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
@@ -85,14 +72,24 @@ def verify(
             jit.save(model, str(path := folder / "model.pt"))
         else:
             path = folder / "model.pt2"
-            sets = _save_torch(model, sets, options, path)
+            sets = _save_torch(model, sets, chosen, path)
         return verify_files(
             locate(path),
-            options,
+            chosen,
             inputs=[given if isinstance(given, Path | Mapping | tuple) else (given,) for given in sets],
             converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
             repro=None if repro is None else Path(repro),
         )
+
+
+def _list_options(docstring: str) -> str:
+    """For `help(verify)`. Editors read `OptionArguments` instead."""
+    own = inspect.signature(verify).parameters
+    lines = [f"    {name}: {option.help}" for name, option in OPTION_FIELDS.items() if name not in own]
+    return "\n".join([inspect.cleandoc(docstring), "", "Keyword Args:", *lines])
+
+
+verify.__doc__ = _list_options(verify.__doc__ or "")
 
 
 def _shape_list(given: Any) -> object:

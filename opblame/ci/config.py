@@ -7,44 +7,41 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, Strict, ValidationError, field_validator
 
-from opblame.ci.waivers import Several, Waiver
+from opblame.ci.waivers import ONE_OR_SEVERAL, Several, Waiver
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import Precision, Target, ToolchainName, parse_shapes
+from opblame.verifier.schema.option_fields import OptionField, read_options, with_option_fields
 
 MAX_BYTES = 1024**2
-Amount = Annotated[float, Field(ge=0, strict=True)]
-"""Strict, or `atol = true` would be a tolerance of 1."""
 
 
+def _key_type(option: OptionField) -> Any:
+    def is_readable(written: object) -> object:
+        try:
+            option.read(written)
+        except InputError:
+            form, examples = option.spelling.metavar, ", ".join(f'"{each}"' for each in option.spelling.examples)
+            raise ValueError(f"write each {option.field} as {form}, such as {examples}") from None
+        return written
+
+    if option.spelling.parse:
+        return Annotated[option.annotation, ONE_OR_SEVERAL, AfterValidator(is_readable)]
+    if option.repeats:  # An empty list would read as "none", and mean "the default".
+        return Annotated[option.annotation, Field(min_length=1), ONE_OR_SEVERAL]
+    if option.kind is float:  # Or `atol = true` would be a tolerance of 1.
+        return Annotated[option.annotation, Strict()]
+    return option.annotation
+
+
+@with_option_fields(lambda option: option.name, _key_type)
 class Settings(BaseModel):
     """The keys that may stand at the top of the file, for all models, or under one."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
 
-    targets: Several[Target] | None = Field(default=None, min_length=1)
-    precision: Precision | None = None
-    shapes: Several[str] | None = None
-    edges: bool | None = None
-    seed: int | None = Field(default=None, ge=0)
-    atol: Amount | None = None
-    rtol: Amount | None = None
-    search_seconds: Amount | None = None
-    source_toolchain: ToolchainName | None = None
-
-    @field_validator("shapes")
-    @classmethod
-    def _are_shapes(cls, texts: list[str]) -> list[str]:
-        try:
-            parse_shapes(texts)
-        except InputError:
-            raise ValueError('write each shape as NAME=DIMS, such as "input_ids=2x32"') from None
-        return texts
-
     def options(self) -> dict[str, Any]:
-        values = self.model_dump(include=set(Settings.model_fields), exclude_none=True)
-        return values if self.shapes is None else values | {"shapes": parse_shapes(self.shapes)}
+        return read_options(lambda option: getattr(self, option.name))
 
 
 class Entry(Settings):

@@ -10,7 +10,8 @@ from opblame.verifier.schema.options import Target
 from opblame.verifier.schema.report import Finding, Kind, Stage
 
 T = TypeVar("T")
-Several = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+ONE_OR_SEVERAL = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Several = Annotated[list[T], ONE_OR_SEVERAL]
 """A list, or one text on its own."""
 
 

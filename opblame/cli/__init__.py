@@ -2,16 +2,16 @@
 
 import io
 import sys
-from argparse import ArgumentParser
 
 from opblame import __version__
 from opblame.cli import doctor, serve, submit, sweep, toolchain, verify, worker
+from opblame.cli.arguments import Parser
 from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
 
 
-def make_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+def make_parser() -> Parser:
+    parser = Parser(
         prog="opblame",
         description="Convert a model, run it beside a reference and name the operators that make it wrong.",
         epilog="Exit status: 0 pass, 1 fail, 2 bad usage or an unreadable file, 3 something could not be checked.",

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from opblame.ci.config import Config, Entry, read_config
 from opblame.ci.waivers import Waiver
-from opblame.cli.arguments import CONFIG_NAME, option_flags
+from opblame.cli.arguments import CONFIG_NAME
+from opblame.cli.option_flags import option_flags
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options, make_options
 from opblame.verifier.sources.formats import locate

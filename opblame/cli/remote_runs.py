@@ -18,6 +18,7 @@ from opblame.cli.batch import check_destinations, run_plan
 from opblame.cli.plan import Check, make_plan
 from opblame.client import Attachment, Client, Fields
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.formats import check_is_content, external_files, locate
 from opblame.views.terminal import Progress, plain
@@ -95,14 +96,9 @@ class Runs:
 
 
 def form_fields(options: Options, save_engine: bool = False) -> Fields:
-    shapes = [f"{name}={'x'.join(map(str, dims))}" for name, sizes in options.shapes.items() for dims in sizes]
-    others = options.model_dump(exclude={"targets", "shapes"}, exclude_defaults=True)
-    return [
-        *(("target", target) for target in options.targets),
-        *(("shape", shape) for shape in shapes),
-        *((name, str(value)) for name, value in others.items()),
-        *([("save_engine", "true")] if save_engine else []),
-    ]
+    changed = [(OPTION_FIELDS[name], value) for name, value in options.model_dump(exclude_defaults=True).items()]
+    fields = [(option.field, text) for option, value in changed for text in option.texts(value)]
+    return [*fields, ("save_engine", "true")] if save_engine else fields
 
 
 def attachments(model: Path, converted: Path | None, inputs: list[Path]) -> list[Attachment]:

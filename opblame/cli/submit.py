@@ -1,13 +1,18 @@
 """`opblame submit`: what `opblame verify` does, done by a server."""
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from opblame.cli.arguments import DEFAULT_PORT, Commands, add_verification_arguments
 
 
 def add_command(commands: Commands) -> None:
     parser = commands.add_parser("submit", help="verify models on a server, with the token in OPBLAME_TOKEN")
+    parser.add_arguments = _add_arguments
+    parser.set_defaults(run=_submit)
+
+
+def _add_arguments(parser: ArgumentParser) -> None:
     add_verification_arguments(parser)
     parser.add_argument(
         "--server",
@@ -23,7 +28,6 @@ def add_command(commands: Commands) -> None:
     origin.add_argument("--branch", metavar="NAME")
     origin.add_argument("--pull-request", type=int, metavar="NUMBER")
     origin.add_argument("--default-branch", metavar="NAME", help="the model's last run there is the baseline")
-    parser.set_defaults(run=_submit)
 
 
 def _submit(args: Namespace) -> int:

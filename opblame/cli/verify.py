@@ -1,6 +1,6 @@
 """`opblame verify`: checks models on this machine."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,14 @@ if TYPE_CHECKING:
 
 def add_command(commands: Commands) -> None:
     parser = commands.add_parser("verify", help="verify models on this machine")
+    parser.add_arguments = _add_arguments
+    parser.set_defaults(run=_verify)
+
+
+def _add_arguments(parser: ArgumentParser) -> None:
     add_verification_arguments(parser)
     parser.add_argument("--baseline", type=Path, metavar="FILE", help="the --json of an earlier run, to compare with")
     parser.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
-    parser.set_defaults(run=_verify)
 
 
 def _verify(args: Namespace) -> int:

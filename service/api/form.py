@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated, Any, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, ValidationError, WithJsonSchema
 
 from opblame.service.api.auth import project_for
 from opblame.service.api.bodies import Multipart, Part
@@ -17,7 +17,8 @@ from opblame.store.runs.origins import Origin
 from opblame.store.runs.steps import File, Submission
 from opblame.store.tables import Role
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import Precision, Target, ToolchainName, make_options, parse_shapes
+from opblame.verifier.schema.option_fields import OPTION_FIELDS, read_options, with_option_fields
+from opblame.verifier.schema.options import make_options
 from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, relative_name
 
 MAX_FIELD_BYTES = 4096
@@ -28,6 +29,7 @@ STORED = re.compile(r"sha256:([0-9a-f]{64})/(.+)", re.DOTALL)
 FilePart = Annotated[File, WithJsonSchema({"type": "string", "format": "binary"})]
 
 
+@with_option_fields(lambda option: option.field, lambda option: option.annotation)
 class RunForm(Origin, BaseModel):
     """In place of any file, send the text `sha256:HASH/NAME` to use one that the project holds."""
 
@@ -43,17 +45,6 @@ class RunForm(Origin, BaseModel):
     inputs: list[FilePart] = []
     """Files whose names share a folder, such as `test_data_set_0/input_0.pb`, are read as that folder."""
     project: ProjectName | None = None
-    target: list[Target] = []
-    """`NAME`, or `NAME@TOOLCHAIN` for a toolchain that a worker has announced."""
-    source_toolchain: ToolchainName | None = None
-    precision: Precision | None = None
-    shape: list[str] = []
-    """`NAME=DIMS`, such as `input_ids=2x32`."""
-    edges: bool | None = None
-    seed: int | None = Field(None, ge=0)
-    atol: float | None = Field(None, ge=0)
-    rtol: float | None = Field(None, ge=0)
-    search_seconds: float | None = Field(None, ge=0)
     save_engine: bool = False
 
 
@@ -107,7 +98,8 @@ class FormReader:
 
 
 def _repeats(name: str) -> bool:
-    return get_origin(RunForm.model_fields[name].annotation) is list
+    is_list = get_origin(RunForm.model_fields[name].annotation) is list
+    return is_list or any(option.repeats for option in OPTION_FIELDS.values() if option.field == name)
 
 
 def _file_name(role: Role, sent: str) -> str:
@@ -132,11 +124,7 @@ def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> S
     converted = [form.converted, *form.converted_data] if form.converted else []
     for folder in (source, converted, [file for file in form.inputs if "/" in file.name]):
         check_distinct(file.name for file in folder)
-    options = make_options(
-        targets=list(dict.fromkeys(form.target)),
-        shapes=parse_shapes(form.shape),
-        **form.model_dump(include={"precision", "edges", "seed", "atol", "rtol", "search_seconds", "source_toolchain"}),
-    )
+    options = make_options(**read_options(lambda option: getattr(form, option.field)))
     project = project_for(caller, form.project)
     files = [*source, *converted, *form.inputs]
     return Submission(project, files, options, form.save_engine, idempotency_key, origin=form)

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from examples.models import attention, classifier
+from opblame.verifier.schema.options import Options
 from tests.service.deployment import TOKEN
 from tests.service.waiting import HUNG_SECONDS
 
@@ -39,6 +40,23 @@ def sign_in(page, deployment):
     page.get_by_label("Token").fill(TOKEN)
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name="Failing ops")).to_be_visible()
+
+
+def test_the_upload_page_sends_every_kind_of_option(page, deployment):
+    deployment.serve("--no-worker")
+    sign_in(page, deployment)
+    page.goto(f"{deployment.url}/upload")
+    page.evaluate(DROP, ["net.onnx", [1]])
+    page.get_by_label("Precision").select_option("fp16")
+    page.get_by_label("Try edge inputs").check()
+    page.get_by_text("More options").click()
+    page.get_by_label("Shapes").fill("x=2x3\n\nx=4x3\n")
+    page.get_by_label("Absolute tolerance").fill("1e-3")
+    page.get_by_role("button", name="Verify").click()
+    page.wait_for_url("**/runs/*")
+    [run] = deployment.api.get("/runs").json()
+    wanted = Options(precision="fp16", edges=True, shapes={"x": [[2, 3], [4, 3]]}, atol=0.001)
+    assert run["options"] == wanted.model_dump()
 
 
 def test_from_an_upload_to_the_reproducer(page, deployment, tmp_path):

@@ -1,7 +1,14 @@
-"""What a user may ask of a verification, apart from the files. Cheap to import."""
+"""What a user may ask of a verification, apart from the files. Cheap to import.
+
+To add an option, add a field with a default and a docstring to `Options`. Its flag, its key in `opblame.toml`, its
+fields in the API's form and on the upload page, and its argument of `opblame.verify` all follow, through
+`option_fields.py`. `make options` then writes out the argument's type for editors.
+"""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from pydantic_core import PydanticCustomError
@@ -38,33 +45,6 @@ ToolchainName = Annotated[str, AfterValidator(_toolchain_name)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    targets: list[Target] = []
-    """Empty means `onnxruntime`, and the TensorRT target that the verifying machine can complete."""
-    precision: Precision = "fp32"
-    shapes: dict[str, list[list[NonNegativeInt]]] = {}
-    """Input name to the shapes at which to generate it."""
-    edges: bool = False
-    seed: int = Field(default=0, ge=0)
-    atol: float | None = Field(default=None, ge=0)
-    rtol: float | None = Field(default=None, ge=0)
-    search_seconds: float = Field(default=120, ge=0)
-    """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
-    source_toolchain: ToolchainName = ""
-    """Where the model's own framework and its exporter run."""
-
-
-def make_options(**values: object) -> Options:
-    """Options from a user's values; None stands for the default."""
-    try:
-        return Options.model_validate({key: value for key, value in values.items() if value is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
-
-
 def parse_shapes(texts: list[str]) -> dict[str, list[list[int]]]:
     """Read `NAME=DIMS` texts, such as `ids=2x32` or `ids=[2, 32]`. A name given twice gets two shapes."""
     shapes: dict[str, list[list[int]]] = {}
@@ -75,3 +55,59 @@ def parse_shapes(texts: list[str]) -> dict[str, list[list[int]]]:
             raise InputError(f"Can't read the shape {text!r}. Write it as NAME=DIMS, such as input_ids=2x32.")
         shapes.setdefault(name.strip(), []).append([int(size) for size in sizes])
     return shapes
+
+
+def write_shapes(shapes: dict[str, list[list[int]]]) -> list[str]:
+    return [f"{name}={'x'.join(map(str, dims))}" for name, sizes in shapes.items() for dims in sizes]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How users write an option, where its name and type do not say it all."""
+
+    singular: str = ""
+    """For a list: the flag and the form field, which are given once for each item."""
+    metavar: str = ""
+    label: str = ""
+    """On the upload page."""
+    examples: tuple[str, ...] = ()
+    parse: Callable[[list[str]], Any] | None = None
+    """For a value that is written as a list of texts. Raises InputError."""
+    write: Callable[[Any], list[str]] | None = None
+    """The reverse of `parse`."""
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    targets: Annotated[list[Target], Spelling("target", "T", examples=TARGETS)] = []
+    """What to check: a built-in target or a plugin's, as NAME, or as NAME@TOOLCHAIN to run it in a toolchain. By
+    default onnxruntime, and the TensorRT target that the verifying machine can complete."""
+    precision: Precision = "fp32"
+    """The precision to convert to and check at."""
+    shapes: Annotated[
+        dict[str, list[list[NonNegativeInt]]],
+        Spelling("shape", "NAME=DIMS", examples=("input_ids=2x32",), parse=parse_shapes, write=write_shapes),
+    ] = {}
+    """The shape, or shapes, at which to generate an input, by its name."""
+    edges: Annotated[bool, Spelling(label="Try edge inputs")] = False
+    """Probe edge values even though inputs are given."""
+    seed: int = Field(default=0, ge=0)
+    """The seed of generated inputs."""
+    atol: Annotated[float | None, Spelling(label="Absolute tolerance")] = Field(default=None, ge=0)
+    """The absolute error allowed in the model's outputs, in place of the derived tolerance."""
+    rtol: Annotated[float | None, Spelling(label="Relative tolerance")] = Field(default=None, ge=0)
+    """The error allowed in the model's outputs, relative to each expected value, in place of the derived tolerance."""
+    search_seconds: Annotated[float, Spelling(metavar="S")] = Field(default=120, ge=0)
+    """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    source_toolchain: Annotated[ToolchainName, Spelling(metavar="NAME", label="The model's toolchain")] = ""
+    """The toolchain in which the model's own framework and its exporter run."""
+
+
+def make_options(**values: object) -> Options:
+    """Options from a user's values; None stands for the default."""
+    try:
+        return Options.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]} {first['input']!r}: {first['msg']}.") from None

@@ -1,7 +1,5 @@
 """Uploading from the browser. Its router has no limit on the body, since `receive_run` applies the upload's own."""
 
-from typing import get_args
-
 from fastapi import APIRouter, Request, Response
 
 from opblame.service.api.intake import receive_run
@@ -11,7 +9,7 @@ from opblame.service.dashboard.sign_in import Reader, ScriptWriter
 from opblame.service.presenters.runs import offered_targets
 from opblame.service.schemas import runs as schemas
 from opblame.store.runs import queries
-from opblame.verifier.schema.options import Precision
+from opblame.verifier.schema.option_fields import OPTION_FIELDS
 
 router = APIRouter(include_in_schema=False)
 
@@ -25,7 +23,7 @@ def upload_page(request: Request, store: TheStore, caller: Reader) -> Response:
             "upload.html",
             targets=offered_targets(store, session),
             toolchains=sorted(name[1:] for name in abilities if name.startswith("@")),
-            precisions=get_args(Precision),
+            options=OPTION_FIELDS,
             projects=queries.projects(session, caller),
             most_bytes=store.settings.max_upload_bytes,
         )

@@ -67,6 +67,10 @@ function setUp(form) {
     const bytes = [...chosen.keys()].reduce((sum, file) => sum + file.size, 0);
     if (bytes > form.dataset.mostBytes) return settle(`The files hold ${megabytes(bytes)}, which is over the limit.`);
     const body = new FormData(form);
+    for (const { name, value } of form.querySelectorAll("textarea")) {
+      body.delete(name); // Each line is one value of a field that repeats.
+      for (const line of value.split("\n")) body.append(name, line.trim());
+    }
     for (const [file, role] of chosen) body.append(role.value, file);
 
     const request = new XMLHttpRequest(); // fetch can't report an upload's progress.

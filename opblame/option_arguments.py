@@ -1,0 +1,20 @@
+"""The options of `opblame.verify`, for editors. `make options` writes this file: edit `Options` instead."""
+
+from typing import Literal, TypedDict
+
+
+class OptionArguments(TypedDict, total=False):
+    precision: Literal["fp32", "tf32", "fp16", "bf16"] | None
+    """The precision to convert to and check at."""
+    edges: bool | None
+    """Probe edge values even though inputs are given."""
+    seed: int | None
+    """The seed of generated inputs."""
+    atol: float | None
+    """The absolute error allowed in the model's outputs, in place of the derived tolerance."""
+    rtol: float | None
+    """The error allowed in the model's outputs, relative to each expected value, in place of the derived tolerance."""
+    search_seconds: float | None
+    """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    source_toolchain: str | None
+    """The toolchain in which the model's own framework and its exporter run."""
