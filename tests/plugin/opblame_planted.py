@@ -30,6 +30,7 @@ which children and the workers' sandbox inherit.
 
 import os
 import re
+import sys
 
 import onnx
 import onnxruntime
@@ -44,6 +45,8 @@ def describe():
 
 
 def build(model, inputs):
+    for stream in (sys.stdout, sys.stderr):
+        print("Chatter, as from any runtime", file=stream, flush=True)
     proto = onnx.load(model)
     planting = Planting(proto.graph)
     planting.plant_in_graph(proto.graph)

@@ -23,6 +23,7 @@ class Deployment(ExitStack):
     def __init__(self, folder, backing):
         super().__init__()
         self.folder, self.data, self.log = folder, folder / "data", folder / "log"
+        self.backing = backing
         [self.port] = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
         self.environment = {

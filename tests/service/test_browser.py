@@ -5,12 +5,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from examples.models import attention, classifier
+from opblame.store.tables import Worker
 from opblame.verifier.schema.options import Options
+from tests import models
 from tests.service.deployment import TOKEN
 from tests.service.waiting import HUNG_SECONDS
 
@@ -33,6 +35,21 @@ def page():
         page.on("pageerror", errors.append)
         yield page
     assert errors == []
+
+
+@pytest.fixture
+def offered(deployment, open_desk):
+    """A form offers a plugin only while a worker announces it. This one leaves before it can take any work."""
+
+    @contextmanager
+    def announced():
+        with open_desk(deployment.backing, deployment.data) as desk:
+            worker = desk.announce("planted")
+            yield
+            with desk.store.database.write() as session:
+                session.delete(session.get_one(Worker, worker.id))
+
+    return announced
 
 
 def sign_in(page, deployment):
@@ -59,26 +76,27 @@ def test_the_upload_page_sends_every_kind_of_option(page, deployment):
     assert run["options"] == wanted.model_dump()
 
 
-def test_from_an_upload_to_the_reproducer(page, deployment, tmp_path):
+def test_from_an_upload_to_the_reproducer(page, deployment, offered, tmp_path):
     deployment.serve("--no-worker")
     sign_in(page, deployment)
-    page.get_by_role("link", name="Upload", exact=True).click()
-    page.wait_for_load_state()
-    page.evaluate(DROP, ["attention.onnx", list(attention(tmp_path).read_bytes())])
-    page.get_by_label(re.compile(r"^\s*tensorrt-network")).check()
+    with offered():
+        page.get_by_role("link", name="Upload", exact=True).click()
+        page.wait_for_load_state()
+        page.get_by_label(re.compile(r"^\s*planted")).check()
+    page.evaluate(DROP, ["planted.onnx", list(models.planted(tmp_path).read_bytes())])
     page.get_by_role("button", name="Verify").click()
 
     expect(page.get_by_role("status")).to_contain_text("Waiting for a worker")
     deployment.worker()
-    expect(page.get_by_role("heading", name="Trilu at mask")).to_be_visible()
-    expect(page.locator(".graph .blamed")).to_contain_text("Trilu")
+    expect(page.get_by_role("heading", name="Softsign at squash")).to_be_visible()
+    expect(page.locator(".graph .blamed")).to_contain_text("Softsign")
     expect(page.locator(".plot .guilty circle")).to_have_count(1)
-    page.get_by_label("Node or op").fill("soft")
+    page.get_by_label("Node or op").fill("softm")
     expect(page.locator("#op-rows tbody tr")).to_have_count(1)
-    assert "q=soft" in page.url
+    assert "q=softm" in page.url
 
     page.get_by_role("link", name="Failing ops").click()
-    page.get_by_role("link", name="Trilu").click()
+    page.get_by_role("link", name="Softsign").click()
     expect(page.get_by_text("only fails").first).to_be_visible()
     with page.expect_download() as download:
         page.get_by_role("link", name="Reproducer").click()
@@ -86,13 +104,13 @@ def test_from_an_upload_to_the_reproducer(page, deployment, tmp_path):
         archive.extractall(tmp_path / "saved")
     [folder] = (tmp_path / "saved").iterdir()
     shown = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True, check=False)
-    assert (shown.returncode, "future" in shown.stdout) == (1, True), shown
+    assert (shown.returncode, "squash" in shown.stdout) == (1, True), shown
 
 
 @pytest.mark.slow
 def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
     deployment.serve()
-    run = deployment.upload(attention(tmp_path), target="tensorrt-network", branch="a-long-branch-name" * 9)
+    run = deployment.upload(models.planted(tmp_path), target="planted", branch="a-long-branch-name" * 9)
     deployment.ended(run)
     page.set_viewport_size({"width": 360, "height": 740})
     sign_in(page, deployment)
@@ -107,7 +125,7 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
 
     for path in (
         "",
-        "op?op=Trilu",
+        "op?op=Softsign",
         "runs",
         f"runs/{run}",
         f"runs/{run}/compare?with={run}",
@@ -122,29 +140,30 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
         page.goto(f"{deployment.url}/{path}")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
 
-    page.get_by_label("Drop files here").set_input_files([classifier(tmp_path), attention(tmp_path)])
-    page.get_by_label("Role of attention.onnx").select_option("model")
+    page.get_by_label("Drop files here").set_input_files([models.healthy(tmp_path), models.planted(tmp_path)])
+    page.get_by_label("Role of planted.onnx").select_option("model")
     page.get_by_role("button", name="Verify").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("Exactly one file")
 
 
 @pytest.mark.slow
-def test_from_a_sweeps_form_to_a_reproducer(page, deployment):
+def test_from_a_sweeps_form_to_a_reproducer(page, deployment, offered):
     deployment.serve("--no-worker")
     sign_in(page, deployment)
     page.get_by_role("link", name="Op support").click()
-    page.get_by_role("link", name="Start a sweep").click()
-    page.get_by_label(re.compile(r"^\s*tensorrt-network")).check()
+    with offered():
+        page.get_by_role("link", name="Start a sweep").click()
+        page.get_by_label(re.compile(r"^\s*planted")).check()
     page.get_by_label("Probes of ONNX ops").check()
-    page.get_by_label("Only these ops").fill("trilu, Relu")
+    page.get_by_label("Only these ops").fill("softsign, Relu")
     page.get_by_role("button", name="Start").click()
     expect(page.get_by_role("status")).to_contain_text("0 of 2 parts done")
 
     page.get_by_role("link", name="Op support").click()
     deployment.worker()
-    expect(page.locator(".matrix tbody th")).to_have_text(["All", "Trilu", "Relu"])
+    expect(page.locator(".matrix tbody th")).to_have_text(["All", "Softsign", "Relu"])
     page.get_by_label("Outcome").select_option("failing")
-    expect(page.locator(".matrix tbody th")).to_have_text(["All", "Trilu"])
+    expect(page.locator(".matrix tbody th")).to_have_text(["All", "Softsign"])
     page.get_by_role("link", name=re.compile(r"\d+ wrong")).click()
     with page.expect_download() as download:
         page.get_by_role("link", name="Reproducer").first.click()

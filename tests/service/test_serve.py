@@ -41,7 +41,7 @@ def with_external_data(folder):
 
 def test_the_worker_announces_itself(service):
     [worker] = service.workers()
-    assert {"onnxruntime", "tensorrt-network", "pt2"} <= set(worker["abilities"])
+    assert {"onnxruntime", "tensorrt-network", "planted", "pt2"} <= set(worker["abilities"])
     assert {"opblame", "onnxruntime"} <= set(worker["versions"])
     assert (worker["gpu"], "tensorrt" in worker["problems"]) == (None, True)
 
@@ -60,13 +60,13 @@ def test_curl_gets_the_guilty_op_of_a_converted_file(service, tmp_path):
 
 def test_submit_fails_as_verify_does_and_fetches_the_reproducer(service, tmp_path):
     outputs = ["--json", tmp_path / "report.json", "--repro", tmp_path / "repro"]
-    done = service.command("submit", models.trilu(tmp_path), "--target=tensorrt-network", *outputs)
+    done = service.command("submit", models.planted(tmp_path), "--target=planted", *outputs)
     assert done.returncode == 1, done.stderr
-    assert "Trilu at mask" in done.stdout
+    assert "Softsign at squash" in done.stdout
     finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
     assert finding["reproducer"]
     assert list((tmp_path / "repro" / finding["reproducer"]).iterdir())
-    assert "Trilu" in [row["op"] for row in service.api.get("/ops").json()]
+    assert "Softsign" in [row["op"] for row in service.api.get("/ops").json()]
 
 
 def test_submit_sends_external_data_once_and_reuses_the_report(service, tmp_path):

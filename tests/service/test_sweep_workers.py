@@ -14,7 +14,7 @@ from opblame.workers.sandbox.job_folder import JobFolder, PartRequest
 from tests.service.deployment import OPBLAME, freeze_job, is_gone
 from tests.service.waiting import HUNG_SECONDS, wait_for
 
-ASKED = ["--target=tensorrt-network", "--suite=onnx", "--op=Trilu", "--op=Relu"]
+ASKED = ["--target=planted", "--suite=onnx", "--op=Softsign", "--op=Relu"]
 TARGET = SweptTarget(name="onnxruntime", version="1")
 CASE = CaseResult(case="a", suite="onnx", op="Add", target="onnxruntime", version="1", outcome="right")
 ERROR = Finding(severity="error", target="onnxruntime", stage="execute", kind="values", nodes=[], ops=[], message="")
@@ -34,9 +34,9 @@ def test_two_workers_share_a_sweep_and_one_is_killed(deployment, tmp_path):
 
     [sweep], report = deployment.api.get("/sweeps").json(), json.loads((tmp_path / "r.json").read_text())
     assert (sweep["parts"], sweep["parts_done"], sweep["results"][0]["not_checked"]) == (2, 2, [])
-    assert {case["op"] for case in report["cases"]} == {"Trilu", "Relu"}
+    assert {case["op"] for case in report["cases"]} == {"Softsign", "Relu"}
     wrong = [case for case in report["cases"] if case["outcome"] == "wrong"]
-    assert {case["op"] for case in wrong} == {"Trilu"}
+    assert {case["op"] for case in wrong} == {"Softsign"}
     folder = tmp_path / "out" / wrong[-1]["reproducer"]
     shown = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True, check=False)
     assert (shown.returncode, shown.stderr.count("Traceback")) == (1, 0), shown

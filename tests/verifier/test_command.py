@@ -15,23 +15,28 @@ from tests import models
 from tests.models import normal, parse, save
 
 
-def test_a_failing_run_shows_the_finding_and_no_library_noise(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "opblame",
-        "verify",
-        models.trilu(tmp_path),
-        "--json",
-        tmp_path / "out/report.json",
-    ]
+def quiet_run(model, *flags):
+    """The exit status, what is printed and the report's text, of a run that shows no library's noise."""
+    path = model.parent / "out/report.json"
+    command = [sys.executable, "-m", "opblame", "verify", model, "--json", path, *flags]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "ERROR  Trilu at mask  [tensorrt" in done.stdout
     assert all(line.split()[0] in ("Loading", "Running", "Asking", "Checking") for line in done.stderr.splitlines())
-    text = (tmp_path / "out/report.json").read_text()
+    assert "Chatter" not in done.stdout
+    return done.returncode, done.stdout, path.read_text()
+
+
+def test_a_failing_run_shows_the_finding_and_no_library_noise(tmp_path):
+    status, shown, text = quiet_run(models.planted(tmp_path), "--target=onnxruntime", "--target=planted")
+    assert status == 1
+    assert "ERROR  Softsign at squash  [planted" in shown
     assert json.loads(text)["format"] == 1
     assert [target.verdict for target in Report.model_validate_json(text).targets] == ["pass", "fail"]
+
+
+def test_the_default_targets_are_onnxruntime_and_tensorrt(tmp_path):
+    status, _, text = quiet_run(models.healthy(tmp_path))
+    names = [target.name.removesuffix("-network") for target in Report.model_validate_json(text).targets]
+    assert (status, names) == (0, ["onnxruntime", "tensorrt"])
 
 
 def test_help_imports_nothing_heavy():
