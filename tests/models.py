@@ -55,13 +55,3 @@ def planted(folder):
         y = Softmax(squash)
     }"""
     return save(folder, "planted.onnx", parse(text))
-
-
-def trilu(folder):
-    """Fails on tensorrt-network at "mask"."""
-    text = """causal (float[4, 4] x) => (float[4, 4] y) {
-        scores = Tanh(x)
-        mask = Trilu(scores)
-        y = Softmax(mask)
-    }"""
-    return save(folder, "trilu.onnx", parse(text))

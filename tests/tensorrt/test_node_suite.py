@@ -10,7 +10,7 @@ from opblame.converters.backend import RefusedError
 from opblame.converters.tensorrt import engine, network
 from tests.gpu import require_gpu
 from tests.tensorrt.node_suite import FORMS, cases, judge
-from tests.tensorrt.node_suite_faults import ROUNDING, ROUNDING_ONLY, TENSORRT_FAULTS, listed
+from tests.upstream.tensorrt_node_suite import ROUNDING, ROUNDING_ONLY, TENSORRT_FAULTS, listed
 
 # Keeps a test from passing because next to nothing builds.
 FEWEST_MATCHED = {"published": 950, "constant": 700}

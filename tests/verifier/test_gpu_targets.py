@@ -12,10 +12,10 @@ from opblame.verifier.schema.options import Options
 from tests import models
 from tests.gpu import require_gpu
 from tests.models import normal, parse
+from tests.upstream.runtimes import CASES, INTEGERS, TWO_FUSIONS, trilu
 from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
 from tests.verifier.test_converted import IMAGES, network
 from tests.verifier.test_export import Small
-from tests.verifier.test_runtime_faults import CASES, INTEGERS, TWO_FUSIONS
 
 PARSER_CASES = {name: case for name, case in CASES.items() if case.target == "tensorrt-network"}
 
@@ -23,7 +23,7 @@ PARSER_CASES = {name: case for name, case in CASES.items() if case.target == "te
 def test_a_fault_is_the_parsers_only_if_the_network_has_it(tmp_path, monkeypatch):
     """Other backends stand in for the engine, so this shows our reasoning and nothing about TensorRT's kernels."""
     monkeypatch.setitem(SPECS, "tensorrt", replace(SPECS["tensorrt"], backend="tensorrt.network"))
-    report = verify(models.trilu(tmp_path), {"x": normal(4, 4)}, "tensorrt")
+    report = verify(trilu(tmp_path), {"x": normal(4, 4)}, "tensorrt")
     assert [(finding.nodes, finding.stage) for finding in report.findings] == [(["mask"], "convert")]
     assert verify(network(), IMAGES, "tensorrt").targets[0].builds == 2
 

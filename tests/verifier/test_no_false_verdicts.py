@@ -9,22 +9,6 @@ from tests.models import normal, parse
 from tests.verifier.checks import blamed, statuses, verify
 
 
-def test_a_wrong_reference_is_outvoted():
-    report = verify(
-        parse("g (float[2,3,4] x) => (float[2,3,4] y) { y = Softmax<axis = 1>(x) }", 11), {"x": normal(2, 3, 4)}
-    )
-    assert (report.verdict, blamed(report, "warning")) == ("pass", [["y"]])
-    assert "onnx.reference" in report.findings[0].message
-
-
-def test_a_runtime_is_not_its_own_judge():
-    graph = """g (float[1,1,7] x) => (float[1,1,7] y) {
-        y = MaxPool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3]>(x)
-    }"""
-    report = verify(parse(graph), {"x": normal(1, 1, 7)})
-    assert [(finding.nodes, finding.kind) for finding in report.findings] == [(["y"], "shape")]
-
-
 def test_an_op_that_only_the_target_knows_is_not_checked():
     graph = """g (float[2,4] x) => (float[2,4] y) {
         i = com.microsoft.Inverse(s) s = MatMul(x, w) y = Concat<axis = 1>(i, i)
@@ -35,10 +19,10 @@ def test_an_op_that_only_the_target_knows_is_not_checked():
 
 
 def test_the_ops_behind_an_unknown_one_are_still_checked():
-    graph = "g (float[3,3] x) => (float[3,3] y) { u = local.Unheard(x) t = Trilu(u) y = Sin(t) }"
-    report = verify(parse(graph), {"x": normal(3, 3)}, "tensorrt-network")
-    assert sorted(blamed(report)) == [["t"], ["u"]]
-    assert statuses(report, "tensorrt-network")["y"] == "downstream"
+    graph = "g (float[3,3] x) => (float[3,3] y) { u = local.Unheard(x) wrong = Tanh(u) y = Sin(wrong) }"
+    report = verify(parse(graph), {"x": normal(3, 3)}, "planted")
+    assert sorted(blamed(report)) == [["u"], ["wrong"]]
+    assert statuses(report, "planted")["y"] == "downstream"
 
 
 def test_inputs_that_the_model_rejects_give_no_pass():
@@ -54,12 +38,12 @@ def test_results_that_are_all_nan_prove_nothing():
 
 
 def test_random_ops_are_no_fault_and_hide_none():
-    graph = """g (int32[3] a, int32[3] b) => (float[3] y) <int32 one = {1}> {
-        n = Neg(a) d = Div(one, n) m = Mul(d, b) f = Cast<to = 1>(m) r = RandomNormalLike(f) y = Add(f, r)
+    graph = """g (float[3] x) => (float[3] y) {
+        fused = Exp(x) wrong_fused = Sin(fused) r = RandomNormalLike(wrong_fused) y = Add(wrong_fused, r)
     }"""
-    report = verify(parse(graph), {"a": np.int32([2, 3, 1]), "b": np.int32([8, 9, 5])})
-    assert blamed(report) == [["d", "m"]]
-    assert statuses(report, "onnxruntime")["r"] == "not_checked"
+    report = verify(parse(graph), {"x": normal(3)}, "planted")
+    assert blamed(report) == [["fused", "wrong_fused"]]
+    assert statuses(report, "planted")["r"] == "not_checked"
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "tensorrt-network"])
@@ -94,7 +78,6 @@ def test_gpu_targets_never_pass_without_a_gpu(tmp_path):
     for target in ("tensorrt", "onnxruntime-cuda"):
         report = verify(models.healthy(tmp_path), {"x": normal(2, 8)}, target)
         assert report.verdict == ("incomplete" if problems[target] else "pass")
-    assert blamed(verify(models.trilu(tmp_path), {"x": normal(4, 4)}, "tensorrt")) == [["mask"]]
 
 
 def test_indices_that_nothing_reads_are_not_judged():
