@@ -100,7 +100,15 @@ SPECS = {
             settings={"level": "DISABLE_ALL"},
             reference_only=True,
         ),
-        Spec("onnx-reference", "onnx.reference", "reference", "onnx", ("onnx",), reference_only=True, patience=30),
+        Spec(
+            "onnx-reference",
+            "onnx.reference",
+            "reference.nodewise",
+            "onnx",
+            ("onnx",),
+            reference_only=True,
+            patience=30,
+        ),
         Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino", lacks_bf16=True),
         _tensorrt(
             "tensorrt",

@@ -103,7 +103,9 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     run = scripts.PLUGIN.format(module=runtime.plugin) if runtime.plugin else scripts.RUN[runtime.name]
     (folder / "repro.py").write_text(head + run + scripts.TAIL, encoding="utf-8")
     if runtime.family == "tensorrt" and not runtime.plugin:
-        _copy_evaluator(folder / "evaluator")
+        _copy_evaluator("tensorrt", folder / "evaluator")
+    elif runtime.name == "onnx-reference":
+        _copy_evaluator("reference", folder / "evaluator")
 
 
 def _use_native_types(model: onnx.ModelProto) -> dict[str, str]:
@@ -130,11 +132,12 @@ def _save(path: Path, arrays: Iterable[Array]) -> None:
     np.savez_compressed(path, *arrays)
 
 
-def _copy_evaluator(folder: Path) -> None:
-    """Only the parsed network shows what TensorRT's parser has made of an op, so the code that reads it goes along."""
+def _copy_evaluator(package: str, folder: Path) -> None:
+    """Our code that reads TensorRT's parsed network, or that corrects onnx.reference, goes along."""
     converters = Path(str(files("opblame.converters")))
     shutil.copytree(
-        converters / "tensorrt", folder / "tensorrt", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+        converters / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
     )
-    shutil.copy(converters / "backend.py", folder)
+    for sibling in ("backend.py", "onnx_nodes.py"):
+        shutil.copy(converters / sibling, folder)
     (folder / "__init__.py").touch()

@@ -46,9 +46,10 @@ RUN = {
     "onnxruntime": _ORT.format(level="ENABLE_ALL", provider="CPU"),
     "onnxruntime-plain": _ORT.format(level="DISABLE_ALL", provider="CPU"),
     "onnxruntime-cuda": _ORT.format(level="ENABLE_ALL", provider="CUDA"),
-    "onnx-reference": """    from onnx.reference import ReferenceEvaluator
+    "onnx-reference": """    import onnx
+    from evaluator.reference.evaluator import Evaluator
 
-    evaluator = ReferenceEvaluator(MODEL)
+    evaluator = Evaluator(onnx.load(MODEL))
     return dict(zip(evaluator.output_names, evaluator.run(None, inputs)))
 """,
     "openvino": """    import openvino

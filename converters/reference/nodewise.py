@@ -11,19 +11,14 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from opblame.converters import packing
 from opblame.converters.backend import Array, Feeds, Program, Result, Settings
 from opblame.converters.onnx_nodes import reads
+from opblame.converters.reference.evaluator import Evaluator
 
 NODE_CPU_SECONDS = 10
 """Some ops are plain Python loops, and would take hours on a real model's tensors."""
-
-
-BOXING = ("Erf", "Gelu")
-"""These make a Python object of each element, so they get CHUNK elements at a time."""
-CHUNK = 2**16
 
 
 class TooSlow(BaseException):
@@ -94,13 +89,7 @@ def _evaluate(model: onnx.ModelProto, node: onnx.NodeProto, inputs: dict[str, An
     wrapper = helper.make_model(graph, opset_imports=model.opset_import, functions=model.functions)
     try:
         with _cpu_limit(NODE_CPU_SECONDS), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            evaluator: Any = ReferenceEvaluator(wrapper)
-            if node.op_type in BOXING and size > CHUNK:
-                ((name, array),) = inputs.items()
-                parts = np.array_split(array.reshape(-1), size // CHUNK)
-                return {
-                    names[0]: np.concatenate([evaluator.run(None, {name: p})[0] for p in parts]).reshape(array.shape)
-                }
+            evaluator: Any = Evaluator(wrapper)
             return dict(zip(names, evaluator.run(None, inputs), strict=True))
     except TooSlow:
         _too_slow[node.op_type] = size

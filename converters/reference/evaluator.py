@@ -1,0 +1,78 @@
+"""onnx.reference's evaluator, with our corrections in place."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar
+
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
+
+from . import (  # noqa: F401  Importing them declares their ops.
+    ops_arithmetic,
+    ops_control,
+    ops_convolving,
+    ops_detection,
+    ops_indexing,
+    ops_pooling,
+    ops_quantised,
+    ops_recurrent,
+    ops_sampling,
+)
+from .corrections import CORRECTIONS, Call, Correction
+from .functions import inlined
+
+
+class Evaluator(ReferenceEvaluator):
+    """The base class evaluates bodies and functions with new instances of this class, but hands `new_ops` to only some.
+
+    So each instance chooses its own, for its own opset.
+    """
+
+    def __init__(self, proto: Any, opsets: dict[str, int] | None = None, **options: Any) -> None:
+        if isinstance(proto, onnx.ModelProto) and proto.functions:
+            proto = inlined(proto)
+        imported = opsets or {entry.domain: entry.version for entry in proto.opset_import}
+        options["new_ops"] = _ops_at(imported.get("", 0))
+        super().__init__(proto, opsets, **options)
+
+
+class _Corrected(OpRun):
+    op_schema = None
+    """Or the defaults of the newest opset would be filled in."""
+    correction: ClassVar[Correction]
+
+    def need_context(self) -> bool:
+        return bool(self.has_subgraph)
+
+    def _run(self, *inputs: Any, context: Any = None, attributes: Any = None, bindings: Any = None, **own: Any) -> Any:
+        if attributes:
+            raise NotImplementedError("a body that refers to the attributes of a function")
+        function = self.correction.function
+        if unknown := own.keys() - _parameters(function):
+            raise NotImplementedError(f"the attribute {min(unknown)}")
+        opset = self.run_params["opsets"][""]
+        outputs = max((at + 1 for at, name in enumerate(self.output) if name), default=1)
+
+        def uncorrected(*inputs: Any) -> Any:
+            return load_op("", self.op_type, opset)(self.onnx_node, self.run_params).run(*inputs)
+
+        results = function(Call(opset, outputs, context or {}, uncorrected), *inputs, **own)
+        results = results if isinstance(results, tuple) else (results,)
+        if len(results) < outputs:
+            raise NotImplementedError(f"{outputs} outputs")
+        return results
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
+@cache
+def _ops_at(opset: int) -> list[type[OpRun]]:
+    """The evaluator knows an op by the name of its class."""
+    current = [each for each in CORRECTIONS if each.before is None or opset < each.before]
+    return [type(each.op, (_Corrected,), {"correction": each}) for each in current]
