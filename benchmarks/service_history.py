@@ -117,6 +117,7 @@ def _run(random: Random, model: int, turn: int, moment: datetime) -> Run:
         options=Options(precision=precision).model_dump_json(),
         needs="[]",
         save_engine=False,
+        crashed=False,
         branch="main" if turn % 2 else f"change-{model}-{turn // (2 * RUNS_PER_BRANCH)}",
         on_default_branch=bool(turn % 2),
         status="done",

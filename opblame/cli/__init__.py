@@ -6,15 +6,18 @@ import sys
 from opblame import __version__
 from opblame.cli import doctor, serve, submit, sweep, toolchain, verify, worker
 from opblame.cli.arguments import Parser
+from opblame.cli.crashes import CRASHED, report_crash
 from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
+from opblame.views.escaping import for_terminal
 
 
 def make_parser() -> Parser:
     parser = Parser(
         prog="opblame",
         description="Convert a model, run it beside a reference and name the operators that make it wrong.",
-        epilog="Exit status: 0 pass, 1 fail, 2 bad usage or an unreadable file, 3 something could not be checked.",
+        epilog="Exit status: 0 pass, 1 fail, 2 bad usage or an unreadable file, 3 something could not be checked, "
+        "or opblame itself failed.",
     )
     parser.add_argument("--version", action="version", version=f"opblame {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -24,16 +27,17 @@ def make_parser() -> Parser:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.
     try:
+        args = make_parser().parse_args(argv)
         status: int = args.run(args)
     except (InputError, ToolchainError, OSError) as error:
-        from opblame.views.terminal import complain
-
-        complain(str(error))
+        print(for_terminal(f"opblame: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        report_crash(error)
+        return CRASHED
     return status

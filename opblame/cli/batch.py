@@ -7,8 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from opblame.ci.gate import STATUS, Outcome, Summary, Verified, judge, summarise
+from opblame.cli.crashes import report_crash
 from opblame.cli.plan import Check, Plan
+from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.report import Report
 from opblame.views import terminal
 from opblame.views.html import render_html
 from opblame.views.junit import render_junit
@@ -17,46 +20,41 @@ from opblame.views.markdown import render_markdown
 VIEWS: dict[str, Callable[[Summary], str]] = {"junit": render_junit, "markdown": render_markdown, "html": render_html}
 
 
-def check_destinations(plan: Plan, args: Namespace) -> None:
-    """Refuse, before any work, an output that can't be written or would destroy something."""
-    read = [plan.config, *(path for check in plan.checks for path in (check.model, check.converted, *check.inputs))]
-    taken = {path.resolve() for path in read if path}
-    for flag in ("json", *VIEWS):
-        if path := getattr(args, flag):
-            if path.is_dir():
-                raise InputError(f"--{flag} {path} is a folder. Name a file.")
-            if path.resolve() in taken:
-                raise InputError(f"--{flag} {path} would overwrite another file of this command. Choose another name.")
-            taken.add(path.resolve())
-            path.parent.mkdir(parents=True, exist_ok=True)
-
-
 def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified]) -> int:
-    """Returns the exit status. A model that can't be read does not stop the others."""
-    today = datetime.now(UTC).date()
+    """Returns the exit status. A model that can't be read, or on which opblame crashes, does not stop the others."""
+    today, has_several = datetime.now(UTC).date(), len(plan.checks) > 1
     outcomes = []
     for check in plan.checks:
         try:
             verified = verify(check)
-        except (InputError, OSError) as error:
-            outcomes.append(Outcome(name=check.name, result="error", error=str(error)))
-            terminal.complain(f"{check.name}: {error}" if len(plan.checks) > 1 else str(error))
-            continue
-        for finding in verified.report.findings:
-            if finding.reproducer and check.repro != args.repro and check.repro:
-                finding.reproducer = f"{check.repro.name}/{finding.reproducer}"
-        outcomes.append(judge(check.name, verified, plan.waivers, args.fail_on, today))
-        terminal.show(outcomes[-1], spaced=len(plan.checks) > 1)
+            _name_reproducers_from(args.repro, check, verified.report)
+            outcome = judge(check.name, verified, plan.waivers, args.fail_on, today)
+            terminal.show(outcome, spaced=has_several)
+        except (InputError, ToolchainError, OSError) as error:
+            outcome = Outcome(name=check.name, result="error", error=str(error))
+            terminal.complain(f"{check.name}: {error}" if has_several else str(error))
+        except Exception as error:
+            message = report_crash(error, check.name if has_several else "")
+            outcome = Outcome(name=check.name, result="incomplete", error=message)
+        outcomes.append(outcome)
     summary = summarise(outcomes, plan.waivers, plan.is_whole, today)
     terminal.show_summary(summary)
 
+    # All are rendered before any is written, so that a crash here leaves no file that speaks of a pass.
+    texts = {path: render(summary) for flag, render in VIEWS.items() if (path := getattr(args, flag))}
     if args.json and (document := summary if plan.config else outcomes[0].report):
-        args.json.write_text(document.model_dump_json(indent=1), encoding="utf-8")
-    for flag, render in VIEWS.items():
-        if path := getattr(args, flag):
-            path.write_text(render(summary), encoding="utf-8")
+        texts[args.json] = document.model_dump_json(indent=1)
     _add_to_step_summary(summary)
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
     return STATUS[summary.result]
+
+
+def _name_reproducers_from(folder: Path | None, check: Check, report: Report) -> None:
+    """Of several models, each has its own folder within that of `--repro`."""
+    for finding in report.findings:
+        if finding.reproducer and check.repro and check.repro != folder:
+            finding.reproducer = f"{check.repro.name}/{finding.reproducer}"
 
 
 def _add_to_step_summary(summary: Summary) -> None:

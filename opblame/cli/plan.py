@@ -36,9 +36,13 @@ class Plan:
     """No model of the file is left out, so a waiver that matches nothing is unused."""
 
 
+def config_path(args: Namespace) -> Path | None:
+    return args.config or (None if args.model else Path(CONFIG_NAME))
+
+
 def make_plan(args: Namespace) -> Plan:
     """A flag overrides a model's own key, which overrides the top of the file."""
-    path: Path | None = args.config or (None if args.model else Path(CONFIG_NAME))
+    path = config_path(args)
     config = read_config(path) if path else Config()
     folder = path.parent if path else Path()
     entries: list[Entry | None] = [

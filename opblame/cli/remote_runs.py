@@ -14,20 +14,21 @@ from typing import Any
 
 from opblame.ci.gate import Verified
 from opblame.ci.origin import read_origin
-from opblame.cli.batch import check_destinations, run_plan
-from opblame.cli.plan import Check, make_plan
+from opblame.cli.batch import run_plan
+from opblame.cli.destinations import prepare
+from opblame.cli.plan import Check
 from opblame.client import Attachment, Client, Fields
-from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.errors import CrashError, InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.formats import check_is_content, external_files, locate
-from opblame.views.terminal import Progress, plain
+from opblame.views.escaping import for_terminal
+from opblame.views.terminal import Progress
 from opblame.workers.sandboxed.archives import is_archive
 
 
 def run_remote(args: Namespace) -> int:
-    plan = make_plan(args)
-    check_destinations(plan, args)
+    plan = prepare(args)
     if not (token := os.environ.get("OPBLAME_TOKEN", "").strip()):
         raise InputError("Set OPBLAME_TOKEN. `opblame serve` keeps its admin token in opblame-data/token.")
     if args.verbose:
@@ -65,7 +66,7 @@ class Runs:
             with self._progress:
                 files = attachments(check.model, check.converted, check.inputs)
                 self._open[check.name] = self._client.start(files, fields)
-        except (InputError, OSError) as error:
+        except Exception as error:  # Raised again in the model's turn, so that the others still start.
             self._refused[check.name] = error
 
     def finish(self, check: Check) -> Verified:
@@ -76,6 +77,8 @@ class Runs:
             run = client.wait(self._open[check.name])
             del self._open[check.name]
             link = self._link(run["id"])
+            if run.get("crashed"):
+                raise CrashError(f"{run['error']} The run is {link}")
             if run["status"] != "done":
                 raise InputError(run["error"] or f"The run was cancelled: {link}")
             report = client.report(run["id"])
@@ -84,7 +87,10 @@ class Runs:
         if not check.repro:
             for finding in report.findings:
                 finding.reproducer = ""
-        print(plain(f"{'An earlier report was reused' if run['reused_from'] else 'Stored'}: {link}"), file=sys.stderr)
+        print(
+            for_terminal(f"{'An earlier report was reused' if run['reused_from'] else 'Stored'}: {link}"),
+            file=sys.stderr,
+        )
         return Verified(report, link, baseline, self._link(run["baseline"]) if baseline else "")
 
     def cancel(self) -> None:

@@ -20,7 +20,7 @@ from opblame.client import Client
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Finding
 from opblame.verifier.schema.sweep import CaseResult, SweepOptions, SweepReport
-from opblame.views.terminal import plain
+from opblame.views.escaping import for_terminal
 
 POLL_SECONDS = 1
 
@@ -31,7 +31,7 @@ def run_remote(options: SweepOptions, args: Namespace, progress: Callable[[str],
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # That is how a CI runner cancels a job.
     with closing(SweepClient(args.server, token, args.project, progress)) as client:
         sweep = client.start_sweep(options)
-        print(plain(f"Started: {client.server}/sweeps/{sweep['id']}"), file=sys.stderr)
+        print(for_terminal(f"Started: {client.server}/sweeps/{sweep['id']}"), file=sys.stderr)
         try:
             report = client.await_report(sweep)
         except KeyboardInterrupt:

@@ -36,12 +36,15 @@ def add_command(commands: Commands) -> None:
 
 
 def _sweep(args: Namespace) -> int:
+    from opblame.cli.destinations import discard
     from opblame.verifier.schema.errors import InputError
     from opblame.verifier.schema.options import make_options
     from opblame.verifier.schema.sweep import SweepOptions
     from opblame.views.sweep import show
     from opblame.views.terminal import Progress, complain
 
+    if args.json:
+        discard(args.json)
     if args.project and not args.server:
         raise InputError("--project needs --server URL.")
     if args.json and args.json.is_dir():
@@ -63,7 +66,7 @@ def _sweep(args: Namespace) -> int:
             except KeyboardInterrupt:
                 complain("Interrupted. The same command goes on from the parts that are finished.")
                 raise
+    show(report)
     if args.json:
         args.json.write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    show(report)
     return STATUSES[report.verdict]

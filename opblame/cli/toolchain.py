@@ -55,7 +55,7 @@ def _is_program(text: str) -> bool:
 
 def _list(_: Namespace, only: str = "") -> int:
     from opblame.converters import specs, toolchains
-    from opblame.views.terminal import plain
+    from opblame.views.escaping import for_terminal
 
     known, targets = toolchains.toolchains(), specs.available()
     for name in [only] if only else known:
@@ -67,9 +67,13 @@ def _list(_: Namespace, only: str = "") -> int:
             "targets": ", ".join(target for target in targets if target.endswith(f"@{name}")) or "none",
             "exports": ", ".join(sources),
         }
-        print(name, *(plain(f"  {label}: {text}") for label, text in lines.items() if text), sep="\n")
+        print(name, *(for_terminal(f"  {label}: {text}") for label, text in lines.items() if text), sep="\n")
     if not known:
-        print(plain(f"No toolchains in {toolchains.home()}. To make one: opblame toolchain add NAME REQUIREMENT..."))
+        print(
+            for_terminal(
+                f"No toolchains in {toolchains.home()}. To make one: opblame toolchain add NAME REQUIREMENT..."
+            )
+        )
     return 0
 
 

@@ -26,16 +26,16 @@ def _add_arguments(parser: ArgumentParser) -> None:
 def _verify(args: Namespace) -> int:
     from opblame.ci.baselines import read_baselines
     from opblame.ci.gate import Verified
-    from opblame.cli.batch import check_destinations, run_plan
-    from opblame.cli.plan import Check, make_plan
+    from opblame.cli.batch import run_plan
+    from opblame.cli.destinations import prepare
+    from opblame.cli.plan import Check
     from opblame.views.terminal import Progress
 
+    plan = prepare(args)
     if args.fail_on == "new" and not args.baseline:
         raise InputError("--fail-on new needs --baseline FILE: the --json of a run on the default branch.")
-    plan = make_plan(args)
     if plan.config and not args.target:
         _check_targets(plan)
-    check_destinations(plan, args)
     baselines = read_baselines(args.baseline, [check.name for check in plan.checks]) if args.baseline else {}
 
     def run(check: Check) -> Verified:

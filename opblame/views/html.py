@@ -7,6 +7,7 @@ from opblame import __version__
 from opblame.ci.gate import Summary
 from opblame.verifier.schema.report import Number, OpResult, Report
 from opblame.views import wording
+from opblame.views.escaping import plain
 
 OPS_SHOWN = 500
 """For each target."""
@@ -26,7 +27,7 @@ def render_html(summary: Summary) -> str:
 
 def _printable(value: object) -> object:
     """Markup, which a macro returns, is a subclass of str and is left alone."""
-    return wording.plain(value) if type(value) is str else value
+    return plain(value) if type(value) is str else value
 
 
 def _number(value: Number | None, digits: int = 3) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from opblame.ci.gate import Outcome, Summary
 from opblame.verifier.schema.report import Finding, Report
 from opblame.views import wording
+from opblame.views.escaping import plain
 
 MAX_CHARACTERS = 60_000
 """A comment on GitHub holds 65,536."""
@@ -82,7 +83,7 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 
 
 def _code(text: str) -> str:
-    text = wording.plain(text[:TEXT_CHARACTERS]) + ("..." if len(text) > TEXT_CHARACTERS else "")
+    text = plain(text[:TEXT_CHARACTERS]) + ("..." if len(text) > TEXT_CHARACTERS else "")
     # cmark-gfm pairs no run of more than 80 backticks, so a longer fence would leave the text live.
     text = re.sub(r"`{9,}", lambda run: "\\x60" * len(run[0]), text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from opblame.verifier.schema.report import ONNX
 from opblame.verifier.schema.sweep import OUTCOMES, CaseResult, SweepReport, SweptTarget
-from opblame.views.terminal import plain
+from opblame.views.escaping import for_terminal
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ REASONS_SHOWN = 5
 
 
 def show(report: SweepReport) -> None:
-    print("\n".join(map(plain, render(report))), flush=True)
+    print("\n".join(map(for_terminal, render(report))), flush=True)
 
 
 def render(report: SweepReport) -> list[str]:

@@ -1,26 +1,19 @@
 """Reports and progress as text for a terminal or a CI log."""
 
 import os
-import re
 import sys
 
 from opblame.ci.gate import Outcome, Summary
 from opblame.verifier.schema.report import Finding, Report
 from opblame.views import wording
+from opblame.views.escaping import for_terminal
 
 FINDINGS_SHOWN = 25
 COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}
-LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=\[)")
-"""GitHub's runner obeys a line of the log that starts with `::` or holds `##[`."""
-
-
-def plain(text: str) -> str:
-    """Untrusted text, made harmless to a terminal and to a CI runner."""
-    return LOG_COMMAND.sub(r"\g<0>\\", wording.plain(text))
 
 
 def complain(message: str) -> None:
-    print(plain(f"opblame: {message}"), file=sys.stderr)
+    print(for_terminal(f"opblame: {message}"), file=sys.stderr)
 
 
 class Progress:
@@ -33,7 +26,7 @@ class Progress:
     def __call__(self, step: str) -> None:
         if step != self.last:
             self.last = step
-            text = plain(step)
+            text = for_terminal(step)
             print(f"\r\x1b[K{text[:78]}" if self.live else f"{text}\n", end="", file=sys.stderr, flush=True)
 
     def __enter__(self) -> "Progress":
@@ -49,14 +42,18 @@ def render(outcome: Outcome, colour: bool = False) -> str:
     findings = outcome.findings()
     for finding in findings[:FINDINGS_SHOWN]:
         mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
-        title = plain(f"{wording.subject(finding)}  [{wording.place(finding)}]")
+        title = for_terminal(f"{wording.subject(finding)}  [{wording.place(finding)}]")
         details = [finding.message, *(f"{label}: {text}" for label, text in wording.details(finding).items())]
-        lines += ["", f"{_badge(finding.severity, colour)}{mark}  {title}", *(plain(f"  {line}") for line in details)]
+        lines += [
+            "",
+            f"{_badge(finding.severity, colour)}{mark}  {title}",
+            *(for_terminal(f"  {line}") for line in details),
+        ]
     if len(findings) > FINDINGS_SHOWN:
         lines += ["", f"{len(findings) - FINDINGS_SHOWN} more findings are in the full report (--html or --json FILE)."]
     if report := outcome.report:
         rest = [*_targets(report), *_upgrades(report), *_noise(report), *_baseline(report), *report.notes]
-        lines += ["", *map(plain, rest)]
+        lines += ["", *map(for_terminal, rest)]
     return "\n".join(lines)
 
 
@@ -68,7 +65,7 @@ def show_summary(summary: Summary) -> None:
     for outcome in summary.models if len(summary.models) > 1 else []:
         print(_headline(outcome, _has_colour(), width=len("incomplete")))
     for notice in summary.notices:
-        print(f"{_badge('warning', _has_colour())}  {plain(notice)}")
+        print(f"{_badge('warning', _has_colour())}  {for_terminal(notice)}")
 
 
 def _has_colour() -> bool:
@@ -82,7 +79,7 @@ def _badge(word: str, colour: bool) -> str:
 def _headline(outcome: Outcome, colour: bool, width: int = 0) -> str:
     badge = _badge(outcome.result, colour) + " " * (width - len(outcome.result))
     seconds = f" ({outcome.report.seconds:.1f} s)" if outcome.report else ""
-    return f"{badge}  {plain(outcome.name)}: {wording.tally(outcome)}{seconds}"
+    return f"{badge}  {for_terminal(outcome.name)}: {wording.tally(outcome)}{seconds}"
 
 
 def _targets(report: Report) -> list[str]:

@@ -12,11 +12,6 @@ NO_CHANGE = "no finding differs"
 NOISE_HEADING = "Ops that add the most quantisation noise (signal to noise)"
 
 
-def plain(text: str) -> str:
-    """Spell out control characters, since node names and runtimes' messages are untrusted."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 

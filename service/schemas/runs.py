@@ -47,6 +47,8 @@ class Run(View):
     """What the run is doing, or what it waits for."""
     error: str | None
     """Why there is no report, when the status is `error`."""
+    crashed: bool
+    """Whether that `error` is a failure of opblame or its workers, and not of what was sent."""
     errors: int
     warnings: int
     options: Options

@@ -154,8 +154,8 @@ def finish(
     _end(run, "done")
 
 
-def fail(run: Run, message: str) -> None:
-    run.error = message
+def fail(run: Run, message: str, crashed: bool = False) -> None:
+    run.error, run.crashed = message, crashed
     _end(run, "error")
 
 
@@ -165,7 +165,7 @@ def retry(store: Store, session: Session, run: Run, cause: str) -> None:
     if run.failed_attempts < MAX_ATTEMPTS:
         store.queues.dispatch(session, run)
     else:
-        fail(run, f"Gave up after {MAX_ATTEMPTS} attempts. {cause}")
+        fail(run, f"Gave up after {MAX_ATTEMPTS} attempts. {cause}", crashed=True)
 
 
 def _end(run: Run, status: RunStatus) -> None:

@@ -10,6 +10,7 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     UniqueConstraint,
+    false,
 )
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
@@ -50,6 +51,8 @@ class Run(Work, Base):
     baseline: Mapped[str | None]
     """Looked up when the run is submitted, and for good when it gets its report."""
 
+    crashed: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Whether its `error` is a failure of opblame or its workers, and not of what was sent."""
     verdict: Mapped[Verdict | None]
     errors: Mapped[int] = mapped_column(default=0)
     warnings: Mapped[int] = mapped_column(default=0)

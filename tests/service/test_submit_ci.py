@@ -3,8 +3,8 @@
 import json
 from xml.etree import ElementTree
 
-from tests.models import normal, parse, save
-from tests.service.deployment import OPBLAME
+from tests.models import healthy, normal, parse, save
+from tests.service.deployment import OPBLAME, freeze_job
 from tests.service.waiting import wait_for
 
 CONFIG = """targets = "onnxruntime"
@@ -69,6 +69,18 @@ def test_a_merge_request_fails_only_on_what_the_default_branch_lacks(deployment,
     assert done.returncode == 0, done.stdout + done.stderr
     [model] = json.loads((tmp_path / "report.json").read_text())["models"]
     assert (model["result"], run["verdict"], run["baseline"]) == ("accepted", "fail", trunk["id"])
+
+
+def test_a_crash_on_the_worker_exits_3_and_a_refusal_2(deployment, tmp_path):
+    deployment.serve("--no-worker")
+    worker = deployment.worker()
+    submit = deployment.start([*OPBLAME, "submit", healthy(tmp_path), f"--server={deployment.url}"])
+    freeze_job(worker)[1].kill()
+    assert submit.wait(120) == 3
+    assert "opblame itself failed" in deployment.log.read_text()
+    assert deployment.command("submit", healthy(tmp_path), "--shape=absent=1").returncode == 2
+    runs = deployment.api.get("/runs").json()
+    assert [(run["status"], run["crashed"]) for run in runs] == [("error", False), ("error", True)]
 
 
 def test_a_cancelled_job_cancels_all_its_runs(deployment, tmp_path):

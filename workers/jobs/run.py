@@ -29,8 +29,8 @@ class RunJob(Job[Run]):
         session.refresh(run, ["files"])
         return run.project
 
-    def fail(self, message: str) -> None:
-        self.settle(lambda _, run: run_steps.fail(run, message))
+    def fail(self, message: str, crashed: bool = False) -> None:
+        self.settle(lambda _, run: run_steps.fail(run, message, crashed))
 
     def perform(self, run: Run, job_folder: JobFolder) -> None:
         settings, sandbox = self.store.settings, self.context.sandbox

@@ -20,7 +20,7 @@ class SweepPartJob(Job[SweepPart]):
         self.logged["sweep"] = part.sweep_id
         return part.sweep.project
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str, crashed: bool = False) -> None:
         """A part has no file of a user's that could be at fault, so another attempt may fare better."""
         self.retry(message)
 

@@ -1,0 +1,67 @@
+"""The files that a command is to write. An earlier run's are removed first, so that none can pass for this run's."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from opblame.cli.plan import Plan, config_path, make_plan
+from opblame.verifier.schema.errors import InputError
+
+FLAGS = ("json", "junit", "markdown", "html", "save_engine")
+
+
+def prepare(args: Namespace) -> Plan:
+    """Make the plan of `verify` or `submit`. However that ends, no earlier output is left."""
+    destinations = {f"--{flag.replace('_', '-')}": path for flag in FLAGS if (path := getattr(args, flag))}
+    baseline = getattr(args, "baseline", None)  # It may also be the --json, and then stays until it is replaced.
+    read = [config_path(args), args.model, args.converted, *args.inputs]
+    try:
+        plan = make_plan(args)
+    except Exception:
+        _discard_all(_not_named_in(config_path(args), destinations.values()), but=[*read, baseline])
+        raise
+    read += [path for check in plan.checks for path in (check.model, check.converted, *check.inputs)]
+    _discard_all(destinations.values(), but=[*read, baseline])
+    _check(destinations, read)
+    return plan
+
+
+def discard(path: Path) -> None:
+    """Remove a plain file. A link, such as /dev/stdout, and a file that is mounted into a container are emptied."""
+    if not path.is_file():
+        return
+    if not path.is_symlink():
+        with suppress(OSError):
+            path.unlink()
+            return
+    path.write_bytes(b"")
+
+
+def _discard_all(paths: Iterable[Path], but: list[Path | None]) -> None:
+    kept = _resolved(but)
+    for path in paths:
+        if path.resolve() not in kept:
+            discard(path)
+
+
+def _not_named_in(config: Path | None, paths: Iterable[Path]) -> list[Path]:
+    """A configuration that can't be read may still list one of them as a model or as inputs."""
+    text = config.read_bytes().decode(errors="replace") if config and config.is_file() else ""
+    return [path for path in paths if path.name not in text]
+
+
+def _check(destinations: dict[str, Path], read: list[Path | None]) -> None:
+    """Refuse, before any work, an output that can't be written or would destroy something."""
+    taken = _resolved(read)
+    for flag, path in destinations.items():
+        if path.is_dir():
+            raise InputError(f"{flag} {path} is a folder. Name a file.")
+        if path.resolve() in taken:
+            raise InputError(f"{flag} {path} would overwrite another file of this command. Choose another name.")
+        taken.add(path.resolve())
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _resolved(paths: list[Path | None]) -> set[Path]:
+    return {path.resolve() for path in paths if path}
