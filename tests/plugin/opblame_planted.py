@@ -100,7 +100,7 @@ class Planting:
         if "crashes" in words:
             os.abort()
         if "refused" in words:
-            raise NotImplementedError(f"there is no kernel for {node.op_type}")
+            raise NotImplementedError(f"there is no kernel for the {node.op_type} at {node.name}")
         if "raises" in words:
             self.raising = node.op_type
         for word, spoiler in SPOILERS.items():

@@ -5,6 +5,8 @@ import onnx
 import onnxruntime
 import torch
 
+from tests.upstream.exporters import WRONG
+
 
 class Mutating(torch.nn.Module):
     def __init__(self):
@@ -43,26 +45,17 @@ class Structured(torch.nn.Module):
         }
 
 
-class Untranslatable(torch.nn.Module):
-    def forward(self, x):
-        middle = x.sin().median(1).values.exp()
-        curve = torch.digamma(x.abs() + 1) + 1
-        branch = torch.cond(x.sum() > 0, lambda t: torch.digamma(t * t + 1), torch.sin, (x,))
-        bounded = x.long().clamp(0.5, 2).sqrt()
-        return middle.neg(), bounded, curve, branch.tanh(), torch.digamma(x.cosh())
-
-
 class Optimizable(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = torch.nn.Conv2d(2, 3, 1)
         self.norm = torch.nn.BatchNorm2d(3)
         self.norm.running_var.fill_(4)
+        self.wrong = WRONG.module()
 
     def forward(self, x):
         hidden = torch.nn.functional.dropout(self.norm(self.conv(x)), training=False)
-        pooled = torch.nn.functional.avg_pool2d(hidden, 2, divisor_override=1)
-        return pooled.tanh(), torch.nn.functional.silu(hidden) + torch.arange(4), torch.fft.fft(x).imag
+        return self.wrong(hidden).tanh(), torch.nn.functional.silu(hidden) + torch.arange(4), torch.fft.fft(x).imag
 
 
 def run_onnx(export, traced):

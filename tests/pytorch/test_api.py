@@ -12,6 +12,7 @@ from opblame import api
 from opblame.converters.pytorch import capturing
 from opblame.verifier.graph.structure import Axis
 from opblame.verifier.sources.program import Program
+from tests.upstream.exporters import WRONG
 
 Pair = collections.namedtuple("Pair", "pooled scaled")
 
@@ -20,10 +21,11 @@ class Pooling(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("calls", torch.zeros(1))
+        self.wrong = WRONG.module()
 
     def forward(self, image, scale, offset):
         self.calls.add_(1)
-        pooled = torch.nn.functional.avg_pool2d(image.sin(), 2, divisor_override=1)
+        pooled = self.wrong(image.sin())
         return Pair(pooled.neg(), image * scale + offset)
 
 
@@ -39,7 +41,7 @@ def product_model():
 def test_a_module_is_verified_and_left_as_it_was():
     module, image = Pooling(), torch.linspace(0, 1, 16).reshape(1, 1, 4, 4)
     report = opblame.verify(module, (image, 2, image), "onnxruntime")
-    assert [(f.stage, f.nodes) for f in report.findings if f.severity == "error"] == [("export", ["avg_pool2d"])]
+    assert [(f.stage, f.nodes) for f in report.findings if f.severity == "error"] == [("export", [WRONG.node])]
     assert (module.training, module.calls.item()) == (True, 0)
 
 

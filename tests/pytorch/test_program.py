@@ -17,6 +17,7 @@ from opblame.verifier.schema.errors import InputError
 from opblame.verifier.sources.program import Program
 from tests.pytorch import programs
 from tests.pytorch.programs import differing, run_onnx
+from tests.upstream.exporters import MISSING, WRONG, Untranslatable
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 
@@ -187,22 +188,22 @@ class TestUnsupported:
     @pytest.fixture(scope="class")
     @classmethod
     def case(cls, save, traced):
-        return traced(save(programs.Untranslatable(), ramp(3, 4)))
+        return traced(save(Untranslatable(), ramp(3, 4)))
 
     @pytest.mark.parametrize("optimize", [True, False])
     def test_all_are_named_and_the_rest_is_exported(self, case, optimize):
         export = case.program.export(optimize)
-        assert set(export.unsupported) == {"median", "digamma", "digamma_1", "cond", "clamp"}
-        assert export.unsupported["median"] == "The exporter has no translation for aten.median.dim."
+        assert set(export.unsupported) == Untranslatable.NODES
+        assert export.unsupported[MISSING.node] == f"The exporter has no translation for {MISSING.op}."
         values = run_onnx(export, case.values)
         others = [n for n in case.program.graph.nodes if n.name not in export.unsupported]
         assert {name for n in others for name in n.outputs} <= set(values)
         assert not differing(values, case.values)
 
     def test_reproducer_shows_the_export_error(self, case, tmp_path, capsys):
-        assert case.program.write_reproducer(["median"], case.values, tmp_path)
+        assert case.program.write_reproducer([MISSING.node], case.values, tmp_path)
         assert run_reproducer(tmp_path) == 1
-        assert "aten.median" in capsys.readouterr().out
+        assert MISSING.op.rpartition(".")[0] in capsys.readouterr().out
 
 
 class TestOptimiser:
@@ -215,7 +216,7 @@ class TestOptimiser:
     def test_unoptimised_maps_every_tensor_and_only_the_fault_differs(self, case):
         values = run_onnx(case.program.export(optimize=False), case.values)
         assert set(values) == set(case.values)
-        assert differing(values, case.values) == {"avg_pool2d", "tanh"}
+        assert differing(values, case.values) == {WRONG.node, "tanh"}
 
     def test_a_fused_node_has_all_its_origins(self, case):
         export = case.program.export()
@@ -223,10 +224,10 @@ class TestOptimiser:
         values = run_onnx(export, case.values)
         assert "batch_norm" in values
         assert "conv2d" not in values
-        assert differing(values, case.values) == {"avg_pool2d", "tanh"}
+        assert differing(values, case.values) == {WRONG.node, "tanh"}
 
     def test_reproducer_shows_wrong_values(self, case, tmp_path, capsys):
-        assert case.program.write_reproducer(["avg_pool2d"], case.values, tmp_path)
+        assert case.program.write_reproducer([WRONG.node], case.values, tmp_path)
         assert run_reproducer(tmp_path) == 1
         assert re.search("expected tensor.*actual +tensor", capsys.readouterr().out, re.DOTALL)
 

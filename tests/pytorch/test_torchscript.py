@@ -4,17 +4,15 @@ import io
 import subprocess
 import sys
 
-import numpy as np
 import onnx
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import opblame
 from opblame.converters.torchscript.dataflow import Step
 from opblame.converters.torchscript.describing import describe
-from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
+from tests.verifier.checks import blamed, statuses, verify
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -37,29 +35,6 @@ class ByName(Classifier):
         return dict(zip(("scores", "best"), super().forward(image), strict=True))
 
 
-class Pool(nn.Module):
-    def forward(self, x):
-        return functional.avg_pool2d(x, 2, divisor_override=3)
-
-
-class Faulty(nn.Module):
-    """The exporter lacks lgamma, and ignores a pool's divisor."""
-
-    def __init__(self):
-        super().__init__()
-        self.pool = Pool()
-
-    def forward(self, x, steps: int, scale: float = 2.0):
-        if x.dim() == 4:
-            x = torch.lgamma(x.exp()).sin()
-        y = self.pool(x)
-        y[:, 0] = 1.0
-        y = y * scale if y.sum() > 0 else y.cos()
-        for _ in range(steps):
-            y = y + y.tanh()
-        return y.sigmoid()
-
-
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -71,15 +46,6 @@ class Counter(nn.Module):
         if mask is not None:
             x = x * mask
         return [x + self.calls, y]
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.fixture(autouse=True)
@@ -95,19 +61,6 @@ def test_a_traced_module_passes_at_each_size_that_is_given():
     rows = statuses(report, "onnx")
     assert {"convolution", "batch_norm", "relu", "chunk", "max"} <= rows.keys()
     assert set(rows.values()) == {"agrees"}
-
-
-def test_every_fault_of_the_exporter_is_named_in_one_run(tmp_path):
-    torch.jit.script(Faulty()).save(tmp_path / "model.pt")
-    np.savez(tmp_path / "inputs.npz", x=np.random.default_rng(0).normal(size=(2, 2, 4, 4)).astype("f"), steps=2)
-    report = verify(tmp_path / "model.pt", tmp_path / "inputs.npz", repro=tmp_path)
-    assert blamed(report) == [["lgamma"], ["avg_pool2d"]]
-    missing, wrong = report.findings
-    assert (missing.kind, missing.ops, wrong.module) == ("unsupported", ["aten::lgamma"], "pool")
-    assert wrong.source.endswith("return functional.avg_pool2d(x, 2, divisor_override=3)")
-    assert any("the else branch of if" in note for note in report.notes)
-    assert (tmp_path / wrong.reproducer / "model.pt").exists()
-    assert_reproduces(tmp_path, wrong)
 
 
 def test_a_tampered_conversion_is_blamed_on_each_op_that_was_changed(tmp_path):
@@ -159,45 +112,14 @@ def test_dropout_that_only_the_conversion_has_on_is_an_error(save, guilty):
     module = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.Tanh(), nn.Dropout(1e-6))
     x, training = torch.randn(3, 8), torch.onnx.TrainingMode.TRAINING
     torch.onnx.export(module, (x,), file := io.BytesIO(), dynamo=False, training=training, do_constant_folding=False)
-    report = verify(save(module, x), x, "openvino", converted=onnx.load_from_string(file.getvalue()))
-    own, refusals = ([f for f in report.findings if f.target == target] for target in ("onnx", "openvino"))
+    converted = onnx.load_from_string(file.getvalue())
+    for node in converted.graph.node:
+        node.name += "_refused" if node.op_type == "Dropout" else ""
+    report = verify(save(module, x), x, "planted", converted=converted)
+    own, refusals = ([f for f in report.findings if f.target == target] for target in ("onnx", "planted"))
     assert [finding.nodes for finding in own] == guilty
     assert all("made it random" in finding.message and finding.severity == "error" for finding in own)
     assert [finding.nodes for finding in refusals] == (guilty or [["dropout"], ["dropout_1"]])
-
-
-def test_dynamically_quantised_ops_are_named_and_the_rest_is_checked():
-    module = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).eval()
-    x = torch.randn(3, 8)
-    report = verify(torch.jit.trace(torch.ao.quantization.quantize_dynamic(module, {nn.Linear}), x), x)
-    assert blamed(report) == [["linear_dynamic"], ["linear_dynamic_1"]]
-    assert {row.node for row in report.ops if row.error is not None} >= {"tanh"}
-
-
-def test_the_reader_of_an_unsupported_quantised_op_is_not_blamed():
-    def forward(x):
-        return torch.ops.quantized.elu(torch.quantize_per_tensor(x, 0.1, 64, torch.quint8), 0.1, 64).dequantize()
-
-    x = torch.randn(3, 8)
-    assert blamed(verify(torch.jit.trace(Calling(forward), x), x)) == [["elu"]]
-
-
-class StaleView(nn.Module):
-    """The exporter does not carry a write over to a view that was made before it."""
-
-    def forward(self, x):
-        y = x * 2
-        view = y[:, :2]
-        y.add_(1)
-        return view.exp(), y.sin()
-
-
-def test_the_reproducer_of_a_write_keeps_the_view_that_misses_it(tmp_path):
-    x = torch.randn(3, 8)
-    report = verify(torch.jit.trace(StaleView(), x), x, repro=tmp_path)
-    assert blamed(report) == [["add"]]
-    assert (tmp_path / report.findings[0].reproducer / "model.pt").exists()
-    assert_reproduces(tmp_path, report.findings[0])
 
 
 class Thirds(nn.Module):

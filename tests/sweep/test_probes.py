@@ -12,8 +12,10 @@ from opblame.verifier.schema.sweep import (
     parts_of,
     unchecked_part,
 )
+from opblame.verifier.sweep import part_runner
 from opblame.verifier.sweep.onnx_probes import onnx_case
 from opblame.verifier.sweep.probes import probes
+from opblame.verifier.sweep.running import run_part
 
 
 @pytest.mark.parametrize("suite", ["aten", "onnx"])
@@ -69,3 +71,12 @@ def test_what_rules_out_a_pass():
     assert merge([part("t", "1", a="not_checked")]).verdict == "incomplete"
     assert merge([]).verdict == "incomplete"
     assert merge([passing, part("t", "1", e="crashed")]).verdict == "fail"
+
+
+@pytest.mark.slow
+def test_rounding_in_a_folded_alpha_is_no_fault(monkeypatch):
+    pytest.importorskip("torch")
+    chosen = [probe for probe in probes("aten") if probe.call == "sub(x, y, alpha=3)" and probe.operands[1].constant]
+    monkeypatch.setattr(part_runner, "probes", lambda _: chosen)
+    report = run_part(SweepOptions(targets=["onnxruntime"]), part_of("aten", "aten.sub"))
+    assert {row.outcome for row in report.cases} == {"right"}
