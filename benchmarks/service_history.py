@@ -16,7 +16,7 @@ from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.runs import reports
 from opblame.store.runs.tables import FindingOp, FindingRow, Run, StoredReport
-from opblame.store.stats.steps import Tallies, digest
+from opblame.store.stats.steps import Tallies, contribution_of
 from opblame.store.tables import Base, now
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import Finding, ModelInfo, OpResult, Report, Stage, TargetResult
@@ -41,7 +41,7 @@ def fill(store: Store, runs: int) -> None:
             each = runs // MODELS // RELEASES
             for release in range(RELEASES):
                 report = _report(random, ops, targets, release)
-                summary = digest(report)
+                summary = contribution_of(report)
                 for turn in range(release * each, (release + 1) * each):
                     age = timedelta(days=365 * (1 - (turn + random.random()) / (each * RELEASES)))
                     run = _run(random, model, turn, today - age)

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import httpx
 
-from opblame.verifier.schema.errors import CrashError, InputError
+from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.report import Report
 
 CHUNK_BYTES = 1024**2
@@ -139,7 +139,7 @@ class Client:
                     return response
                 problem = self._refusal(response)
                 if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
-                    raise CrashError(f"{problem} The server's log has the traceback.")
+                    raise InternalError(f"{problem} The server's log has the traceback.")
                 if response.status_code not in BUSY:
                     raise InputError(problem)
             if time.monotonic() > deadline:

@@ -100,8 +100,8 @@ class Files:
                     with self._database.write() as session:
                         session.execute(delete(Blob).where(Blob.key == key))
 
-    def stream(self, blob: Blob, stretch: range | None = None) -> "BytesStream":
-        options: GetOptions = {"range": (stretch.start, stretch.stop)} if stretch else {}
+    def stream(self, blob: Blob, byte_range: range | None = None) -> "BytesStream":
+        options: GetOptions = {"range": (byte_range.start, byte_range.stop)} if byte_range else {}
         with _translated():
             return self._objects.get(blob.key, options=options).stream(CHUNK_BYTES)
 

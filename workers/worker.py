@@ -1,4 +1,4 @@
-"""A worker's life: it announces itself, takes work and webhooks' tasks, looks after its peers' leavings and drains."""
+"""A worker's life: it announces itself, takes work and webhooks' tasks, looks after its peers' leftovers and drains."""
 
 import logging
 import math

@@ -3,7 +3,7 @@
 import sys
 import traceback
 
-from opblame.verifier.schema.errors import CrashError
+from opblame.verifier.schema.errors import InternalError
 from opblame.views.escaping import for_terminal
 
 CRASHED = 3
@@ -12,7 +12,7 @@ CRASHED = 3
 
 def report_crash(error: Exception, model: str = "") -> str:
     """Print the traceback and a message, and return the message."""
-    if isinstance(error, CrashError):
+    if isinstance(error, InternalError):
         lines, cause = [], str(error)
     else:
         lines = "".join(traceback.format_exception(error)).splitlines()

@@ -18,7 +18,7 @@ from opblame.cli.batch import run_plan
 from opblame.cli.destinations import prepare
 from opblame.cli.plan import Check
 from opblame.client import Attachment, Client, Fields
-from opblame.verifier.schema.errors import CrashError, InputError
+from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.formats import check_is_content, external_files, locate
@@ -78,7 +78,7 @@ class Runs:
             del self._open[check.name]
             link = self._link(run["id"])
             if run.get("crashed"):
-                raise CrashError(f"{run['error']} The run is {link}")
+                raise InternalError(f"{run['error']} The run is {link}")
             if run["status"] != "done":
                 raise InputError(run["error"] or f"The run was cancelled: {link}")
             report = client.report(run["id"])

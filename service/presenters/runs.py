@@ -52,12 +52,12 @@ def download(store: Store, caller: Caller, run_id: str, role: Role) -> Streaming
     return attachment(store, f"{file.run_id}-{file.name}", blob)
 
 
-def attachment(store: Store, name: str, blob: Blob, stretch: range | None = None) -> StreamingResponse:
+def attachment(store: Store, name: str, blob: Blob, byte_range: range | None = None) -> StreamingResponse:
     headers = {
         "Content-Disposition": f'attachment; filename="{quote(name, safe="@")}"',
-        "Content-Length": str(len(stretch) if stretch else blob.size),
+        "Content-Length": str(len(byte_range) if byte_range else blob.size),
     }
-    chunks = (bytes(chunk) for chunk in store.files.stream(blob, stretch))
+    chunks = (bytes(chunk) for chunk in store.files.stream(blob, byte_range))
     return StreamingResponse(chunks, headers=headers, media_type=BINARY)
 
 

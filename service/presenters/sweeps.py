@@ -31,8 +31,8 @@ def show_sweep(store: Store, session: Session, sweep: Sweep) -> schemas.Sweep:
 
 def download(store: Store, caller: Caller, sweep_id: str, name: str) -> StreamingResponse:
     with store.database.read() as session:
-        blob, stretch = sweep_queries.reproducer(session, caller, sweep_id, name)
-    return run_presenter.attachment(store, f"{name}.zip", blob, stretch)
+        blob, byte_range = sweep_queries.reproducer(session, caller, sweep_id, name)
+    return run_presenter.attachment(store, f"{name}.zip", blob, byte_range)
 
 
 def _show(sweep: Sweep, parts: Sequence[SweepPart], workers: Sequence[Worker]) -> schemas.Sweep:

@@ -49,11 +49,11 @@ def _example(**body: str) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [dict(body)]})
 
 
-class Wish(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, use_attribute_docstrings=True)
 
 
-class IntegrationRequest(Wish):
+class IntegrationRequest(RequestBody):
     model_config = _example(provider="github", repository="acme/vision", token="github_pat_...")
 
     project: ProjectName | None = None
@@ -83,7 +83,7 @@ class IntegrationRequest(Wish):
         return self
 
 
-class IntegrationChange(Wish):
+class IntegrationChange(RequestBody):
     """The server and the repository can't be changed, or the token could be sent elsewhere."""
 
     token: Token | None = None
@@ -144,7 +144,7 @@ class Receipt(BaseModel):
     detail: str
 
 
-class EndpointRequest(Wish):
+class EndpointRequest(RequestBody):
     model_config = _example(url="https://example.com/hook")
 
     project: ProjectName | None = None
@@ -153,7 +153,7 @@ class EndpointRequest(Wish):
     """To tell it from others on the same host, since its path is never shown."""
 
 
-class EndpointChange(Wish):
+class EndpointChange(RequestBody):
     enabled: bool
 
 

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from opblame.store.runs import origins
 from opblame.store.runs.tables import FindingOp, FindingRow, OpRow, Run, StoredReport
-from opblame.store.stats.steps import Tallies, digest, key_text
+from opblame.store.stats.steps import Tallies, contribution_of, key_text
 from opblame.store.tables import Base
 from opblame.verifier.schema.report import Number, Report
 
@@ -59,7 +59,7 @@ def _relate(session: Session, run: Run, report: Report) -> None:
     run.baseline = origins.baseline(session, run)
     _insert(session, run, FindingOp, named_ops(run, report))
     tallies = Tallies()
-    tallies.add(run, digest(report))
+    tallies.add(run, contribution_of(report))
     tallies.write(session)
 
 

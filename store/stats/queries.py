@@ -54,7 +54,7 @@ class FailingOp:
     trend: list[int] = field(default_factory=list)
 
     @property
-    def cell(self) -> tuple[str, str, str]:
+    def triple(self) -> tuple[str, str, str]:
         return self.op, self.target, self.precision
 
     @property
@@ -82,39 +82,39 @@ class Version:
 
 def ranked(session: Session, caller: Caller, where: Where) -> list[FailingOp]:
     """Those that affect the most models come first. `complete` must follow, for the few that are shown."""
-    tally, cell = ModelTally, _cell(ModelTally)
+    tally, triple = ModelTally, _triple(ModelTally)
     models = func.count().filter(_recent(where))
     seen = func.min(tally.first_seen), func.max(tally.last_seen)
-    columns: list[Any] = [*cell, models, func.sum(tally.runs), func.sum(tally.findings), *seen]
-    query = select(*columns).where(*_failures(tally, caller, where)).group_by(*cell).having(models > 0)
+    columns: list[Any] = [*triple, models, func.sum(tally.runs), func.sum(tally.findings), *seen]
+    query = select(*columns).where(*_failures(tally, caller, where)).group_by(*triple).having(models > 0)
     ops = [FailingOp(*row) for row in session.execute(query)]
-    return sorted(ops, key=lambda op: (-op.models, -op.last_seen.timestamp(), op.cell))
+    return sorted(ops, key=lambda op: (-op.models, -op.last_seen.timestamp(), op.triple))
 
 
 def complete(session: Session, caller: Caller, where: Where, ops: Sequence[FailingOp]) -> Sequence[FailingOp]:
     """Fill in the models checked and the trend, and narrow `runs` and `findings` to the period."""
-    by_cell, days = {op.cell: op for op in ops}, _last_days(where.days or TREND_DAYS)
-    tally, cell = ModelTally, _cell(ModelTally)
+    by_triple, days = {op.triple: op for op in ops}, _last_days(where.days or TREND_DAYS)
+    tally, triple = ModelTally, _triple(ModelTally)
     checks = tally.branch == (where.branch or ANY), tally.stage == ANY, tally.outcome == CHECKED, _recent(where)
-    query = select(*cell, func.count()).where(*checks, *_scope(tally, caller, where))
+    query = select(*triple, func.count()).where(*checks, *_scope(tally, caller, where))
     for name, target, precision, models in session.execute(
-        query.where(tally.op.in_({op.op for op in ops})).group_by(*cell)
+        query.where(tally.op.in_({op.op for op in ops})).group_by(*triple)
     ):
-        if op := by_cell.get((name, target, precision)):
+        if op := by_triple.get((name, target, precision)):
             op.models_checked = models
 
     for op in ops:
         op.trend = [0] * len(days)
         if where.days:
             op.runs = op.findings = 0
-    group = DayTally.day, *_cell(DayTally)
+    group = DayTally.day, *_triple(DayTally)
     daily = select(*group, func.sum(DayTally.runs), func.sum(DayTally.findings)).group_by(*group)
     joined = DayTally.op + DayTally.target + DayTally.precision  # PostgreSQL hashes a list of texts, but not of tuples.
-    shown = DayTally.day.between(days[0], days[-1]), joined.in_(["".join(key) for key in by_cell])
+    shown = DayTally.day.between(days[0], days[-1]), joined.in_(["".join(key) for key in by_triple])
     for day, name, target, precision, runs, findings in session.connection().execute(
         daily.where(*_failures(DayTally, caller, where), *shown)
     ):
-        if op := by_cell.get((name, target, precision)):
+        if op := by_triple.get((name, target, precision)):
             op.trend[(day - days[0]).days] = runs
             if where.days:
                 op.runs, op.findings = op.runs + runs, op.findings + findings
@@ -191,7 +191,7 @@ def _last_days(count: int) -> list[date]:
     return [today - timedelta(days=back) for back in reversed(range(count))]
 
 
-def _cell(tally: Any) -> tuple[Any, Any, Any]:
+def _triple(tally: Any) -> tuple[Any, Any, Any]:
     return tally.op, tally.target, tally.precision
 
 

@@ -39,7 +39,7 @@ def key_text(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Digest:
+class Contribution:
     """What a report adds. Each key holds an op and a target."""
 
     findings: Counter[tuple[str, str, str, str]]
@@ -51,18 +51,18 @@ class Digest:
     """By target alone."""
 
 
-def digest(report: Report) -> Digest:
-    found = Digest(Counter(), {}, defaultdict(lambda: [0, 0, 0]), {})
+def contribution_of(report: Report) -> Contribution:
+    found = Contribution(Counter(), {}, defaultdict(lambda: [0, 0, 0]), {})
     alike = Counter((row.op, row.target, row.status, row.signature) for row in report.ops if row.status in RESULTS)
     for (op, target, status, signature), nodes in alike.items():
-        cell = key_text(op), key_text(target)
-        found.worst[cell] = min(found.worst.get(cell, PASS), RESULTS[status])
+        pair = key_text(op), key_text(target)
+        found.worst[pair] = min(found.worst.get(pair, PASS), RESULTS[status])
         for facet, value in _traits(signature).items():
-            found.traits[*cell, key_text(facet), key_text(value)][RESULTS[status]] += nodes
+            found.traits[*pair, key_text(facet), key_text(value)][RESULTS[status]] += nodes
     for finding in report.findings:
-        for cell in {(key_text(op), key_text(finding.target)) for op in finding.ops}:
-            found.findings.update((stage, finding.severity, *cell) for stage in (ANY, finding.stage))
-            found.worst[cell] = min(found.worst.get(cell, PASS), ERROR if finding.severity == "error" else WARNING)
+        for pair in {(key_text(op), key_text(finding.target)) for op in finding.ops}:
+            found.findings.update((stage, finding.severity, *pair) for stage in (ANY, finding.stage))
+            found.worst[pair] = min(found.worst.get(pair, PASS), ERROR if finding.severity == "error" else WARNING)
     for target in {target for _, target in found.worst}:
         found.versions[target] = key_text(_version(report, target))
     return found
@@ -87,10 +87,10 @@ class Tallies:
         }
         self._seen: dict[Key, tuple[datetime, datetime]] = {}
 
-    def add(self, run: Run, report: Digest) -> None:
+    def add(self, run: Run, report: Contribution) -> None:
         model, moment = _model_key(run.project, run.repository, run.name), run.created_at
         day, scope = moment.date(), (run.precision, run.project)
-        checked = dict.fromkeys(((ANY, CHECKED, *cell) for cell in report.worst), 0)
+        checked = dict.fromkeys(((ANY, CHECKED, *pair) for pair in report.worst), 0)
         for branch in {ANY, run.branch or ANY}:
             for (stage, outcome, op, target), findings in (checked | report.findings).items():
                 key = branch, stage, outcome, op, target, *scope, model

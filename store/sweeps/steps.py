@@ -36,7 +36,7 @@ class Reproducers:
     """Zips, stored end to end."""
 
     upload: files.Upload
-    stretches: Mapping[str, range]
+    byte_ranges: Mapping[str, range]
 
 
 def start(store: Store, session: Session, project: str, options: SweepOptions, key: str | None = None) -> Sweep:
@@ -121,8 +121,8 @@ def finish(session: Session, part: SweepPart, report: SweepReport, reproducers: 
     lock_project(session, sweep.project)
     if reproducers:
         files.keep(session, sweep.project, reproducers.upload)
-        for name, stretch in reproducers.stretches.items():  # The exporter's come with the parts of every target.
-            place = {"sha256": reproducers.upload.sha256, "start": stretch.start, "size": len(stretch)}
+        for name, byte_range in reproducers.byte_ranges.items():  # The exporter's come with the parts of every target.
+            place = {"sha256": reproducers.upload.sha256, "start": byte_range.start, "size": len(byte_range)}
             session.merge(SweepReproducer(sweep_id=sweep.id, name=name, **place))
     cases.save(session, sweep, report.cases)
     sweep.results = cases.counts(session, sweep)

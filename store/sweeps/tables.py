@@ -87,7 +87,7 @@ class SweepCase(Base):
 
 
 class SweepReproducer(Base):
-    """A zip, as a stretch of a stored file. A part's zips are stored end to end, so that none need be opened."""
+    """A zip, as a byte range of a stored file. A part's zips are stored end to end, so that none need be opened."""
 
     __tablename__ = "sweep_reproducers"
 

@@ -25,7 +25,7 @@ def observe():
     from opblame.cli.remote_runs import form_fields
     from opblame.store.core import Store
     from opblame.store.settings import read_settings
-    from tests.service.desk import Desk
+    from tests.service.in_process import InProcessService
     from tests.service.test_dashboard import sign_in
 
     def planned(*flags, keys=""):
@@ -45,24 +45,24 @@ def observe():
     for name, text in form_fields(flagged):
         sent.setdefault(name, []).append(text)
     with closing(Store(read_settings(Path("data")))) as store:
-        desk = Desk(store)
-        form = desk.app.openapi()["paths"]["/api/v1/runs"]["post"]["requestBody"]["content"]["multipart/form-data"]
+        service = InProcessService(store)
+        form = service.app.openapi()["paths"]["/api/v1/runs"]["post"]["requestBody"]["content"]["multipart/form-data"]
         return {
             "flags": flagged.model_dump(),
             "toml": planned(keys='patience = 7\nfuse = false\nskipped = ["a", "b"]').model_dump(),
             "python": api.verify("a.onnx", patience=7, fuse=False, skipped=["a", "b"]).model_dump(),
-            "form": desk.start(patience="7", fuse="false", skip=["a", "b"])["options"],
-            "submit": desk.start(**sent)["options"],
+            "form": service.start(patience="7", fuse="false", skip=["a", "b"])["options"],
+            "submit": service.start(**sent)["options"],
             "help": printed(lambda: make_parser().parse_args(["submit", "--help"])),
             "docstring": api.verify.__doc__,
             "types": printed(lambda: runpy.run_path(GENERATOR, run_name="__main__")),
             "openapi": form["schema"]["properties"],
-            "page": sign_in(desk)[0].get("/upload").text,
+            "page": sign_in(service)[0].get("/upload").text,
             "refusals": [
                 refusal(lambda: planned("--patience=0")),
                 refusal(lambda: planned(keys="patience = 0")),
                 refusal(lambda: api.verify("a.onnx", patience=0)),
-                desk.post(patience="0").json()["detail"],
+                service.post(patience="0").json()["detail"],
             ],
         }
 

@@ -35,9 +35,9 @@ class Model:
             return str(error)
         return ""
 
-    def draws(self, **options):
+    def samples(self, **options):
         return generate(self.graph.inputs, self.graph, self.folder, Options(**options), self.rejects)
 
     def probes(self, **options):
-        found = probes(self.draws()[0], self.graph.inputs, self.graph, self.folder, Options(**options))
-        return {draw.name.removeprefix("probe: "): draw.arrays for draw in found}
+        found = probes(self.samples()[0], self.graph.inputs, self.graph, self.folder, Options(**options))
+        return {sample.name.removeprefix("probe: "): sample.arrays for sample in found}

@@ -76,8 +76,8 @@ def test_valid_inputs_are_inferred_from_the_graph(case, tmp_path):
     text, weights = INFERRED[case]
     model = Model(tmp_path, text, **weights)
     for seed in range(3):
-        for draw in model.draws(seed=seed):
-            result = model.run(draw.arrays)
+        for sample in model.samples(seed=seed):
+            result = model.run(sample.arrays)
             assert result.size and np.isfinite(result).all()
     assert model.refusals == 0
 
@@ -96,30 +96,30 @@ def test_probes_keep_names_and_types_and_never_repeat(case, tmp_path):
 def test_what_the_graph_does_not_tell_is_searched_for(case, tmp_path):
     text, weights = SEARCHED[case]
     model = Model(tmp_path, text, **weights)
-    draws = model.draws()
-    assert len(draws) >= 2 and model.refusals
-    for draw in draws:
-        assert model.rejects(draw.arrays) == ""
-        assert all(len(np.unique(array)) > 1 for array in draw.arrays.values())
+    samples = model.samples()
+    assert len(samples) >= 2 and model.refusals
+    for sample in samples:
+        assert model.rejects(sample.arrays) == ""
+        assert all(len(np.unique(array)) > 1 for array in sample.arrays.values())
 
 
 def test_each_axis_gets_several_sizes_that_no_other_has(tmp_path):
-    draws = Model(tmp_path, "(float[batch,seq,other,5] x) => (float[] y) {y = Neg(x)}").draws()
-    shapes = np.array([draw.arrays["x"].shape for draw in draws])
-    assert draws[0].name.startswith("generated batch=2 seq=7")
+    samples = Model(tmp_path, "(float[batch,seq,other,5] x) => (float[] y) {y = Neg(x)}").samples()
+    shapes = np.array([sample.arrays["x"].shape for sample in samples])
+    assert samples[0].name.startswith("generated batch=2 seq=7")
     assert shapes.min() > 1 and all(len(set(shape)) == 4 for shape in shapes)
     assert all(len(set(sizes)) == 3 for sizes in shapes.T[:3])
 
 
 def test_the_seed_decides_the_values(tmp_path):
     model = Model(tmp_path, "(float[9] x) => (float[] y) {y = Neg(x)}")
-    first, again, other = (model.draws(seed=seed)[0].arrays["x"] for seed in (1, 1, 2))
+    first, again, other = (model.samples(seed=seed)[0].arrays["x"] for seed in (1, 1, 2))
     assert (first == again).all() and (first != other).all()
 
 
 def test_indices_reach_both_ends_of_the_table(tmp_path):
     model = Model(tmp_path, "(int64[1,4] ids) => (float[] y) {y = Gather(w, ids)}", w=(300, 4))
-    assert all({0, 299} <= set(draw.arrays["ids"].flat) for draw in model.draws())
+    assert all({0, 299} <= set(sample.arrays["ids"].flat) for sample in model.samples())
 
 
 @pytest.mark.parametrize(
@@ -131,14 +131,14 @@ def test_indices_reach_both_ends_of_the_table(tmp_path):
 )
 def test_scatters_never_write_to_one_place_twice(text, distinct, tmp_path):
     model = Model(tmp_path, text)
-    for draw in model.draws():
-        assert np.isin(model.run(draw.arrays), draw.arrays["u"]).sum() == distinct
+    for sample in model.samples():
+        assert np.isin(model.run(sample.arrays), sample.arrays["u"]).sum() == distinct
 
 
 def test_sequence_lengths_differ_and_one_is_whole(tmp_path):
     text = "(float[6,3,1] x, int32[3] n) => (float[] y) {y = RNN<hidden_size=1>(x, w, w, , n)}"
-    for draw in Model(tmp_path, text, w=(1, 1, 1)).draws():
-        lengths = draw.arrays["n"]
+    for sample in Model(tmp_path, text, w=(1, 1, 1)).samples():
+        lengths = sample.arrays["n"]
         assert len(set(lengths)) == 3 and lengths.min() >= 1 and lengths.max() == 6
 
 
@@ -151,19 +151,19 @@ def test_sequence_lengths_differ_and_one_is_whole(tmp_path):
     ],
 )
 def test_masks_hide_something_but_never_a_whole_row(text, tmp_path):
-    for draw in Model(tmp_path, text, one=ONE, big=-1e4 * ONE).draws():
-        mask = draw.arrays["m"]
+    for sample in Model(tmp_path, text, one=ONE, big=-1e4 * ONE).samples():
+        mask = sample.arrays["m"]
         assert set(mask.flat) == {0, 1} and mask.any(axis=1).all()
 
 
 def test_both_branches_are_taken(tmp_path):
-    draws = Model(tmp_path, "(bool c) => (bool y) {y = Not(c)}").draws()
-    assert {bool(draw.arrays["c"]) for draw in draws} == {True, False}
+    samples = Model(tmp_path, "(bool c) => (bool y) {y = Not(c)}").samples()
+    assert {bool(sample.arrays["c"]) for sample in samples} == {True, False}
 
 
 def test_a_guarded_logarithm_still_gets_negative_values(tmp_path):
     model = Model(tmp_path, "(float[4] x) => (float[] y) {r = Relu(x) e = Add(r, c) y = Log(e)}", c=1e-9 * ONE)
-    assert all(draw.arrays["x"].min() < 0 for draw in model.draws())
+    assert all(sample.arrays["x"].min() < 0 for sample in model.samples())
 
 
 def without_graph(inputs, tmp_path, rejects=lambda arrays: "", example=None, **options):
@@ -172,7 +172,7 @@ def without_graph(inputs, tmp_path, rejects=lambda arrays: "", example=None, **o
 
 def test_declared_ranges_and_multiples_are_kept(tmp_path):
     inputs = [Input("x", F32, (Axis("a", low=10, high=12), Axis("b", scale=4, shift=1, high=3)))]
-    shapes = [draw.arrays["x"].shape for draw in without_graph(inputs, tmp_path)]
+    shapes = [sample.arrays["x"].shape for sample in without_graph(inputs, tmp_path)]
     assert len({a for a, _ in shapes}) > 1 and len({b for _, b in shapes}) > 1
     assert all(10 <= a <= 12 and b in (9, 13) for a, b in shapes)
 
@@ -185,15 +185,15 @@ def test_the_example_comes_first_and_guides_sizes_and_ranges(tmp_path):
     example = {"x": np.arange(100, 113)}
     first, *others = without_graph([Input("x", I64, (Axis("n"),))], tmp_path, rejects, example)
     assert (first.arrays["x"] == example["x"]).all()
-    assert [draw.arrays["x"].shape for draw in others] == [(26,), (39,)]
-    assert not any(rejects(draw.arrays) for draw in others)
+    assert [sample.arrays["x"].shape for sample in others] == [(26,), (39,)]
+    assert not any(rejects(sample.arrays) for sample in others)
 
 
 def test_the_first_attempt_is_returned_soon_when_nothing_is_accepted(tmp_path):
     tried = []
     inputs = [Input("x", F32, (Axis("n"), Axis("m")))]
-    (draw,) = without_graph(inputs, tmp_path, lambda arrays: tried.append(arrays) or "no such op")
-    assert np.array_equal(draw.arrays["x"], tried[0]["x"]) and len(tried) <= 12
+    (sample,) = without_graph(inputs, tmp_path, lambda arrays: tried.append(arrays) or "no such op")
+    assert np.array_equal(sample.arrays["x"], tried[0]["x"]) and len(tried) <= 12
 
 
 TEXT = [
@@ -203,8 +203,11 @@ TEXT = [
 
 
 def test_a_requested_shape_sizes_the_other_inputs(tmp_path):
-    draws = without_graph(TEXT, tmp_path, shapes={"ids": [[1, 20, 4], [5, 3, 4]]})
-    assert [[a.shape for a in draw.arrays.values()] for draw in draws] == [[(1, 20, 4), (1, 19)], [(5, 3, 4), (5, 2)]]
+    samples = without_graph(TEXT, tmp_path, shapes={"ids": [[1, 20, 4], [5, 3, 4]]})
+    assert [[a.shape for a in sample.arrays.values()] for sample in samples] == [
+        [(1, 20, 4), (1, 19)],
+        [(5, 3, 4), (5, 2)],
+    ]
 
 
 @pytest.mark.parametrize(

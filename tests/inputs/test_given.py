@@ -30,11 +30,11 @@ def torch():
 
 def check(*sources, count=1):
     notes = []
-    draws = read_inputs(sources, INPUTS, notes)
-    assert len(draws) == count
-    for draw in draws:
-        assert list(draw.arrays) == list(GOOD) and draw.origin == "given"
-        for name, array in draw.arrays.items():
+    samples = read_inputs(sources, INPUTS, notes)
+    assert len(samples) == count
+    for sample in samples:
+        assert list(sample.arrays) == list(GOOD) and sample.origin == "given"
+        for name, array in sample.arrays.items():
             np.testing.assert_array_equal(array, GOOD[name], strict=True)
             assert array.flags.c_contiguous
     return notes
@@ -111,7 +111,7 @@ def test_files_that_each_hold_a_part_are_combined(tmp_path):
 def test_onnx_test_data(tmp_path):
     check(data_set(tmp_path / "test_data_set_10"))
     check(*sorted(data_set(tmp_path / "test_data_set_2", list(GOOD)).glob("input_*"), reverse=True))
-    assert [draw.name for draw in read_inputs([tmp_path], INPUTS, [])] == ["test_data_set_2", "test_data_set_10"]
+    assert [sample.name for sample in read_inputs([tmp_path], INPUTS, [])] == ["test_data_set_2", "test_data_set_10"]
 
 
 def test_polygraphy_iterations_and_tensors(torch, tmp_path):
@@ -124,8 +124,8 @@ def test_torch_views_and_types(dtype, torch, tmp_path):
     tensor = torch.arange(24).reshape(4, 6).to(getattr(torch, dtype)).T[1::2, 1:]
     torch.save({"x": tensor}, tmp_path / "x.pt")
     for source in (tmp_path / "x.pt", [tensor]):
-        (draw,) = read_inputs([source], [Input("x", np.dtype(dtype), (3, 3))], notes := [])
-        assert draw.arrays["x"].astype(float).tolist() == tensor.double().tolist() and not notes
+        (sample,) = read_inputs([source], [Input("x", np.dtype(dtype), (3, 3))], notes := [])
+        assert sample.arrays["x"].astype(float).tolist() == tensor.double().tolist() and not notes
 
 
 def test_torch_is_not_imported(torch, tmp_path):
@@ -170,8 +170,8 @@ def test_conventional_casts_leave_a_note():
 @pytest.mark.parametrize("array", [np.array([1.5, 3], ml_dtypes.bfloat16), np.array(["a", "naïve"]), np.array(3)])
 def test_scalars_strings_and_types_that_numpy_lacks(array, tmp_path):
     dtype = np.dtype(object) if array.dtype.kind == "U" else array.dtype
-    (draw,) = read_inputs([npy(tmp_path, "x", array)], [Input("x", dtype, array.shape)], [])
-    np.testing.assert_array_equal(draw.arrays["x"], array.astype(dtype), strict=True)
+    (sample,) = read_inputs([npy(tmp_path, "x", array)], [Input("x", dtype, array.shape)], [])
+    np.testing.assert_array_equal(sample.arrays["x"], array.astype(dtype), strict=True)
 
 
 @pytest.mark.parametrize(

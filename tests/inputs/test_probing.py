@@ -51,7 +51,7 @@ def test_a_probe_shows_what_ordinary_values_hide(mistake, tmp_path):
             return not np.array_equal(a, b)
         return not np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True)
 
-    assert not shows(model.draws()[0].arrays)
+    assert not shows(model.samples()[0].arrays)
     assert any(map(shows, model.probes().values()))
 
 
@@ -92,7 +92,7 @@ def test_indices_and_sizes_never_grow(tmp_path):
 def test_negative_indices_select_the_same_elements(tmp_path):
     model = Model(tmp_path, "(float[2,9] x, int64[5,2] i) => (float[] y) {y = GatherND(x, i)}")
     arrays = model.probes()["negative indices"]
-    assert (arrays["i"] < 0).all() and (model.run(arrays) == model.run(model.draws()[0].arrays)).all()
+    assert (arrays["i"] < 0).all() and (model.run(arrays) == model.run(model.samples()[0].arrays)).all()
 
 
 def test_indices_stay_valid_when_an_axis_shrinks(tmp_path):
@@ -105,14 +105,14 @@ def test_a_value_that_fp16_cannot_hold_is_not_tried(tmp_path):
     assert all(abs(arrays["x"]).max() < 65504 for arrays in model.probes(precision="fp16").values())
 
 
-def every_draw(inputs, tmp_path):
-    draws = generate(inputs, None, tmp_path, Options(), lambda arrays: "")
-    return [*draws, *probes(draws[0], inputs, None, tmp_path, Options())]
+def every_sample(inputs, tmp_path):
+    samples = generate(inputs, None, tmp_path, Options(), lambda arrays: "")
+    return [*samples, *probes(samples[0], inputs, None, tmp_path, Options())]
 
 
 def test_each_axis_that_may_be_empty_is_emptied_in_turn(tmp_path):
     inputs = [Input("x", np.dtype(F32), (Axis("a"), Axis("b", low=2), Axis("c", low=3)))]
-    shapes = [draw.arrays["x"].shape for draw in every_draw(inputs, tmp_path)]
+    shapes = [sample.arrays["x"].shape for sample in every_sample(inputs, tmp_path)]
     assert [shape.index(0) for shape in shapes if 0 in shape] == [0, 1]
     assert min(shape[2] for shape in shapes) >= 3 and any(shape[:2] == (1, 1) for shape in shapes)
 
@@ -124,7 +124,7 @@ def test_each_axis_that_may_be_empty_is_emptied_in_turn(tmp_path):
 )
 @pytest.mark.filterwarnings("error")
 def test_every_element_type_and_rank(dtype, dims, tmp_path):
-    for draw in every_draw([Input("x", np.dtype(dtype), dims)], tmp_path):
-        array = draw.arrays["x"]
+    for sample in every_sample([Input("x", np.dtype(dtype), dims)], tmp_path):
+        array = sample.arrays["x"]
         assert isinstance(array, np.ndarray) and array.dtype == dtype and array.flags.c_contiguous
         assert dims is None or array.ndim == len(dims)

@@ -13,10 +13,10 @@ from opblame.workers.webhooks.checks import ArtifactLoop, FinalStatusLoop, Pendi
 from opblame.workers.webhooks.deliveries import DeliveryLoop
 
 
-class Hooks:
-    def __init__(self, desk, folder):
-        self.desk = desk
-        self.context = WorkerContext(desk.store, SimpleNamespace(id="worker"), make_sandbox("none"), folder, Event())
+class WebhookLoops:
+    def __init__(self, service, folder):
+        self.service = service
+        self.context = WorkerContext(service.store, SimpleNamespace(id="worker"), make_sandbox("none"), folder, Event())
 
     def work(self):
         for loop in (PendingStatusLoop, ArtifactLoop, PendingStatusLoop, FinalStatusLoop, DeliveryLoop):
@@ -25,7 +25,7 @@ class Hooks:
     def skip_pause(self):
         """Make whatever waits due, and return the seconds that it had left."""
         waits = []
-        with self.desk.store.database.write() as session:
+        with self.service.store.database.write() as session:
             for table in (Check, Delivery):
                 waiting = table.due_at.is_not(None)
                 waits += [(row.due_at - now()).total_seconds() for row in session.query(table).where(waiting)]
@@ -33,5 +33,5 @@ class Hooks:
         return max(waits, default=None)
 
     def only(self, listing):
-        [item] = self.desk.api.get(listing).raise_for_status().json()
+        [item] = self.service.api.get(listing).raise_for_status().json()
         return item

@@ -8,7 +8,7 @@ from opblame.store.core import Store
 from opblame.store.settings import read_settings
 from tests.service.backing import S3, Postgres
 from tests.service.deployment import Deployment
-from tests.service.desk import Desk
+from tests.service.in_process import InProcessService
 
 # A shell ignores SIGINT in a background job, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -36,7 +36,7 @@ def new_backing(request):
 
 
 @pytest.fixture(scope="session")
-def open_desk(tmp_path_factory):
+def open_service(tmp_path_factory):
     @contextmanager
     def opened(backing, data=None):
         with pytest.MonkeyPatch.context() as patch:
@@ -44,29 +44,29 @@ def open_desk(tmp_path_factory):
                 patch.delenv(name)
             for name, value in backing.items():
                 patch.setenv(name, value)
-            desk = Desk(Store(read_settings(data or tmp_path_factory.mktemp("data"))))
-        with closing(desk.store):
-            yield desk
+            service = InProcessService(Store(read_settings(data or tmp_path_factory.mktemp("data"))))
+        with closing(service.store):
+            yield service
 
     return opened
 
 
 @pytest.fixture(scope="session")
-def shared_desk(open_desk, new_backing):
-    with open_desk(new_backing()) as desk:
-        yield desk
+def shared_service(open_service, new_backing):
+    with open_service(new_backing()) as service:
+        yield service
 
 
 @pytest.fixture
-def desk(shared_desk):
-    yield shared_desk
-    shared_desk.clear()
+def service(shared_service):
+    yield shared_service
+    shared_service.clear()
 
 
 @pytest.fixture
-def configure(desk, monkeypatch):
+def configure(service, monkeypatch):
     return lambda **changes: monkeypatch.setattr(
-        desk.store, "settings", desk.store.settings.model_validate(desk.store.settings.model_dump() | changes)
+        service.store, "settings", service.store.settings.model_validate(service.store.settings.model_dump() | changes)
     )
 
 

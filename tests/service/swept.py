@@ -1,4 +1,4 @@
-"""Plays the workers of a sweep on a desk, with results that a test dictates."""
+"""Plays the workers of a sweep on a service, with results that a test dictates."""
 
 import asyncio
 import io
@@ -9,22 +9,22 @@ from sqlalchemy import select
 from opblame.store.sweeps import steps as sweep_steps
 from opblame.store.sweeps.tables import SweepPart
 from opblame.verifier.schema.sweep import CaseResult, SweepReport, SweptTarget
-from tests.service.desk import once
+from tests.service.in_process import once
 
 
-def start(desk, *targets, client=None, **fields):
+def start(service, *targets, client=None, **fields):
     body = {"targets": list(targets or ["onnxruntime"]), "suites": ["onnx"]} | fields
-    response = (client or desk.api).post("/sweeps", json=body)
+    response = (client or service.api).post("/sweeps", json=body)
     assert response.status_code == 202, response.text
     return response.json()
 
 
-def get(desk, sweep, path=""):
-    return desk.api.get(f"/sweeps/{sweep['id']}{path}").raise_for_status().json()
+def get(service, sweep, path=""):
+    return service.api.get(f"/sweeps/{sweep['id']}{path}").raise_for_status().json()
 
 
-def parts(desk, sweep, **wanted):
-    with desk.store.database.read() as session:
+def parts(service, sweep, **wanted):
+    with service.store.database.read() as session:
         query = select(SweepPart).filter_by(sweep_id=sweep["id"], **wanted)
         return session.scalars(query.order_by(SweepPart.turn)).all()
 
@@ -42,20 +42,22 @@ def part_report(part, version, cases):
     return SweepReport(parts=[part.number], targets=[SweptTarget(name=part.target, version=version)], cases=rows)
 
 
-def finish(desk, part, version="1.0", cases=None):
-    report, content, stretches = part_report(part, version, cases or {}), b"", {}
+def finish(service, part, version="1.0", cases=None):
+    report, content, byte_ranges = part_report(part, version, cases or {}), b"", {}
     for name in {case.reproducer for case in report.cases} - {""}:
         with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
             archive.writestr(f"{name}/repro.py", part.id)
-        stretches[name] = range(len(content), len(content := content + packed.getvalue()))
-    stored = sweep_steps.Reproducers(asyncio.run(desk.store.files.put(once(content))), stretches) if content else None
-    with desk.store.database.write() as session:
+        byte_ranges[name] = range(len(content), len(content := content + packed.getvalue()))
+    stored = (
+        sweep_steps.Reproducers(asyncio.run(service.store.files.put(once(content))), byte_ranges) if content else None
+    )
+    with service.store.database.write() as session:
         sweep_steps.finish(session, session.get_one(SweepPart, part.id), report, stored)
 
 
-def swept(desk, target, version, cases, **fields):
+def swept(service, target, version, cases, **fields):
     """A whole sweep, whose first part has all the cases."""
-    sweep = start(desk, target, ops=["Gather"], **fields)
-    for part in parts(desk, sweep):
-        finish(desk, part, version, cases if part.turn == 0 else {})
-    return get(desk, sweep)
+    sweep = start(service, target, ops=["Gather"], **fields)
+    for part in parts(service, sweep):
+        finish(service, part, version, cases if part.turn == 0 else {})
+    return get(service, sweep)

@@ -38,15 +38,15 @@ def page():
 
 
 @pytest.fixture
-def offered(deployment, open_desk):
+def offered(deployment, open_service):
     """A form offers a plugin only while a worker announces it. This one leaves before it can take any work."""
 
     @contextmanager
     def announced():
-        with open_desk(deployment.backing, deployment.data) as desk:
-            worker = desk.announce("planted")
+        with open_service(deployment.backing, deployment.data) as service:
+            worker = service.announce("planted")
             yield
-            with desk.store.database.write() as session:
+            with service.store.database.write() as session:
                 session.delete(session.get_one(Worker, worker.id))
 
     return announced

@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 
 from opblame.verifier.schema.report import Element
 from tests.service.deployment import TOKEN
-from tests.service.desk import report_of
+from tests.service.in_process import report_of
 
 PAGES = ["/", "/op?op=Trilu", "/runs", "/upload", "/workers"]
 RUN_PAGES = ["", "/compare", "/report.json", "/engine", "/reproducers"]
@@ -18,8 +18,8 @@ def csrf(page):
     return re.search(r'name="csrf" value="(\w+)"', page.text)[1]
 
 
-def sign_in(desk, token=TOKEN, path="/sign-in"):
-    browser = TestClient(desk.app, headers={"Accept": "text/html"})
+def sign_in(service, token=TOKEN, path="/sign-in"):
+    browser = TestClient(service.app, headers={"Accept": "text/html"})
     return browser, browser.post(path, data={"token": token, "csrf": csrf(browser.get(path))})
 
 
@@ -27,16 +27,16 @@ def upload(browser, csrf_value):
     return browser.post("/upload", files={"model": ("model.onnx", bytes(100_000))}, headers={"X-CSRF": csrf_value})
 
 
-def test_pages_need_a_session(desk):
-    run = desk.finish(desk.start(), report_of(), engine=b"plan")
-    browser, page = sign_in(desk, "wrong")
+def test_pages_need_a_session(service):
+    run = service.finish(service.start(), report_of(), engine=b"plan")
+    browser, page = sign_in(service, "wrong")
     assert page.status_code == 401
     for path in (*PAGES, "/tokens", *(f"/runs/{run['id']}{end}" for end in RUN_PAGES)):
         assert browser.get(path).url.path == "/sign-in"
 
 
-def test_the_cookie_is_hidden_from_scripts_and_is_no_token(desk):
-    browser, page = sign_in(desk)
+def test_the_cookie_is_hidden_from_scripts_and_is_no_token(service):
+    browser, page = sign_in(service)
     cookie = page.history[0].headers["set-cookie"]
     assert "HttpOnly" in cookie
     assert "SameSite=lax" in cookie
@@ -46,13 +46,13 @@ def test_the_cookie_is_hidden_from_scripts_and_is_no_token(desk):
 
 
 @pytest.mark.parametrize(("asked", "reached"), [("/runs", "/runs"), ("//elsewhere.invalid", "/"), ("/%5Cx", "/")])
-def test_signing_in_leads_only_to_this_site(desk, asked, reached):
-    assert sign_in(desk, path=f"/sign-in?next={asked}")[1].history[0].headers["location"] == reached
+def test_signing_in_leads_only_to_this_site(service, asked, reached):
+    assert sign_in(service, path=f"/sign-in?next={asked}")[1].history[0].headers["location"] == reached
 
 
-def test_forms_need_their_own_sessions_csrf_value(desk):
-    run = desk.start()
-    (browser, page), (_, other_page) = sign_in(desk), sign_in(desk)
+def test_forms_need_their_own_sessions_csrf_value(service):
+    run = service.start()
+    (browser, page), (_, other_page) = sign_in(service), sign_in(service)
     for path in (
         f"/runs/{run['id']}/cancel",
         f"/runs/{run['id']}/rerun",
@@ -64,32 +64,34 @@ def test_forms_need_their_own_sessions_csrf_value(desk):
         for form in ({}, {"csrf": csrf(other_page)}):
             assert browser.post(path, data=form).status_code == 403
     assert [upload(browser, value).status_code for value in ("", csrf(other_page), csrf(page))] == [403, 403, 202]
-    assert desk.get(run)["status"] == "queued"
+    assert service.get(run)["status"] == "queued"
     browser.post(f"/runs/{run['id']}/cancel", data={"csrf": csrf(page)})
-    assert desk.get(run)["status"] == "cancelled"
+    assert service.get(run)["status"] == "cancelled"
 
 
-def test_signing_out_or_revoking_the_token_ends_the_session(desk):
-    token = desk.token("vision")
-    (leaving, page), (staying, _) = sign_in(desk, token["token"]), sign_in(desk, token["token"])
+def test_signing_out_or_revoking_the_token_ends_the_session(service):
+    token = service.token("vision")
+    (leaving, page), (staying, _) = sign_in(service, token["token"]), sign_in(service, token["token"])
     cookies = dict(leaving.cookies)
     leaving.post("/sign-out", data={"csrf": csrf(page)})
-    assert TestClient(desk.app, cookies=cookies).get("/runs").url.path == "/sign-in"
+    assert TestClient(service.app, cookies=cookies).get("/runs").url.path == "/sign-in"
     assert staying.get("/runs").url.path == "/runs"
-    desk.api.delete(f"/tokens/{token['id']}")
+    service.api.delete(f"/tokens/{token['id']}")
     assert staying.get("/runs").url.path == "/sign-in"
 
 
-def test_a_session_has_only_its_tokens_rights(desk):
-    theirs = desk.finish(desk.start(name="secret.onnx", project="vision"), report_of(("mask", "Trilu")), engine=b"e")
-    own = desk.start(project="speech")
-    browser, page = sign_in(desk, desk.token("speech", "read")["token"])
-    desk.start(b"waits", name="secret.onnx", project="vision", branch="secret")
+def test_a_session_has_only_its_tokens_rights(service):
+    theirs = service.finish(
+        service.start(name="secret.onnx", project="vision"), report_of(("mask", "Trilu")), engine=b"e"
+    )
+    own = service.start(project="speech")
+    browser, page = sign_in(service, service.token("speech", "read")["token"])
+    service.start(b"waits", name="secret.onnx", project="vision", branch="secret")
     for path in PAGES:
         assert not re.search("secret|mask|op=Trilu&amp;target|>vision<", browser.get(path).raise_for_status().text)
     for path in ("/?project=vision", "/op?op=Trilu&project=vision"):
         assert browser.get(path).status_code == 404
-    done = desk.finish(desk.start(b"own", project="speech"), report_of())
+    done = service.finish(service.start(b"own", project="speech"), report_of())
     assert browser.get(f"/runs/{done['id']}/compare?with={theirs['id']}").status_code == 404
     assert browser.get("/tokens").status_code == 403
     assert upload(browser, csrf(page)).status_code == 403
@@ -98,7 +100,7 @@ def test_a_session_has_only_its_tokens_rights(desk):
     assert browser.post(f"/runs/{own['id']}/cancel", data={"csrf": csrf(page)}).status_code == 403
 
 
-def test_users_text_stays_text_on_every_page(desk):
+def test_users_text_stays_text_on_every_page(service):
     markup = "\"'></title><img src=x onerror=alert(1)>"
     report = report_of((markup, markup))
     report.environment = {"onnxruntime": markup}
@@ -106,11 +108,11 @@ def test_users_text_stays_text_on_every_page(desk):
     for row in report.ops:
         row.error, row.signature = 1.0, f"(float32[2]) mode={markup}"
     origin = dict.fromkeys(["repository", "commit", "branch", "default_branch"], markup)
-    run = desk.finish(desk.start(name="<img src=x>.onnx", **origin), report, reproducers=b"zip")
-    mended = desk.finish(desk.start(b"mended", name="<img src=x>.onnx", **origin), report_of())
-    waiting = desk.start(name="<img src=x>.pt2")
-    desk.api.post("/tokens", json={"project": "vision", "name": markup, "scope": "read"})
-    browser, _ = sign_in(desk)
+    run = service.finish(service.start(name="<img src=x>.onnx", **origin), report, reproducers=b"zip")
+    mended = service.finish(service.start(b"mended", name="<img src=x>.onnx", **origin), report_of())
+    waiting = service.start(name="<img src=x>.pt2")
+    service.api.post("/tokens", json={"project": "vision", "name": markup, "scope": "read"})
+    browser, _ = sign_in(service)
     of_runs = [f"/runs/{each['id']}" for each in (run, mended, waiting)]
     asked = urlencode({"op": markup, "q": markup, "branch": markup})
     for path in ("/", "/op", "/runs", "/workers", "/tokens", *of_runs, f"{of_runs[1]}/compare"):
@@ -129,61 +131,61 @@ def test_users_text_stays_text_on_every_page(desk):
         ("/tokens", "OPBLAME_TOKEN="),
     ],
 )
-def test_an_empty_page_shows_the_next_command(desk, path, command):
-    assert re.search(f"<pre>{command}", sign_in(desk)[0].get(path).text)
+def test_an_empty_page_shows_the_next_command(service, path, command):
+    assert re.search(f"<pre>{command}", sign_in(service)[0].get(path).text)
 
 
-def test_the_admin_makes_a_token_that_is_shown_once_and_revokes_it(desk):
-    browser, page = sign_in(desk)
+def test_the_admin_makes_a_token_that_is_shown_once_and_revokes_it(service):
+    browser, page = sign_in(service)
     made = browser.post("/tokens", data={"csrf": csrf(page), "project": "vision", "name": "ci", "scope": "read"})
     secret = re.search(r"OPBLAME_TOKEN=(opb_[\w-]+)", made.text)[1]
     assert made.request.method == "GET"  # So a reload makes no second token.
     assert secret not in browser.get(str(made.url)).text
-    assert desk.client(secret).get("/runs").status_code == 200
+    assert service.client(secret).get("/runs").status_code == 200
     browser.post(re.search(r"/tokens/\w+/revoke", made.text)[0], data={"csrf": csrf(page)})
-    assert desk.client(secret).get("/runs").status_code == 401
+    assert service.client(secret).get("/runs").status_code == 401
 
 
-def test_a_runs_page_tells_new_from_known_and_fixed(desk):
+def test_a_runs_page_tells_new_from_known_and_fixed(service):
     main = {"branch": "main", "default_branch": "main"}
-    before = desk.finish(desk.start(b"old", **main), report_of(("mask", "Trilu"), ("pool", "MaxPool")))
-    run = desk.finish(desk.start(b"new"), report_of(("mask", "Trilu"), ("zoom", "Resize")))
-    browser, _ = sign_in(desk)
+    before = service.finish(service.start(b"old", **main), report_of(("mask", "Trilu"), ("pool", "MaxPool")))
+    run = service.finish(service.start(b"new"), report_of(("mask", "Trilu"), ("zoom", "Resize")))
+    browser, _ = sign_in(service)
     for end in ("", "/compare", f"/compare?with=http://testserver/runs/{before['id']}?page=2"):
         words = " ".join(re.sub("<[^>]*>", " ", browser.get(f"/runs/{run['id']}{end}").text).split())
         marks = re.findall(r"(new|known|fixed) (?:error )?(\w+) at", words)
         assert sorted(marks) == [("fixed", "MaxPool"), ("known", "Trilu"), ("new", "Resize")]
 
 
-def test_every_finding_of_a_run_can_be_reached(desk):
-    run = desk.finish(desk.start(), report_of(*((f"node{number}", "Trilu") for number in range(25))))
-    browser, _ = sign_in(desk)
+def test_every_finding_of_a_run_can_be_reached(service):
+    run = service.finish(service.start(), report_of(*((f"node{number}", "Trilu") for number in range(25))))
+    browser, _ = sign_in(service)
     first, second = (browser.get(f"/runs/{run['id']}?findings={page}").text for page in (1, 2))
     assert "?findings=2#findings" in first
     assert [page.count("<article") for page in (first, second)] == [20, 5]
 
 
-def test_a_mistyped_project_is_not_a_clean_one(desk):
-    desk.finish(desk.start(project="vision"), report_of(("mask", "Trilu")))
-    browser, _ = sign_in(desk)
-    for client, path in [(browser, "/"), (browser, "/runs"), (desk.api, "/runs"), (desk.api, "/ops")]:
-        assert "Trilu" in client.get(path, params={"project": "vision"}).text or client is desk.api
+def test_a_mistyped_project_is_not_a_clean_one(service):
+    service.finish(service.start(project="vision"), report_of(("mask", "Trilu")))
+    browser, _ = sign_in(service)
+    for client, path in [(browser, "/"), (browser, "/runs"), (service.api, "/runs"), (service.api, "/ops")]:
+        assert "Trilu" in client.get(path, params={"project": "vision"}).text or client is service.api
         answer = client.get(path, params={"project": "visoin"})
         assert (answer.status_code, "There is no project" in answer.text) == (404, True)
 
 
-def test_the_list_of_runs_names_the_guilty_ops(desk):
-    desk.finish(desk.start(), report_of(("mask", "Trilu"), ("pool", "MaxPool"), ("other", "Trilu")))
-    assert "<b>Trilu, MaxPool</b>" in sign_in(desk)[0].get("/runs").text
+def test_the_list_of_runs_names_the_guilty_ops(service):
+    service.finish(service.start(), report_of(("mask", "Trilu"), ("pool", "MaxPool"), ("other", "Trilu")))
+    assert "<b>Trilu, MaxPool</b>" in sign_in(service)[0].get("/runs").text
 
 
-def test_a_fault_of_a_group_is_plotted_as_one(desk):
+def test_a_fault_of_a_group_is_plotted_as_one(service):
     report = report_of(("conv", "Conv"), ("clip", "Clip"))
     worst = Element(tensor="y", index=[0], expected=1.0, actual=3.0, allowed=1e-5, wrong=1, size=4)
     group = {"nodes": ["conv", "clip"], "ops": ["Conv", "Clip"], "stage": "optimize", "worst": worst}
     report.findings = [report.findings[0].model_copy(update=group)]
     for row in report.ops:
         row.error, row.allowed = 0.0, 1e-5
-    page = sign_in(desk)[0].get(f"/runs/{desk.finish(desk.start(), report)['id']}").text
+    page = sign_in(service)[0].get(f"/runs/{service.finish(service.start(), report)['id']}").text
     assert page.count('<circle class="joint"') == 2
     assert "Right on its own; wrong together with clip" in page

@@ -11,14 +11,14 @@ from opblame.store.stats.queries import Trait, Version, Where
 from opblame.store.stats.steps import SHAPES, TYPES
 from opblame.store.tables import now
 from opblame.verifier.schema.report import OpResult
-from tests.service.desk import report_of
+from tests.service.in_process import report_of
 
 
-def finish(desk, report, days_ago=0, **fields):
-    run = desk.start(**fields)
-    with desk.store.database.write() as session:
+def finish(service, report, days_ago=0, **fields):
+    run = service.start(**fields)
+    with service.store.database.write() as session:
         session.get_one(Run, run["id"]).created_at = now() - timedelta(days=days_ago)
-    return desk.finish(run, report)
+    return service.finish(run, report)
 
 
 def with_rows(report, *rows):
@@ -27,12 +27,12 @@ def with_rows(report, *rows):
     return report
 
 
-def ask(desk, question):
-    with desk.store.database.read() as session:
+def ask(service, question):
+    with service.store.database.read() as session:
         return question(session, ADMIN, Where(op="Pad", target="onnxruntime", precision="fp32"))
 
 
-def test_every_filter_gives_what_counting_the_reports_gives(desk):
+def test_every_filter_gives_what_counting_the_reports_gives(service):
     random, history, ops = Random(0), [], ["Pad", "Resize", "Trilu"]
     for _ in range(40):
         blamed = random.choices(ops, k=random.randrange(4))
@@ -42,7 +42,7 @@ def test_every_filter_gives_what_counting_the_reports_gives(desk):
             finding.stage = random.choice(["convert", "execute"])
         run = {"project": random.choice("pq"), "branch": random.choice(["main", "side", ""])}
         run |= {"name": f"{random.randrange(5)}.onnx", "days_ago": random.randrange(12)}
-        finish(desk, report, **run)
+        finish(service, report, **run)
         history.append((run, report))
 
     for project, branch, stage, days in product([None, "p"], [None, "side"], [None, "convert"], [None, 7]):
@@ -66,34 +66,34 @@ def test_every_filter_gives_what_counting_the_reports_gives(desk):
                     "findings": sum(len(findings) for _, findings in hits),
                     "trend": [sum(run["days_ago"] == day for run in failed) for day in reversed(range(days or 30))],
                 }
-                assert len(desk.api.get("/findings", params=where | {"op": op}).json()) == expected[op]["findings"]
-        listed = desk.api.get("/ops", params=where).raise_for_status().json()
+                assert len(service.api.get("/findings", params=where | {"op": op}).json()) == expected[op]["findings"]
+        listed = service.api.get("/ops", params=where).raise_for_status().json()
         assert {row["op"]: {key: row[key] for key in expected[row["op"]]} for row in listed} == expected, where
         assert [row["models"] for row in listed] == sorted((row["models"] for row in listed), reverse=True)
 
 
-def test_first_and_last_seen_follow_the_runs_whichever_ends_first(desk):
-    _, last, first = (desk.get(finish(desk, report_of(("a", "Pad")), days_ago)) for days_ago in (5, 2, 20))
-    [op] = desk.api.get("/ops", params={"days": 7}).json()
+def test_first_and_last_seen_follow_the_runs_whichever_ends_first(service):
+    _, last, first = (service.get(finish(service, report_of(("a", "Pad")), days_ago)) for days_ago in (5, 2, 20))
+    [op] = service.api.get("/ops", params={"days": 7}).json()
     assert (op["first_seen"], op["last_seen"]) == (first["created_at"], last["created_at"])
 
 
-def test_a_reused_report_counts_for_its_own_run(desk):
-    desk.announce()
-    desk.finish(desk.start(), report_of(("a", "Pad")))
-    assert desk.start(branch="side")["reused_from"]
-    assert [desk.api.get("/ops", params=where).json()[0]["runs"] for where in ({}, {"branch": "side"})] == [2, 1]
+def test_a_reused_report_counts_for_its_own_run(service):
+    service.announce()
+    service.finish(service.start(), report_of(("a", "Pad")))
+    assert service.start(branch="side")["reused_from"]
+    assert [service.api.get("/ops", params=where).json()[0]["runs"] for where in ({}, {"branch": "side"})] == [2, 1]
 
 
-def test_traits_set_what_fails_beside_what_passes(desk):
+def test_traits_set_what_fails_beside_what_passes(service):
     rows = [
         ("Pad", "guilty", "(float16[2,3], const int64[4]) mode=reflect pads=[0, 1]"),
         ("Pad", "agrees", "(float16[8], const int64[2]) pads=[0, 1]"),
         ("Pad", "downstream", "(float32[8], const int64[2]) pads=[0, 1]"),
         ("Pad", "not_checked", "(bool[8]) mode=reflect"),
     ]
-    finish(desk, with_rows(report_of(), *rows))
-    assert ask(desk, stats_queries.traits) == {
+    finish(service, with_rows(report_of(), *rows))
+    assert ask(service, stats_queries.traits) == {
         TYPES: [Trait("float16, int64", 1, 1), Trait("float32, int64", 0, 1)],
         SHAPES: [Trait("[2,3] [4]", 1, 0), Trait("[8] [2]", 0, 2)],
         "mode": [Trait("reflect", 1, 0), Trait("not set", 0, 2)],
@@ -101,7 +101,7 @@ def test_traits_set_what_fails_beside_what_passes(desk):
     }
 
 
-def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(desk):
+def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(service):
     results = {
         "steady": [("1.9", "agrees"), ("1.10", "guilty"), ("1.11", "agrees")],
         "edited": [("1.9", "agrees"), ("1.10", "agrees"), ("1.10", "guilty")],
@@ -111,8 +111,8 @@ def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(desk):
         for version, status in runs:
             report = with_rows(report_of(), ("Pad", status, ""))
             report.environment = {"onnxruntime": version, "openvino": "2026"}
-            finish(desk, report, name=f"{name}.onnx")
-    assert ask(desk, stats_queries.versions) == [
+            finish(service, report, name=f"{name}.onnx")
+    assert ask(service, stats_queries.versions) == [
         Version("onnxruntime 1.9", passed=2),
         Version("onnxruntime 1.10", failed=3, broke=1),
         Version("onnxruntime 1.11", passed=1, mended=1),

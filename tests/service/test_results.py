@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from opblame.verifier.schema.errors import CrashError
+from opblame.verifier.schema.errors import InternalError
 from opblame.verifier.schema.options import Options
 from opblame.workers.jobs import timing_cache
 from opblame.workers.jobs.results import read_report
 from opblame.workers.sandbox.job_folder import JobFolder
-from tests.service.desk import report_of
+from tests.service.in_process import report_of
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_a_sound_report_is_accepted(job_folder):
 )
 def test_a_malformed_or_contradictory_report_is_rejected(job_folder, document, targets, words):
     job_folder.report.write_text(document)
-    with pytest.raises(CrashError, match=words):
+    with pytest.raises(InternalError, match=words):
         read_report(job_folder, 0, Options(targets=targets))
 
 
@@ -41,13 +41,13 @@ def test_links_and_pipes_are_not_read(job_folder, tmp_path):
     (tmp_path / "secret").write_text("the worker's password")
     job_folder.error.symlink_to(tmp_path / "secret")
     os.mkfifo(job_folder.report)
-    with pytest.raises(CrashError, match="not valid"):
+    with pytest.raises(InternalError, match="not valid"):
         read_report(job_folder, 0, Options())
 
 
 def test_a_report_does_not_count_if_its_job_then_died(job_folder):
     job_folder.report.write_text(report_of().model_dump_json())
-    with pytest.raises(CrashError, match="exit status 139"):
+    with pytest.raises(InternalError, match="exit status 139"):
         read_report(job_folder, 139, Options())
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from opblame.verifier.schema.errors import CrashError
+from opblame.verifier.schema.errors import InternalError
 from opblame.verifier.schema.report import Finding
 from opblame.verifier.schema.sweep import CaseResult, SweepOptions, SweepReport, SweptTarget
 from opblame.workers.jobs.results import read_part
@@ -80,5 +80,5 @@ def test_what_a_parts_job_wrote_is_checked(tmp_path, change, flaw):
     assert read_part(job_folder, 0, request) == sound
     job_folder.reproducer(0).symlink_to(job_folder.report)
     job_folder.report.write_text(sound.model_copy(update=change).model_dump_json())
-    with pytest.raises(CrashError, match=flaw):
+    with pytest.raises(InternalError, match=flaw):
         read_part(job_folder, 0, request)

@@ -13,9 +13,9 @@ WANTED = {"provider": "github", "repository": "acme/vision", "token": API_TOKEN}
 HOOK = {"url": "https://hooks.test/in"}
 
 
-def signed_in(desk, token=TOKEN):
+def signed_in(service, token=TOKEN):
     """A browser, and a function that submits a form from it."""
-    browser = TestClient(desk.app, headers={"Accept": "text/html"})
+    browser = TestClient(service.app, headers={"Accept": "text/html"})
 
     def submit(path, source="/webhooks", **fields):
         csrf = re.search(r'name="csrf" value="(\w+)"', browser.get(source).text)[1]
@@ -41,35 +41,37 @@ def signed_in(desk, token=TOKEN):
         ("endpoints", {"url": "https://xn--a/"}, "not a URL"),
     ],
 )
-def test_a_bad_setting_is_named_and_not_echoed(desk, route, change, advice):
-    response = desk.api.post(f"/{route}", json=(WANTED if route == "integrations" else HOOK) | change)
+def test_a_bad_setting_is_named_and_not_echoed(service, route, change, advice):
+    response = service.api.post(f"/{route}", json=(WANTED if route == "integrations" else HOOK) | change)
     assert response.status_code == 422
     assert advice in response.text
     assert not re.search(f"hunter2|lines|{API_TOKEN}", response.text)
 
 
-def test_a_given_secret_is_not_shown_and_the_server_cannot_be_changed(desk, configure):
+def test_a_given_secret_is_not_shown_and_the_server_cannot_be_changed(service, configure):
     configure(public_url="https://opblame.test/")
-    made = desk.api.post("/integrations", json=WANTED | {"secret": "s" * 20, "repository": " acme/vision.git"}).json()
+    made = service.api.post(
+        "/integrations", json=WANTED | {"secret": "s" * 20, "repository": " acme/vision.git"}
+    ).json()
     assert (made["secret"], made["repository"], made["base_url"]) == (None, "acme/vision", "https://api.github.com")
     assert made["url"] == f"https://opblame.test/api/v1/integrations/{made['id']}/events"
-    assert desk.api.patch(f"/integrations/{made['id']}", json={"base_url": "https://other.test"}).status_code == 422
+    assert service.api.patch(f"/integrations/{made['id']}", json={"base_url": "https://other.test"}).status_code == 422
 
 
-def test_a_bad_network_is_named(open_desk):
-    with pytest.raises(InputError, match="OPBLAME_PRIVATE_NETWORKS"), open_desk({"OPBLAME_PRIVATE_NETWORKS": "yes"}):
+def test_a_bad_network_is_named(open_service):
+    with pytest.raises(InputError, match="OPBLAME_PRIVATE_NETWORKS"), open_service({"OPBLAME_PRIVATE_NETWORKS": "yes"}):
         pass
 
 
-def test_another_project_sees_and_changes_nothing(desk):
-    owner, stranger = desk.member("vision"), desk.member("speech")
+def test_another_project_sees_and_changes_nothing(service):
+    owner, stranger = service.member("vision"), service.member("speech")
     with standing_in("github") as remote:
         integration, send = connect(owner, remote)
         check = send()["check"]
     endpoint = owner.post("/endpoints", json=HOOK).json()["id"]
     delivery = owner.post(f"/endpoints/{endpoint}/ping").json()["id"]
     for listing in ("integrations", "checks", "endpoints", "deliveries"):
-        assert [len(api.get(f"/{listing}?project=vision").json()) for api in (owner, desk.api)] == [1, 1]
+        assert [len(api.get(f"/{listing}?project=vision").json()) for api in (owner, service.api)] == [1, 1]
         assert stranger.get(f"/{listing}").json() == []
         assert stranger.get(f"/{listing}?project=vision").status_code == 404
     for method, path, body in [
@@ -87,43 +89,43 @@ def test_another_project_sees_and_changes_nothing(desk):
     assert stranger.post("/endpoints", json=HOOK | {"project": "vision"}).status_code == 403
 
 
-def test_the_page_shows_a_secret_once(desk):
-    browser, submit = signed_in(desk)
+def test_the_page_shows_a_secret_once(service):
+    browser, submit = signed_in(service)
     pages = [
         submit("/webhooks/integrations", **WANTED, targets="onnxruntime, openvino", allow_forks="true", base_url=""),
         submit("/webhooks/endpoints", **HOOK),
     ]
     assert all("whsec_" in page.text and page.headers["cache-control"] == "no-store" for page in pages)
     assert all(page.request.method == "GET" and "whsec_" not in browser.get(str(page.url)).text for page in pages)
-    [integration], [endpoint] = (desk.api.get(path).json() for path in ("/integrations", "/endpoints"))
+    [integration], [endpoint] = (service.api.get(path).json() for path in ("/integrations", "/endpoints"))
     assert (integration["options"]["targets"], integration["allow_forks"]) == (["onnxruntime", "openvino"], True)
     assert "Redeliver" in submit(f"/webhooks/endpoints/{endpoint['id']}/ping").text
     assert not re.search(f"whsec_|{API_TOKEN}", browser.get("/webhooks").text)
 
 
-def test_a_refused_form_keeps_what_was_typed_but_the_token(desk):
-    page = signed_in(desk)[1]("/webhooks/integrations", **WANTED, targets="<trt>")
+def test_a_refused_form_keeps_what_was_typed_but_the_token(service):
+    page = signed_in(service)[1]("/webhooks/integrations", **WANTED, targets="<trt>")
     assert page.status_code == 422
     assert all(text in page.text for text in ('value="acme/vision"', "&lt;trt&gt;", "targets: Write NAME or"))
     assert API_TOKEN not in page.text
 
 
-def test_forms_need_a_writer_and_pages_escape(desk):
+def test_forms_need_a_writer_and_pages_escape(service):
     with standing_in("gitlab") as remote:
-        check = connect(desk.api, remote)[1](branch="<b>x", repository="<i>/y")["check"]
-    reader, submit = signed_in(desk, desk.token("default", "read")["token"])
+        check = connect(service.api, remote)[1](branch="<b>x", repository="<i>/y")["check"]
+    reader, submit = signed_in(service, service.token("default", "read")["token"])
     for path in ("/webhooks", f"/webhooks/checks/{check}"):
         assert "&lt;b&gt;x" in (text := reader.get(path).text)
         assert "<i>/y" not in text
     assert submit("/webhooks/endpoints", **HOOK).status_code == 403
-    assert signed_in(desk)[0].post("/webhooks/endpoints", data=HOOK).status_code == 403
-    assert desk.api.get("/endpoints").json() == []
+    assert signed_in(service)[0].post("/webhooks/endpoints", data=HOOK).status_code == 403
+    assert service.api.get("/endpoints").json() == []
 
 
-def test_endpoints_on_one_host_can_be_told_apart(desk):
-    browser, submit = signed_in(desk)
+def test_endpoints_on_one_host_can_be_told_apart(service):
+    browser, submit = signed_in(service)
     submit("/webhooks/endpoints", url="https://example.com/first-secret", name="Team chat")
-    unnamed = desk.api.post("/endpoints", json={"url": "https://example.com/second-secret"}).json()
+    unnamed = service.api.post("/endpoints", json={"url": "https://example.com/second-secret"}).json()
     page = browser.get("/webhooks").text
     assert all(text in page for text in ("<b>Team chat</b>", f">{unnamed['id'][:6]}<"))
     assert "-secret" not in page

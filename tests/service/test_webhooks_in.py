@@ -15,10 +15,10 @@ from opblame.store.webhooks.tables import Check
 from opblame.workers.sandboxed import inventory
 from opblame.workers.webhooks import artifacts
 from tests import models
-from tests.integrations.loops import Hooks
+from tests.integrations.loops import WebhookLoops
 from tests.integrations.server import Reply, Server
 from tests.integrations.stand_ins import API_TOKEN, COMMIT, connect, standing_in, zipped
-from tests.service.desk import report_of
+from tests.service.in_process import report_of
 from tests.service.waiting import HUNG_SECONDS, wait_for
 
 only_github = pytest.mark.parametrize("remote", ["github"], indirect=True)
@@ -32,87 +32,89 @@ def remote(request):
 
 
 @pytest.fixture
-def hooks(desk, configure, tmp_path, monkeypatch):
+def loops(service, configure, tmp_path, monkeypatch):
     """Artifacts are opened in this process, which spares a Python's start for each."""
     configure(private_networks="127.0.0.1")
     monkeypatch.setattr(
         artifacts, "supervise", lambda words, job_folder, *_: inventory.main(job_folder, words[-2], int(words[-1]))
     )
-    return Hooks(desk, tmp_path)
+    return WebhookLoops(service, tmp_path)
 
 
-def verify(hooks, *reports):
-    hooks.work()
-    for run, report in zip(hooks.desk.api.get("/checks").json()[0]["runs"], reports, strict=True):
-        hooks.desk.finish(run, report)
-    hooks.work()
+def verify(loops, *reports):
+    loops.work()
+    for run, report in zip(loops.service.api.get("/checks").json()[0]["runs"], reports, strict=True):
+        loops.service.finish(run, report)
+    loops.work()
 
 
-def test_a_fault_is_named_in_the_status(desk, hooks, remote, caplog):
+def test_a_fault_is_named_in_the_status(service, loops, remote, caplog):
     caplog.set_level(logging.DEBUG, "opblame")
-    integration, send = connect(desk.api, remote)
+    integration, send = connect(service.api, remote)
     remote.add("coverage", {"index.html": b""})
     remote.add("models", {"a.onnx": b"a", "b.pt2": b"b", "b.inputs.npz": b"i"})
     send(branch="faster")
     assert not remote.calls
-    verify(hooks, report_of(), BLAME)
+    verify(loops, report_of(), BLAME)
 
-    run = desk.row(hooks.only("/checks")["runs"][1])
+    run = service.row(loops.only("/checks")["runs"][1])
     assert remote.states == ["pending", remote.failure]
     assert remote.statuses[1]["description"] == "LayerNormalization at norm fails in b.pt2 (onnxruntime execute)."
     assert remote.statuses[1]["target_url"] == f"http://testserver/runs/{run.id}"
     assert (run.commit, run.branch, run.pull_request, run.needs) == (COMMIT, "faster", 12, ["onnxruntime", "pt2"])
-    shown = repr([vars(record) for record in caplog.records]) + desk.api.get("/integrations").text
+    shown = repr([vars(record) for record in caplog.records]) + service.api.get("/integrations").text
     assert API_TOKEN not in shown
     assert integration["secret"] not in shown
 
 
-def test_an_unsigned_event_changes_nothing(desk, hooks, remote):
-    integration, _ = connect(desk.api, remote)
+def test_an_unsigned_event_changes_nothing(service, loops, remote):
+    integration, _ = connect(service.api, remote)
     body = json.dumps(remote.event()).encode()
     for headers in ({}, remote.headers(body, "whsec_b3RoZXI="), remote.headers(body + b" ", integration["secret"])):
-        assert desk.api.post(integration["url"], content=body, headers=headers).status_code == 401
-    assert desk.api.post(integration["url"], content=bytes(26 * 2**20)).status_code == 413
-    signed_junk = desk.api.post(integration["url"], content=b"[", headers=remote.headers(b"[", integration["secret"]))
+        assert service.api.post(integration["url"], content=body, headers=headers).status_code == 401
+    assert service.api.post(integration["url"], content=bytes(26 * 2**20)).status_code == 413
+    signed_junk = service.api.post(
+        integration["url"], content=b"[", headers=remote.headers(b"[", integration["secret"])
+    )
     assert signed_junk.status_code == 422
-    assert desk.count(Check) == 0
+    assert service.count(Check) == 0
 
 
-def test_repeats_are_dropped(desk, hooks, remote):
-    _, send = connect(desk.api, remote)
+def test_repeats_are_dropped(service, loops, remote):
+    _, send = connect(service.api, remote)
     remote.add("models", {"a.onnx": b"a"})
     with ThreadPoolExecutor(4) as pool:
         receipts = list(pool.map(lambda _: send(), range(4)))
     assert sorted(receipt["detail"] for receipt in receipts) == ["Accepted."] + ["Already received."] * 3
-    verify(hooks, BLAME)
+    verify(loops, BLAME)
     assert send()["detail"] == "Already received."  # As GitLab sends when our status ends its pipeline again.
-    hooks.work()
-    assert (remote.states, desk.count(Run)) == (["pending", remote.failure], 1)
+    loops.work()
+    assert (remote.states, service.count(Run)) == (["pending", remote.failure], 1)
 
 
-def test_a_pipeline_that_is_run_again_is_checked_again(desk, hooks, remote):
-    _, send = connect(desk.api, remote)
+def test_a_pipeline_that_is_run_again_is_checked_again(service, loops, remote):
+    _, send = connect(service.api, remote)
     remote.add("models", {"a.onnx": b"a"})
     send()
-    verify(hooks, BLAME)
+    verify(loops, BLAME)
     remote.add("models", {"a.onnx": b"mended"})
     send(attempt=2)
-    verify(hooks, report_of())
+    verify(loops, report_of())
     assert remote.states == ["pending", remote.failure, "pending", "success"]
 
 
-def test_an_earlier_attempt_cannot_write_over_a_later(desk, hooks, remote):
-    _, send = connect(desk.api, remote)
+def test_an_earlier_attempt_cannot_write_over_a_later(service, loops, remote):
+    _, send = connect(service.api, remote)
     remote.add("models", {"a.onnx": b"a"})
     first = send()["check"]
-    hooks.work()
-    [slow] = hooks.only("/checks")["runs"]
+    loops.work()
+    [slow] = loops.only("/checks")["runs"]
     remote.add("models", {"a.onnx": b"broken"})
     send(attempt=2)
-    verify(hooks, BLAME)
-    desk.finish(slow, report_of())
-    assert desk.api.post(f"/checks/{first}/retry").status_code == 409
-    hooks.work()
+    verify(loops, BLAME)
+    service.finish(slow, report_of())
+    assert service.api.post(f"/checks/{first}/retry").status_code == 409
+    loops.work()
     assert remote.states[-1] == remote.failure
 
 
@@ -126,55 +128,55 @@ def test_an_earlier_attempt_cannot_write_over_a_later(desk, hooks, remote):
         ({"workflows": "Release, Nightly*"}, {}, "does not match"),
     ],
 )
-def test_what_is_ignored_says_why(desk, hooks, remote, settings, event, reason):
-    _, send = connect(desk.api, remote, **settings)
+def test_what_is_ignored_says_why(service, loops, remote, settings, event, reason):
+    _, send = connect(service.api, remote, **settings)
     assert reason in send(**event)["detail"]
-    hooks.work()
+    loops.work()
     assert not remote.calls
 
 
-def test_a_fork_is_checked_once_allowed_and_is_no_baseline(desk, hooks, remote):
-    integration, send = connect(desk.api, remote, workflows="release, export")
+def test_a_fork_is_checked_once_allowed_and_is_no_baseline(service, loops, remote):
+    integration, send = connect(service.api, remote, workflows="release, export")
     remote.add("models", {"a.onnx": b"a"})
     send(fork=True)
-    desk.api.patch(f"/integrations/{integration['id']}", json={"allow_forks": True}).raise_for_status()
+    service.api.patch(f"/integrations/{integration['id']}", json={"allow_forks": True}).raise_for_status()
     send(fork=True)
-    verify(hooks, report_of())
+    verify(loops, report_of())
     assert remote.states == ["pending", "success"]
-    assert not desk.row(hooks.only("/checks")["runs"][0]).on_default_branch
+    assert not service.row(loops.only("/checks")["runs"][0]).on_default_branch
 
 
 @only_github
-def test_a_success_owns_up_to_inputs_that_it_did_not_use(desk, hooks, remote):
+def test_a_success_owns_up_to_inputs_that_it_did_not_use(service, loops, remote):
     remote.add("models", {"a.onnx": b"a", "b.onnx": b"b", "inputs.npz": b"i"})
-    check = connect(desk.api, remote)[1]()["check"]
-    verify(hooks, report_of(), report_of())
+    check = connect(service.api, remote)[1]()["check"]
+    verify(loops, report_of(), report_of())
     assert remote.statuses[1]["description"] == "All 2 models pass. Some files that look like inputs were not used."
     assert remote.statuses[1]["target_url"] == f"http://testserver/webhooks/checks/{check}"
 
 
 @only_github
-def test_no_model_is_an_error(desk, hooks, remote):
-    _, send = connect(desk.api, remote, artifacts="cov*")
+def test_no_model_is_an_error(service, loops, remote):
+    _, send = connect(service.api, remote, artifacts="cov*")
     remote.add("coverage", {"index.html": b""})
     remote.add("models", {"a.onnx": b"a"})
     send()
-    verify(hooks)
-    assert (hooks.only("/checks")["posted"], remote.statuses[1]["description"][:8]) == ("error", "No model")
+    verify(loops)
+    assert (loops.only("/checks")["posted"], remote.statuses[1]["description"][:8]) == ("error", "No model")
 
 
-def test_no_model_may_go_unremarked_unless_a_status_is_waiting(desk, hooks, remote):
-    _, send = connect(desk.api, remote, require_model=False)
+def test_no_model_may_go_unremarked_unless_a_status_is_waiting(service, loops, remote):
+    _, send = connect(service.api, remote, require_model=False)
     send()
-    hooks.work()
-    assert (remote.states, hooks.only("/checks")["status"]) == ([], "done")
+    loops.work()
+    assert (remote.states, loops.only("/checks")["status"]) == ([], "done")
     remote.add("models", {"a.onnx": b"a"})
     send(attempt=2)
-    hooks.work()
+    loops.work()
     assert remote.states == ["pending"]
     remote.add("models", {"nothing.txt": b""})
     send(attempt=3)
-    hooks.work()
+    loops.work()
     assert remote.states[-1] in ("error", "failed")
 
 
@@ -189,45 +191,45 @@ def test_no_model_may_go_unremarked_unless_a_status_is_waiting(desk, hooks, remo
     ids=["expired-github", "expired-gitlab", "hostile", "large"],
     indirect=["remote"],
 )
-def test_an_artifact_that_was_left_out_rules_out_success(desk, hooks, remote, configure, content, expired, cause):
+def test_an_artifact_that_was_left_out_rules_out_success(service, loops, remote, configure, content, expired, cause):
     configure(max_upload_bytes=2000)
-    _, send = connect(desk.api, remote)
+    _, send = connect(service.api, remote)
     remote.add("good", {"a.onnx": b"a"})
     remote.add("bad", content, expired)
     send()
-    verify(hooks, report_of())
-    assert hooks.only("/checks")["posted"] == "error"
+    verify(loops, report_of())
+    assert loops.only("/checks")["posted"] == "error"
     assert "Artifact bad: " in remote.statuses[1]["description"]
     assert cause in remote.statuses[1]["description"]
 
 
 @only_github
 @pytest.mark.parametrize("end", ["incomplete", "error", "cancelled"])
-def test_a_run_with_no_pass_rules_out_success(desk, hooks, remote, end):
-    _, send = connect(desk.api, remote)
+def test_a_run_with_no_pass_rules_out_success(service, loops, remote, end):
+    _, send = connect(service.api, remote)
     remote.add("one", {"model.onnx": b"a"})
     remote.add("two", {"model.onnx": b"b"})
     send()
-    hooks.work()
-    good, other = hooks.only("/checks")["runs"]
-    desk.finish(good, report_of())
-    hooks.work()
+    loops.work()
+    good, other = loops.only("/checks")["runs"]
+    service.finish(good, report_of())
+    loops.work()
     assert remote.states == ["pending"]
     if end == "incomplete":
-        desk.finish(other, report_of(verdict="incomplete"))
+        service.finish(other, report_of(verdict="incomplete"))
     elif end == "cancelled":
-        desk.api.post(f"/runs/{other['id']}/cancel")
+        service.api.post(f"/runs/{other['id']}/cancel")
     else:
-        with desk.store.database.write() as session:
+        with service.store.database.write() as session:
             run_steps.fail(session.get_one(Run, other["id"]), "It is damaged.")
-    hooks.work()
+    loops.work()
     assert remote.states == ["pending", "error"]
     assert remote.statuses[1]["description"].startswith("two/model.onnx was not verified.")
 
 
 @only_github
 @pytest.mark.parametrize("forged", ["link", "name", "role"])
-def test_what_the_sandbox_leaves_is_not_trusted(desk, hooks, remote, monkeypatch, tmp_path, forged):
+def test_what_the_sandbox_leaves_is_not_trusted(service, loops, remote, monkeypatch, tmp_path, forged):
     def taken_over(command, job_folder, *_):
         (tmp_path / "private").write_text("the worker's own")
         (job_folder.results / "0").symlink_to(tmp_path / "private")
@@ -237,73 +239,73 @@ def test_what_the_sandbox_leaves_is_not_trusted(desk, hooks, remote, monkeypatch
         job_folder.report.write_text(json.dumps({"models": [{"path": "a.onnx", "parts": [part]}]}))
 
     monkeypatch.setattr(artifacts, "supervise", taken_over)
-    _, send = connect(desk.api, remote)
+    _, send = connect(service.api, remote)
     remote.add("models", b"")
     send()
-    verify(hooks)
-    assert (remote.states, desk.objects()) == (["pending", "error"], [])
+    verify(loops)
+    assert (remote.states, service.objects()) == (["pending", "error"], [])
 
 
 @only_github
-def test_a_rate_limit_is_waited_out_at_each_step(desk, hooks, remote):
-    _, send = connect(desk.api, remote)
+def test_a_rate_limit_is_waited_out_at_each_step(service, loops, remote):
+    _, send = connect(service.api, remote)
     remote.add("models", {"a.onnx": b"a"})
     limit = Reply(429, headers={"Retry-After": 1000})
     remote.mishaps += [("/statuses/", limit), ("/1/", limit)]
     send()
     for _ in range(2):
-        hooks.work()
-        assert "rate limit" in hooks.only("/checks")["message"]
-        assert hooks.skip_pause() > 900
+        loops.work()
+        assert "rate limit" in loops.only("/checks")["message"]
+        assert loops.skip_pause() > 900
     remote.mishaps.append(("/statuses/", limit))
-    verify(hooks, report_of())
-    assert hooks.skip_pause() > 900
-    hooks.work()
+    verify(loops, report_of())
+    assert loops.skip_pause() > 900
+    loops.work()
     assert remote.states == ["pending", "success"]
 
 
 @only_github
-def test_a_long_outage_of_the_artifacts_ends_the_status(desk, hooks, remote):
-    _, send = connect(desk.api, remote)
+def test_a_long_outage_of_the_artifacts_ends_the_status(service, loops, remote):
+    _, send = connect(service.api, remote)
     remote.mishaps += [("/artifacts", Reply(503))] * 100
     send()
     for _ in range(len(checks.PAUSES) + 1):
-        hooks.skip_pause()
-        hooks.work()
+        loops.skip_pause()
+        loops.work()
     assert remote.states == ["pending", "error"]
     assert "503" in remote.statuses[1]["description"]
 
 
 @only_github
-def test_a_full_queue_delays_all_of_a_checks_runs(desk, hooks, remote, configure):
+def test_a_full_queue_delays_all_of_a_checks_runs(service, loops, remote, configure):
     configure(max_queued_runs=1)
-    _, send = connect(desk.api, remote)
+    _, send = connect(service.api, remote)
     remote.add("models", {"a.onnx": b"a", "b.onnx": b"b"})
     send()
-    hooks.work()
-    assert "queue is full" in hooks.only("/checks")["message"]
-    assert desk.count(Run) == 0
+    loops.work()
+    assert "queue is full" in loops.only("/checks")["message"]
+    assert service.count(Run) == 0
 
 
 @only_github
-def test_a_bad_token_is_named_and_can_be_replaced(desk, hooks, remote):
-    integration, send = connect(desk.api, remote, token="revoked")
+def test_a_bad_token_is_named_and_can_be_replaced(service, loops, remote):
+    integration, send = connect(service.api, remote, token="revoked")
     remote.add("models", {"a.onnx": b"a"})
     check = send()["check"]
-    hooks.work()
-    assert "401" in hooks.only("/checks?status=failed")["message"]
-    desk.api.patch(f"/integrations/{integration['id']}", json={"token": f" {API_TOKEN}\r\n"}).raise_for_status()
-    assert desk.api.post(f"/checks/{check}/retry").status_code == 202
-    verify(hooks, report_of())
+    loops.work()
+    assert "401" in loops.only("/checks?status=failed")["message"]
+    service.api.patch(f"/integrations/{integration['id']}", json={"token": f" {API_TOKEN}\r\n"}).raise_for_status()
+    assert service.api.post(f"/checks/{check}/retry").status_code == 202
+    verify(loops, report_of())
     assert remote.states == ["pending", "success"]
 
 
 @only_github
-def test_a_private_provider_is_refused_unless_allowed(desk, hooks, remote, configure):
+def test_a_private_provider_is_refused_unless_allowed(service, loops, remote, configure):
     configure(private_networks="")
-    connect(desk.api, remote)[1]()
-    hooks.work()
-    assert "OPBLAME_PRIVATE_NETWORKS" in hooks.only("/checks")["message"]
+    connect(service.api, remote)[1]()
+    loops.work()
+    assert "OPBLAME_PRIVATE_NETWORKS" in loops.only("/checks")["message"]
     assert remote.connections == 0
 
 

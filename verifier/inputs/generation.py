@@ -21,7 +21,7 @@ Arrays = dict[str, Array]
 
 CHEAP_WEIGHT_BYTES = 2**24
 CHEAP_ELEMENTS = 2**16
-"""Within both, one more draw costs next to nothing."""
+"""Within both, one more sample costs next to nothing."""
 MOST_REFUSALS = 64
 MOST_ALIKE = 12
 """So many refusals in the same words mean that the inputs are not the cause."""
@@ -35,30 +35,30 @@ def generate(
     rejects: Callable[[Arrays], str],
     example: Arrays | None = None,
 ) -> list[Sample]:
-    """Draws that `rejects` has nothing against or, if there are none, the first that was tried."""
+    """Samples that `rejects` has nothing against or, if there are none, the first that was tried."""
     requests = requested_shapes(inputs, options)
     example = {one.name: cast(example[one.name], one.dtype) for one in inputs if example and one.name in example}
     search = _Search(inputs, Flow(graph, folder) if graph else None, options.seed, rejects, example)
-    draws = [Sample("example inputs", "given", example)] if inputs and len(example) == len(inputs) else []
+    samples = [Sample("example inputs", "given", example)] if inputs and len(example) == len(inputs) else []
     if requests:
         # A shape that was asked for is returned even if refused, so that the report says why.
         found = [search.find(turn, request) or search.first_try(turn, request) for turn, request in enumerate(requests)]
     else:
         found = []
-        for turn in range(_count(inputs, graph, search, bool(draws))):
+        for turn in range(_count(inputs, graph, search, bool(samples))):
             if (arrays := search.find(turn, {})) is None:
                 break
             found.append(arrays)
-        if not found and not draws:
+        if not found and not samples:
             found = [search.first_try(0, {})]
-    seen = {fingerprint(draw.arrays) for draw in draws}
+    seen = {fingerprint(sample.arrays) for sample in samples}
     for arrays in found:
         if (mark := fingerprint(arrays)) not in seen:
             seen.add(mark)
             name = f"generated {search.sizer.describe(_shapes(arrays))}".strip()
-            repeated = any(draw.name == name for draw in draws)
-            draws.append(Sample(f"{name} #{len(draws) + 1}" if repeated else name, "generated", arrays))
-    return draws
+            repeated = any(sample.name == name for sample in samples)
+            samples.append(Sample(f"{name} #{len(samples) + 1}" if repeated else name, "generated", arrays))
+    return samples
 
 
 def _count(inputs: Sequence[Input], graph: Graph | None, search: "_Search", has_example: bool) -> int:

@@ -41,8 +41,8 @@ class _Undeclared(Input):
 
 
 def read_inputs(sources: Given, inputs: Sequence[Input], notes: list[str]) -> list[Sample]:
-    """One draw for each complete set of inputs."""
-    return [_draw(items, inputs, notes) for items in _sets(sources, inputs)]
+    """One sample for each complete set of inputs."""
+    return [_sample(items, inputs, notes) for items in _sets(sources, inputs)]
 
 
 def read_undeclared(sources: Given, names: Sequence[str], needed: int) -> list[dict[str, Array]]:
@@ -143,7 +143,7 @@ def _label(items: list[_Item]) -> str:
     return " + ".join(dict.fromkeys(item.label for item in items))
 
 
-def _draw(items: list[_Item], inputs: Sequence[Input], notes: list[str]) -> Sample:
+def _sample(items: list[_Item], inputs: Sequence[Input], notes: list[str]) -> Sample:
     assigned = _assign(items, inputs, notes)
     arrays = {declared.name: _conform(assigned[declared.name], declared, inputs, notes) for declared in inputs}
     label = _label(items) or "given inputs"

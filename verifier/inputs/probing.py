@@ -1,4 +1,4 @@
-"""Variations of a draw that reach the edges where conversions go wrong and random values never land."""
+"""Variations of a sample that reach the edges where conversions go wrong and random values never land."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -12,7 +12,7 @@ from opblame.verifier.inputs.roles import MASK_NAME
 from opblame.verifier.inputs.symbols import Symbol, find_symbols, size_of, terms
 from opblame.verifier.schema.options import Options
 
-# One entry for each draw. Odd sizes show faults in padding and rounding; 33 leaves a tail after any vector width.
+# One entry for each sample. Odd sizes show faults in padding and rounding; 33 leaves a tail after any vector width.
 BATCHES = (2, 3, 4)
 LENGTHS = ((7, 5, 9, 3), (16, 12, 10, 6), (33, 8, 6, 11))
 IMAGES = ((32, 48, 16), (45, 37, 19), (64, 40, 24))
@@ -43,7 +43,7 @@ class Plan:
 
 
 def requested_shapes(inputs: Sequence[Input], options: Options) -> list[Shapes]:
-    """What `--shape` asks for, one entry for each draw."""
+    """What `--shape` asks for, one entry for each sample."""
     by_name = {declared.name: declared for declared in inputs}
     count = max(map(len, options.shapes.values()), default=0)
     for name, shapes in options.shapes.items():

@@ -63,7 +63,7 @@ def fill(
     caution: Caution = Caution.NONE,
     example: Array | None = None,
 ) -> Array:
-    """`turn` counts the draws, so that what has few valid values takes each in turn."""
+    """`turn` counts the samples, so that what has few valid values takes each in turn."""
     if not math.prod(shape):
         return np.empty(shape, dtype)
     if example is not None and example.size and _follows_example(role, dtype, caution):

@@ -14,7 +14,7 @@ from opblame.store import files
 from opblame.store.database import UNAVAILABLE
 from opblame.store.errors import StorageError, StorageFullError
 from opblame.store.work import NOUNS, STEPS, Steps, W
-from opblame.verifier.schema.errors import CrashError, InputError
+from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.workers.context import AbandonedError, WorkerContext
 from opblame.workers.jobs import timing_cache
 from opblame.workers.sandbox.confinement import script
@@ -65,7 +65,7 @@ class Job(ABC, Generic[W]):
             self.settle(self.store.queues.dispatch)
         except InputError as error:
             self.fail(str(error))
-        except CrashError as error:
+        except InternalError as error:
             self.fail(f"{error} The log of worker {self.context.worker.id} has more.", crashed=True)
         except StorageFullError:
             self.fail("The file store is full, so the results could not be kept. Free some space, then run again.")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from opblame.verifier.schema.errors import CrashError, InputError
+from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import ONNX, Report
 from opblame.verifier.schema.sweep import SweepReport
@@ -25,7 +25,7 @@ Document = TypeVar("Document", bound=BaseModel)
 
 
 def read_report(job_folder: JobFolder, status: int, options: Options) -> Report:
-    """Raises InputError or CrashError, with what the run's `error` should say."""
+    """Raises InputError or InternalError, with what the run's `error` should say."""
     report = _read(job_folder, status, Report)
     _reject(_contradiction(report, options))
     return report
@@ -39,24 +39,24 @@ def read_part(job_folder: JobFolder, status: int, request: PartRequest) -> Sweep
 
 def _reject(flaw: str) -> None:
     if flaw:
-        raise CrashError(f"The verifier's report was rejected: {flaw}.")
+        raise InternalError(f"The verifier's report was rejected: {flaw}.")
 
 
 def _read(job_folder: JobFolder, status: int, kind: type[Document]) -> Document:
     if status == errno.ENOSPC:
         raise InputError(DISK_FULL)
     if status == 128 + signal.SIGKILL:
-        raise CrashError("The verifier was killed, most likely for lack of memory on the worker.")
+        raise InternalError("The verifier was killed, most likely for lack of memory on the worker.")
     if status:
         cause = _without_folders(job_folder, last_log_line(job_folder))
-        raise CrashError(f"The verifier ended with exit status {status}. {cause}".strip())
+        raise InternalError(f"The verifier ended with exit status {status}. {cause}".strip())
     if message := read_result(job_folder.error, MAX_MESSAGE_BYTES):
         raise InputError(_without_folders(job_folder, message.decode(errors="replace")))
     try:
         return kind.model_validate_json(read_result(job_folder.report, MAX_REPORT_BYTES))
     except ValidationError as error:
         first = error.errors()[0]
-        raise CrashError(f"The verifier's report is not valid, at {first['loc']}: {first['msg']}."[:500]) from None
+        raise InternalError(f"The verifier's report is not valid, at {first['loc']}: {first['msg']}."[:500]) from None
 
 
 def _without_folders(job_folder: JobFolder, text: str) -> str:

@@ -39,7 +39,7 @@ class SweepPartJob(Job[SweepPart]):
             self.store.files.discard([stored.upload.key] if stored else [])
 
     async def _store(self, job_folder: JobFolder, names: list[str]) -> sweep_steps.Reproducers:
-        stretches: dict[str, range] = {}
+        byte_ranges: dict[str, range] = {}
 
         async def end_to_end() -> AsyncIterator[bytes]:
             end = 0
@@ -50,6 +50,6 @@ class SweepPartJob(Job[SweepPart]):
                         async for chunk in chunks(file, self.store.settings.run_disk_bytes - start):
                             end += len(chunk)
                             yield chunk
-                stretches[name] = range(start, end)
+                byte_ranges[name] = range(start, end)
 
-        return sweep_steps.Reproducers(await self.store.files.put(end_to_end()), stretches)
+        return sweep_steps.Reproducers(await self.store.files.put(end_to_end()), byte_ranges)

@@ -28,7 +28,7 @@ MAX_MANIFEST_BYTES = 64 * 1024**2
 NAME_CHARACTERS = 80
 
 
-class Harvest:
+class ArtifactFetcher:
     def __init__(self, context: WorkerContext, provider: Provider, project: str, dropped: Event) -> None:
         self.context, self.store, self.provider = context, context.store, provider
         self.project, self.dropped = project, dropped

@@ -13,7 +13,7 @@ from opblame.store.webhooks import checks, messages, tasks
 from opblame.store.webhooks.tables import Check, Integration
 from opblame.verifier.schema.options import Options
 from opblame.workers.context import AbandonedError
-from opblame.workers.webhooks.artifacts import Harvest
+from opblame.workers.webhooks.artifacts import ArtifactFetcher
 from opblame.workers.webhooks.loop import TaskLoop
 
 log = logging.getLogger(__name__)
@@ -60,17 +60,17 @@ class ArtifactLoop(CheckLoop):
 
     async def perform(self, task: Check) -> None:
         integration, provider, pipeline = self.connect(task)
-        harvest = Harvest(self.context, provider, integration.project, self.dropped)
+        fetcher = ArtifactFetcher(self.context, provider, integration.project, self.dropped)
         for artifact in await provider.artifacts(pipeline):
             if checks.matches(artifact.name, integration.artifacts):
-                await harvest.add(artifact)
+                await fetcher.add(artifact)
 
         def submit(session: Session, check: Check) -> None:
             options = Options.model_validate(integration.options)
-            for name, files in harvest.models():
+            for name, files in fetcher.models():
                 submission = run_steps.Submission(integration.project, files, options, origin=_origin(pipeline, name))
                 check.runs.append(run_steps.submit(self.store, session, submission))
-            check.problems, check.notes = harvest.problems, harvest.notes
+            check.problems, check.notes = fetcher.problems, fetcher.notes
             if check.runs or check.problems or check.expects_model:
                 checks.advance(check)
             else:

@@ -77,19 +77,21 @@ def op_page(
     anywhere = replace(where, op=op, target=None, precision=None)
     limit, offset = window(page, FINDING_ROWS)
     with store.database.read() as session:
-        cells = stats_queries.complete(session, caller, anywhere, stats_queries.ranked(session, caller, anywhere))
-        fitting = [c for c in cells if where.target in (None, c.target) and where.precision in (None, c.precision)]
-        values = {"op": op, "cells": cells, **_filters(store, session, caller, where)}
+        failures = stats_queries.complete(session, caller, anywhere, stats_queries.ranked(session, caller, anywhere))
+        fitting = [
+            it for it in failures if where.target in (None, it.target) and where.precision in (None, it.precision)
+        ]
+        values = {"op": op, "failures": failures, **_filters(store, session, caller, where)}
         if not fitting:
-            return render(request, "op.html", cell=None, **values)
-        cell = fitting[0]
-        here = replace(anywhere, target=cell.target, precision=cell.precision)
+            return render(request, "op.html", selected=None, **values)
+        selected = fitting[0]
+        here = replace(anywhere, target=selected.target, precision=selected.precision)
         wanted = {name: value for name, value in vars(here).items() if name != "days"}
         found = queries.findings(session, caller, limit=limit, offset=offset, since=here.since, **wanted)
         return render(
             request,
             "op.html",
-            cell=cell,
+            selected=selected,
             traits=stats_queries.traits(session, caller, here),
             facets=FACETS,
             versions=stats_queries.versions(session, caller, here),

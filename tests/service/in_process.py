@@ -34,7 +34,7 @@ async def once(content):
     yield content
 
 
-class Desk:
+class InProcessService:
     def __init__(self, store):
         self.store, self.app = store, make_app(store, TOKEN)
         self.api = self.client(TOKEN)
