@@ -13,9 +13,11 @@ class TransientError(RemoteError):
 
 
 class RefusedError(RemoteError):
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, said: str) -> None:
         super().__init__(message)
         self.status = status
+        self.said = said
+        """The other server's own words, for what its API has no code for."""
 
 
 class ArtifactError(RemoteError):

@@ -133,7 +133,7 @@ class GitLab(Provider):
         try:
             await self._post(f"{self._project}/statuses/{pipeline.commit}", fields)
         except RefusedError as error:
-            if not (status.state == "pending" and "Cannot transition" in str(error)):  # It is pending already.
+            if not (status.state == "pending" and "Cannot transition" in error.said):  # It is pending already.
                 raise
 
     def _download_path(self, artifact: Artifact) -> str:

@@ -179,7 +179,7 @@ class Provider(ABC):
         if status in (408, 409) or status >= 500:
             return TransientError(message, wait)
         advice = f" Check that the token is valid and has {self.permissions}." if status in (401, 403, 404) else ""
-        return RefusedError(message + advice, status)
+        return RefusedError(message + advice, status, said)
 
 
 def shorten(text: str, length: int) -> str:

@@ -24,7 +24,7 @@ def is_target(name: str) -> bool:
 
 def needs_of(model_name: str, options: Options) -> list[str]:
     source = f"@{options.source_toolchain}" if options.source_toolchain else ability(model_name)
-    return sorted({*(options.targets or ["onnxruntime"]), source} - {""})
+    return sorted({*options.required_targets, source} - {""})
 
 
 def check_targets(session: Session, targets: Iterable[str], source_toolchain: str = "") -> None:

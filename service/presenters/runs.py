@@ -7,6 +7,7 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import Row
 from sqlalchemy.orm import Session
 
+from opblame.converters import specs
 from opblame.service.schemas import runs as schemas
 from opblame.store.abilities import PADDLE, PT2, is_target
 from opblame.store.access import Caller
@@ -16,7 +17,7 @@ from opblame.store.runs import queries
 from opblame.store.runs.tables import FindingRow, Run
 from opblame.store.tables import ACTIVE, Blob, Role, Work, Worker
 from opblame.verifier.schema.fingerprints import compare
-from opblame.verifier.schema.options import GPU_TARGETS, TARGETS, base_of
+from opblame.verifier.schema.options import TARGETS, base_of
 from opblame.verifier.schema.report import Report
 
 BINARY = "application/octet-stream"
@@ -78,7 +79,7 @@ def progress(work: Work, workers: Sequence[Worker]) -> str:
         return work.progress
     if able(workers, work):
         return "Waiting for its turn"
-    kind = "a GPU worker" if any(base_of(need) in GPU_TARGETS for need in work.needs) else "a worker"
+    kind = "a GPU worker" if any(specs.declared(need).gpu for need in work.needs) else "a worker"
     wanted = " and ".join(map(ability_name, work.needs))
     taking = [worker for worker in workers if not worker.draining]
     if not taking:

@@ -13,6 +13,7 @@ from sqlalchemy import case
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from opblame.converters import specs
 from opblame.store.runs.tables import Run
 from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
 from opblame.store.tables import Base
@@ -28,8 +29,8 @@ ATTRIBUTE = re.compile(r" (\w+)=")
 ERROR, WARNING, PASS = range(3)
 RESULTS = {"guilty": ERROR, "disputed": WARNING, "agrees": PASS, "downstream": PASS}
 """A node downstream of a fault was checked on right inputs, and agreed."""
-PACKAGES = {ONNX: ("torch", "onnxscript", "paddle")}
-"""What decides a target's results, where that is not the package that its name starts with."""
+EXPORTERS = ("torch", "onnxscript", "paddle")
+"""The packages that decide the results of the export to ONNX."""
 
 Key = tuple[Any, ...]
 
@@ -71,7 +72,8 @@ def contribution_of(report: Report) -> Contribution:
 def _version(report: Report, target: str) -> str:
     if target != ONNX and (own := next((each.version for each in report.targets if each.name == target), "")):
         return f"{base_of(target)} {own}"
-    packages = PACKAGES.get(target, (base_of(target).partition("-")[0],))
+    modules = EXPORTERS if target == ONNX else specs.declared(target).needs or (base_of(target),)
+    packages = (*modules, *(module.replace("_", "-") for module in modules))
     # The versions of the targets' toolchains are listed too, as `torch@NAME`.
     theirs = {"@" + each.name.partition("@")[2] for each in report.targets if each.name != target} - {"@"}
     used = {name: text for name, text in report.environment.items() if not name.endswith(tuple(theirs))}

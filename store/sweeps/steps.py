@@ -14,6 +14,7 @@ from secrets import token_hex
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session, undefer
 
+from opblame.converters import specs
 from opblame.store import files
 from opblame.store.abilities import PT2, check_targets
 from opblame.store.access import lock_project
@@ -24,7 +25,6 @@ from opblame.store.sweeps import cases
 from opblame.store.sweeps.tables import Sweep, SweepPart, SweepReproducer, SweepStatus
 from opblame.store.tables import ACTIVE, Blob, RunStatus, Worker, now
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import PROGRAM_TARGETS, base_of
 from opblame.verifier.schema.sweep import SweepOptions, SweepReport, SweptTarget, merge, parts_of, unchecked_part
 
 MAX_TARGETS = 16
@@ -53,7 +53,7 @@ def start(store: Store, session: Session, project: str, options: SweepOptions, k
     plan = [
         (number, suite, target)
         for (number, suite), target in product(parts_of(options).items(), targets)
-        if suite == "aten" or base_of(target) not in PROGRAM_TARGETS
+        if suite == "aten" or specs.declared(target).takes == "onnx"
     ]
     if idle := [target for target in targets if all(target != each for *_, each in plan)]:
         raise InputError(

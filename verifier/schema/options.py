@@ -17,8 +17,10 @@ from opblame.converters import specs, toolchains
 from opblame.verifier.schema.errors import InputError
 
 TARGETS = specs.BUILT_IN
+DEFAULT_TARGET = "onnxruntime"
+"""Checked on every machine when no target is asked for."""
 GPU_TARGETS = tuple(name for name in TARGETS if specs.SPECS[name].gpu)
-PROGRAM_TARGETS = ("torch-cuda", "torch-tensorrt", "torch-tensorrt-network")
+PROGRAM_TARGETS = tuple(name for name in TARGETS if specs.SPECS[name].takes == "program")
 """These take a PyTorch program as it is, with no ONNX between."""
 
 
@@ -102,6 +104,11 @@ class Options(BaseModel):
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
     source_toolchain: Annotated[ToolchainName, Spelling(metavar="NAME", label="The model's toolchain")] = ""
     """The toolchain in which the model's own framework and its exporter run."""
+
+    @property
+    def required_targets(self) -> list[str]:
+        """Those that a run must check, whatever machine takes it."""
+        return self.targets or [DEFAULT_TARGET]
 
 
 def make_options(**values: object) -> Options:

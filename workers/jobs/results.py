@@ -70,7 +70,7 @@ def _contradiction(report: Report, options: Options) -> str:
         return f"its verdict, {report.verdict}, does not follow from its findings"
     if report.verdict == "pass":
         passed = {target.name for target in report.targets if target.verdict == "pass" and not target.not_checked}
-        asked = {*(options.targets or ["onnxruntime"]), *(target.name for target in report.targets)}
+        asked = {*options.required_targets, *(target.name for target in report.targets)}
         if missing := sorted(asked - passed):
             return f"it passes without a pass on {missing[0][:50]}"
     return ""
