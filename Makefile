@@ -5,7 +5,7 @@ MAPPED := $(wildcard service workers integrations store migrations verifier conv
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types options constraints
+.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types options constraints .typecheck
 
 install: .venv/installed
 
@@ -45,16 +45,19 @@ test-wheel: install
 test-gpu: toolchains
 	OPBLAME_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
 
-lint: install
+lint: install .typecheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	cd .typecheck && ../$(BIN)/lint-imports --no-cache --no-logo ../.importlinter
 
-# mypy does not follow setuptools' package-dir, so it reads a tree of links shaped like the wheel.
-types: install
-	rm -rf .typecheck && mkdir -p .typecheck/opblame
-	ln -s $(abspath $(filter-out %/__pycache__,$(wildcard opblame/*)) $(MAPPED)) .typecheck/opblame/
+types: install .typecheck
 	cd .typecheck && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p opblame
 	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py examples/plugin/*.py benchmarks/*.py)
+
+# mypy and import-linter do not follow setuptools' package-dir, so they read a tree of links shaped like the wheel.
+.typecheck:
+	rm -rf .typecheck && mkdir -p .typecheck/opblame
+	ln -s $(abspath $(filter-out %/__pycache__,$(wildcard opblame/*)) $(MAPPED)) .typecheck/opblame/
 
 # After a change to verifier/schema/options.py. The script imports the file that it replaces.
 options: install

@@ -12,10 +12,8 @@ from opblame.converters import specs
 from opblame.converters.toolchains import toolchains
 from opblame.store.tables import Worker
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.model_names import PADDLE, PT2, ability
 from opblame.verifier.schema.options import TARGETS, Options
-from opblame.verifier.sources.formats import ability
-
-PT2, PADDLE = "pt2", "paddle"
 
 
 def is_target(name: str) -> bool:

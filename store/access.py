@@ -9,10 +9,9 @@ from secrets import token_hex, token_urlsafe
 
 from sqlalchemy import ColumnElement, delete, select, true
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from opblame.store.errors import NotFoundError
-from opblame.store.runs.tables import Run
 from opblame.store.tables import Project, Scope, SignIn, Token, now
 
 DEFAULT_PROJECT = "default"
@@ -25,10 +24,9 @@ class Caller:
     """None for the admin, who sees every project."""
     writes: bool
 
-    @property
-    def runs(self) -> ColumnElement[bool]:
-        """The condition that every query on this caller's behalf puts on `runs`."""
-        return true() if self.project is None else Run.project == self.project
+    def sees(self, project: InstrumentedAttribute[str]) -> ColumnElement[bool]:
+        """The condition that every query on this caller's behalf puts on a row's project."""
+        return true() if self.project is None else project == self.project
 
 
 ADMIN = Caller(project=None, writes=True)
@@ -47,6 +45,16 @@ def lock_project(session: Session, name: str) -> None:
     insert = sqlite.insert if session.get_bind().dialect.name == "sqlite" else postgresql.insert
     session.execute(insert(Project).values(name=name).on_conflict_do_nothing())
     session.get_one(Project, name, with_for_update={"key_share": True})
+
+
+def projects(session: Session, caller: Caller) -> Sequence[str]:
+    return [caller.project] if caller.project else session.scalars(select(Project.name).order_by(Project.name)).all()
+
+
+def check_project(session: Session, caller: Caller, name: str) -> None:
+    """A misspelt project must not look like one in which nothing fails."""
+    if name != (caller.project or DEFAULT_PROJECT) and (caller.project or not session.get(Project, name)):
+        raise NotFoundError(f"There is no project {name[:80]!r} that this token can see. Check its spelling.")
 
 
 def make_token(session: Session, project: str, name: str, scope: Scope) -> tuple[Token, str]:

@@ -14,9 +14,6 @@ from opblame.store.errors import StorageError
 from opblame.store.files import Files
 from opblame.store.queues import Queues
 from opblame.store.settings import Settings
-from opblame.store.stats import tables as stats_tables  # noqa: F401  # Puts them in the metadata.
-from opblame.store.sweeps import tables as sweep_tables  # noqa: F401  # Puts them in the metadata.
-from opblame.store.webhooks import tables as webhook_tables  # noqa: F401  # Puts them in the metadata.
 from opblame.verifier.schema.errors import InputError
 
 

@@ -25,6 +25,12 @@ Scope = Literal["read", "write"]
 Role = Literal["model", "model_data", "converted", "converted_data", "inputs", "reproducers", "engine"]
 
 ACTIVE: tuple[RunStatus, ...] = ("queued", "running")
+KEY_CHARACTERS = 120
+"""Keys hold users' text, and PostgreSQL limits the size of an index entry."""
+
+
+def key_text(text: str) -> str:
+    return text[:KEY_CHARACTERS].replace("\0", "\\x00")
 
 
 def now() -> datetime:

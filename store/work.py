@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol, TypeVar
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from opblame.store.core import Store
@@ -25,3 +26,8 @@ class Steps(Protocol[W]):
 STEPS: dict[type[Work], Steps[Any]] = {Run: run_steps, SweepPart: sweep_steps}
 NOUNS: dict[type[Work], str] = {Run: "run", SweepPart: "part"}
 """The field of the log that holds its id."""
+
+
+def busy_workers(session: Session) -> set[str | None]:
+    """In any project. That a worker is busy tells nothing of the work."""
+    return {it for table in STEPS for it in session.scalars(select(table.worker).filter_by(status="running"))}

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from opblame.converters.toolchains import ToolchainError, having, toolchains
 from opblame.converters.torch_trt import custom
-from opblame.store.abilities import PADDLE, PT2
 from opblame.store.core import Store
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.model_names import PADDLE, PT2
 from opblame.workers.sandbox.confinement import PACKAGES, PASSED_ON, Kind, Sandbox, make_sandbox, script, split
 from opblame.workers.sandbox.supervise import last_log_line, new_job_folder, supervise
 

@@ -12,7 +12,6 @@ from opblame.service.context import TheStore
 from opblame.service.schemas.problems import documented
 from opblame.store import access
 from opblame.store.access import DEFAULT_PROJECT, Caller
-from opblame.store.runs import queries
 
 bearer = HTTPBearer(auto_error=False, scheme_name="token")
 
@@ -83,7 +82,7 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 def _lister(request: Request, store: TheStore, caller: TheCaller) -> Caller:
     if (project := request.query_params.get("project")) is not None:
         with store.database.read() as session:
-            queries.check_project(session, caller, project)
+            access.check_project(session, caller, project)
     return caller
 
 

@@ -13,7 +13,6 @@ from opblame.service.context import TheStore
 from opblame.service.dashboard.rendering import COOKIE, csrf_token, render
 from opblame.store import access
 from opblame.store.access import SIGN_IN_LASTS, Caller
-from opblame.store.runs import queries
 
 MAX_FORM_BYTES = 16 * 1024
 router = APIRouter(include_in_schema=False, max_body_size=MAX_FORM_BYTES)
@@ -36,7 +35,7 @@ def _reader(request: Request, store: TheStore, caller: Visitor) -> Caller:
         raise HTTPException(303, "Sign in first.", {"Location": f"/sign-in{query}"})
     if project := request.query_params.get("project", "").strip():
         with store.database.read() as session:
-            queries.check_project(session, caller, project)
+            access.check_project(session, caller, project)
     return caller
 
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from opblame.converters import specs
 from opblame.service.schemas import runs as schemas
-from opblame.store.abilities import PADDLE, PT2, is_target
+from opblame.store.abilities import is_target
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.queues import able
@@ -17,6 +17,7 @@ from opblame.store.runs import queries
 from opblame.store.runs.tables import FindingRow, Run
 from opblame.store.tables import ACTIVE, Blob, Role, Work, Worker
 from opblame.verifier.schema.fingerprints import compare
+from opblame.verifier.schema.model_names import PADDLE, PT2
 from opblame.verifier.schema.options import TARGETS, base_of
 from opblame.verifier.schema.report import Report
 

@@ -1,4 +1,4 @@
-"""Reads on behalf of a caller. Each starts from `Caller.runs`, which is what keeps projects apart."""
+"""Reads on behalf of a caller. Each starts from `Caller.sees`, which is what keeps projects apart."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -7,53 +7,43 @@ from sqlalchemy import ColumnElement, Row, and_, exists, func, or_, select, true
 from sqlalchemy.orm import Session, selectinload
 
 from opblame.store import files
-from opblame.store.access import DEFAULT_PROJECT, Caller
+from opblame.store.access import Caller
 from opblame.store.errors import ConflictError, NotFoundError
 from opblame.store.runs.tables import FindingOp, FindingRow, OpRow, Run, RunFile, StoredReport
-from opblame.store.stats.steps import key_text
-from opblame.store.sweeps.tables import SweepPart
-from opblame.store.tables import ACTIVE, Blob, Project, Role
+from opblame.store.tables import ACTIVE, Blob, Role, key_text
 from opblame.verifier.schema.report import Report
 
 RECENT_RUNS = 500
 
 
-def projects(session: Session, caller: Caller) -> Sequence[str]:
-    return [caller.project] if caller.project else session.scalars(select(Project.name).order_by(Project.name)).all()
-
-
-def check_project(session: Session, caller: Caller, name: str) -> None:
-    """A misspelt project must not look like one in which nothing fails."""
-    if name != (caller.project or DEFAULT_PROJECT) and (caller.project or not session.get(Project, name)):
-        raise NotFoundError(f"There is no project {name[:80]!r} that this token can see. Check its spelling.")
-
-
 def branches(session: Session, caller: Caller) -> list[str]:
     """Those of the latest runs."""
-    latest = select(Run.branch).where(caller.runs).order_by(Run.created_at.desc()).limit(RECENT_RUNS)
+    latest = select(Run.branch).where(caller.sees(Run.project)).order_by(Run.created_at.desc()).limit(RECENT_RUNS)
     return [branch for branch in dict.fromkeys(session.scalars(latest)) if branch]
 
 
 def run(session: Session, caller: Caller, run_id: str) -> Run:
-    found = session.scalar(select(Run).where(caller.runs, Run.id == run_id))
+    found = session.scalar(select(Run).where(caller.sees(Run.project), Run.id == run_id))
     if not found:
         raise NotFoundError("There is no such run.")
     return found
 
 
 def runs(session: Session, caller: Caller, *, limit: int, offset: int, **wanted: str | None) -> Sequence[Run]:
-    query = select(Run).where(caller.runs, *_equal(wanted, Run)).options(selectinload(Run.files))
+    query = select(Run).where(caller.sees(Run.project), *_equal(wanted, Run)).options(selectinload(Run.files))
     return session.scalars(query.order_by(Run.created_at.desc(), Run.id.desc()).limit(limit).offset(offset)).all()
 
 
 def active_runs(session: Session, caller: Caller, limit: int) -> Sequence[Run]:
     """The running, then the queued by how long they have waited."""
-    query = select(Run).where(caller.runs, Run.status.in_(ACTIVE)).options(selectinload(Run.files))
+    query = select(Run).where(caller.sees(Run.project), Run.status.in_(ACTIVE)).options(selectinload(Run.files))
     return session.scalars(query.order_by(Run.status.desc(), Run.created_at).limit(limit)).all()
 
 
 def active_counts(session: Session, caller: Caller) -> dict[str, int]:
-    query = select(Run.status, func.count()).where(caller.runs, Run.status.in_(ACTIVE)).group_by(Run.status)
+    query = (
+        select(Run.status, func.count()).where(caller.sees(Run.project), Run.status.in_(ACTIVE)).group_by(Run.status)
+    )
     counts = dict(session.execute(query).all())
     return {status: counts.get(status, 0) for status in ACTIVE}
 
@@ -68,15 +58,10 @@ def blamed_ops(session: Session, shown: Iterable[str]) -> dict[str, list[str]]:
     return {run_id: ops.get("error") or ops["warning"] for run_id, ops in named.items()}
 
 
-def busy_workers(session: Session) -> set[str | None]:
-    """In any project. That a worker is busy tells nothing of the work."""
-    return {
-        it for table in (Run, SweepPart) for it in session.scalars(select(table.worker).filter_by(status="running"))
-    }
-
-
 def key_is_known(session: Session, caller: Caller, idempotency_key: str) -> bool:
-    return bool(session.scalar(select(exists().where(caller.runs, Run.idempotency_key == idempotency_key))))
+    return bool(
+        session.scalar(select(exists().where(caller.sees(Run.project), Run.idempotency_key == idempotency_key)))
+    )
 
 
 def report(session: Session, caller: Caller, run_id: str) -> str:
@@ -127,7 +112,7 @@ def findings(
         of_run = {name: wanted.pop(name, None) for name in ("project", "branch", "precision")}
         fits = _equal(wanted, FindingRow)
         latest = select(Run.id).where(
-            caller.runs,
+            caller.sees(Run.project),
             *_equal(of_run, Run),
             Run.created_at >= since if since else true(),
             exists().where(FindingRow.run_id == Run.id, *fits).correlate(Run),
@@ -142,7 +127,7 @@ def findings(
     order = FindingOp.created_at.desc(), FindingOp.run_id.desc(), FindingOp.position
     page = named.order_by(*order).limit(limit).offset(offset).subquery()
     on_page = and_(page.c.run_id == FindingRow.run_id, page.c.position == FindingRow.position)
-    return session.execute(query.join(page, on_page).where(caller.runs)).all()
+    return session.execute(query.join(page, on_page).where(caller.sees(Run.project))).all()
 
 
 def _done(session: Session, caller: Caller, run_id: str) -> Run:

@@ -7,8 +7,8 @@ from sqlalchemy.orm import Session
 
 from opblame.store.runs import origins
 from opblame.store.runs.tables import FindingOp, FindingRow, OpRow, Run, StoredReport
-from opblame.store.stats.steps import Tallies, contribution_of, key_text
-from opblame.store.tables import Base
+from opblame.store.stats.steps import Tallies, contribution_of
+from opblame.store.tables import Base, key_text
 from opblame.verifier.schema.report import Number, Report
 
 Rows = list[dict[str, object]]

@@ -12,9 +12,9 @@ from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import Session
 
 from opblame.store.access import Caller
-from opblame.store.stats.steps import SHAPES, TYPES, key_text
+from opblame.store.stats.steps import SHAPES, TYPES
 from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
-from opblame.store.tables import now
+from opblame.store.tables import key_text, now
 
 MOST_DAYS = 90
 TREND_DAYS = 30

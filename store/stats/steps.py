@@ -16,13 +16,11 @@ from sqlalchemy.orm import Session
 from opblame.converters import specs
 from opblame.store.runs.tables import Run
 from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
-from opblame.store.tables import Base
+from opblame.store.tables import Base, key_text
 from opblame.verifier.schema.fingerprints import OPERAND
 from opblame.verifier.schema.options import base_of
 from opblame.verifier.schema.report import ONNX, Report
 
-KEY_CHARACTERS = 120
-"""Keys hold users' text, and PostgreSQL limits the size of an index entry."""
 TYPES, SHAPES = "(types)", "(shapes)"
 """The facets that are not attributes."""
 ATTRIBUTE = re.compile(r" (\w+)=")
@@ -33,10 +31,6 @@ EXPORTERS = ("torch", "onnxscript", "paddle")
 """The packages that decide the results of the export to ONNX."""
 
 Key = tuple[Any, ...]
-
-
-def key_text(text: str) -> str:
-    return text[:KEY_CHARACTERS].replace("\0", "\\x00")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, select, true
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from opblame.store import files
@@ -13,19 +13,21 @@ from opblame.store.tables import ACTIVE, Blob
 
 
 def sweep(session: Session, caller: Caller, sweep_id: str) -> Sweep:
-    if not (found := session.scalar(select(Sweep).where(_visible(caller), Sweep.id == sweep_id))):
+    if not (found := session.scalar(select(Sweep).where(caller.sees(Sweep.project), Sweep.id == sweep_id))):
         raise NotFoundError("There is no such sweep.")
     return found
 
 
 def sweeps(session: Session, caller: Caller, *, limit: int, offset: int = 0, **wanted: str | None) -> Sequence[Sweep]:
     """Newest first."""
-    query = select(Sweep).where(_visible(caller)).filter_by(**{k: v for k, v in wanted.items() if v is not None})
+    query = (
+        select(Sweep).where(caller.sees(Sweep.project)).filter_by(**{k: v for k, v in wanted.items() if v is not None})
+    )
     return session.scalars(query.order_by(Sweep.created_at.desc(), Sweep.id).limit(limit).offset(offset)).all()
 
 
 def active(session: Session, caller: Caller) -> Sequence[Sweep]:
-    query = select(Sweep).where(_visible(caller), Sweep.status.in_(ACTIVE))
+    query = select(Sweep).where(caller.sees(Sweep.project), Sweep.status.in_(ACTIVE))
     return session.scalars(query.order_by(Sweep.created_at)).all()
 
 
@@ -50,7 +52,3 @@ def reproducer(session: Session, caller: Caller, sweep_id: str, name: str) -> tu
     if not (blob := files.find(session, found.project, place.sha256)):
         raise NotFoundError("The reproducer is no longer kept. A later sweep has checked its case again.")
     return blob, range(place.start, place.start + place.size)
-
-
-def _visible(caller: Caller) -> ColumnElement[bool]:
-    return true() if caller.project is None else Sweep.project == caller.project

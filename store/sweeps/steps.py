@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session, undefer
 
 from opblame.converters import specs
 from opblame.store import files
-from opblame.store.abilities import PT2, check_targets
+from opblame.store.abilities import check_targets
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError, NotFoundError, QueueFullError
@@ -25,6 +25,7 @@ from opblame.store.sweeps import cases
 from opblame.store.sweeps.tables import Sweep, SweepPart, SweepReproducer, SweepStatus
 from opblame.store.tables import ACTIVE, Blob, RunStatus, Worker, now
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.model_names import PT2
 from opblame.verifier.schema.sweep import SweepOptions, SweepReport, SweptTarget, merge, parts_of, unchecked_part
 
 MAX_TARGETS = 16

@@ -39,22 +39,22 @@ def test_every_accepted_run_gets_exactly_one_report(tmp_path, s3):
             query = "SELECT count(finished_at) FROM runs"
             wait_for(lambda: rows(query)[0][0] >= count, f"{count} runs to end", seconds=600, pause=0.5)
 
-        with Deployment(tmp_path, backing) as deployment, ThreadPoolExecutor(4) as clients:
+        with Deployment(tmp_path, backing) as service, ThreadPoolExecutor(4) as clients:
 
             def send(seed):
                 def accepted():
                     form = {"files": {"model": ("m.onnx", model)}, "data": {"target": "onnxruntime", "seed": seed}}
                     with suppress(httpx.TransportError):
-                        response = deployment.api.post("/runs", **form, headers={"Idempotency-Key": str(seed)})
+                        response = service.api.post("/runs", **form, headers={"Idempotency-Key": str(seed)})
                         assert response.status_code in (202, 503), response.text
                         return response.json().get("id")
 
                 return wait_for(accepted, "the run to be accepted", pause=0.2)
 
             def start_worker(number):  # With a data folder of its own, as on another machine.
-                return deployment.worker(data=tmp_path / f"worker-{number}")
+                return service.worker(data=tmp_path / f"worker-{number}")
 
-            server, workers = deployment.serve("--no-worker"), [start_worker(number) for number in range(3)]
+            server, workers = service.serve("--no-worker"), [start_worker(number) for number in range(3)]
             sent = []
             for batch in range(RUNS // RUNS_PER_FAULT):
                 wait_until_ended(len(sent) - RUNS_PER_FAULT)
@@ -64,7 +64,7 @@ def test_every_accepted_run_gets_exactly_one_report(tmp_path, s3):
                 if fault == "api":
                     server.kill()
                     server.wait()
-                    server = deployment.serve("--no-worker")
+                    server = service.serve("--no-worker")
                 elif fault == "database":
                     postgres.crash()
                     time.sleep(chance.uniform(0, 12))
@@ -83,8 +83,8 @@ def test_every_accepted_run_gets_exactly_one_report(tmp_path, s3):
                 ("done", "pass", None, None): RUNS
             }
             assert sorted(rows("SELECT run_id FROM reports")) == sorted((run_id,) for run_id in set(accepted))
-            assert [deployment.report(run_id)["seed"] for run_id in accepted] == list(range(RUNS))
-            op_rows = len(deployment.report(accepted[0])["ops"])
+            assert [service.report(run_id)["seed"] for run_id in accepted] == list(range(RUNS))
+            op_rows = len(service.report(accepted[0])["ops"])
             assert rows("SELECT DISTINCT count(*) FROM op_results GROUP BY run_id") == [(op_rows,)]
             [(taken_over,)] = rows("SELECT count(*) FROM runs WHERE failed_attempts > 0")
             assert taken_over > 0
@@ -97,11 +97,11 @@ def test_a_full_disk_gives_a_clear_error_and_no_half_stored_run(tmp_path):
         pytest.skip("needs unshare and user namespaces, to mount a small disk")
     model = models.healthy(tmp_path)
     with Deployment(tmp_path, {}) as service:
-        deployment.data.mkdir()
+        service.data.mkdir()
         mount = ["sh", "-c", 'mount -t tmpfs -o size=64m tmpfs "$OPBLAME_DATA" && exec "$@"', "sh"]
-        server = deployment.serve(through=[*private_mounts, *mount])
-        wait_for(deployment.workers, "the worker")
-        disk = Path(f"/proc/{server.pid}/root{deployment.data}")
+        server = service.serve(through=[*private_mounts, *mount])
+        wait_for(service.workers, "the worker")
+        disk = Path(f"/proc/{server.pid}/root{service.data}")
 
         def fill():
             with suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
@@ -109,19 +109,19 @@ def test_a_full_disk_gives_a_clear_error_and_no_half_stored_run(tmp_path):
                     filler.write(bytes(2**20))
 
         def assert_refused(content):
-            response = deployment.api.post("/runs", files={"model": ("model.onnx", content)})
+            response = service.api.post("/runs", files={"model": ("model.onnx", content)})
             assert (response.status_code, "disk is full" in response.text) == (507, True)
 
         assert_refused(os.urandom(80 * 2**20))
-        assert deployment.api.get("/runs").json() == []
+        assert service.api.get("/runs").json() == []
         assert [path for path in (disk / "files").rglob("*") if path.is_file()] == []
 
-        run_id = deployment.upload(model)
+        run_id = service.upload(model)
         _, job = freeze_job(server)
         fill()
         assert_refused(model.read_bytes())
         wait_for(lambda: not job.is_running(), "the worker to stop the job")
         (disk / "filler").unlink()
-        assert "disk is full" in deployment.ended(run_id)["error"]
-        assert [run["id"] for run in deployment.api.get("/runs").json()] == [run_id]
-        assert deployment.report(deployment.upload(model))["verdict"] == "pass"
+        assert "disk is full" in service.ended(run_id)["error"]
+        assert [run["id"] for run in service.api.get("/runs").json()] == [run_id]
+        assert service.report(service.upload(model))["verdict"] == "pass"

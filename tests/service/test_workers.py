@@ -29,7 +29,7 @@ def shared(tmp_path_factory, new_backing):
 
 
 @pytest.fixture
-def workers(shared):
+def live_workers(shared):
     """Gives the live workers, at least so many. Starting one is slow, so survivors pass from test to test."""
 
     def at_least(count):
@@ -53,8 +53,8 @@ def start(shared, tmp_path, request):
     return started
 
 
-def test_cancelling_kills_the_job_and_frees_the_worker(shared, workers, start):
-    workers, run_id = workers(1), start()
+def test_cancelling_kills_the_job_and_frees_the_worker(shared, live_workers, start):
+    workers, run_id = live_workers(1), start()
     _, job = freeze_job(*workers)
     assert shared.run(run_id)["status"] == "running"
     shared.api.post(f"/runs/{run_id}/cancel").raise_for_status()
@@ -64,19 +64,19 @@ def test_cancelling_kills_the_job_and_frees_the_worker(shared, workers, start):
     assert shared.run(run_id)["status"] == "cancelled"
 
 
-def test_a_killed_workers_run_is_taken_over(shared, workers, start):
-    workers, run_id = workers(2), start()
+def test_a_killed_workers_run_is_taken_over(shared, live_workers, start):
+    workers, run_id = live_workers(2), start()
     worker, job = freeze_job(*workers)
     worker.kill()
     assert shared.report(run_id)["verdict"] == "pass"
     assert is_gone(job)
 
 
-def test_sigterm_finishes_the_run_in_hand_and_takes_no_other(shared, workers, start):
-    for spare in workers(1)[1:]:
+def test_sigterm_finishes_the_run_in_hand_and_takes_no_other(shared, live_workers, start):
+    for spare in live_workers(1)[1:]:
         spare.terminate()
         spare.wait(HUNG_SECONDS)
-    [worker], first = workers(1), start()
+    [worker], first = live_workers(1), start()
     _, job = freeze_job(worker)
     second = start("second")
     worker.terminate()
@@ -99,8 +99,8 @@ def test_a_drain_that_takes_too_long_hands_the_run_back(deployment, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_paused_worker_that_wakes_adds_no_second_report(shared, workers, start):
-    workers, run_id = workers(2), start()
+def test_a_paused_worker_that_wakes_adds_no_second_report(shared, live_workers, start):
+    workers, run_id = live_workers(2), start()
     worker, job = freeze_job(*workers)
     pause_outside_a_transaction(worker, shared)
     run = shared.ended(run_id)
@@ -121,8 +121,8 @@ def pause_outside_a_transaction(worker, deployment):
 
 
 @pytest.mark.slow
-def test_a_run_that_keeps_killing_its_worker_ends_as_an_error(shared, workers, start):
-    workers, run_id = list(workers(4)), start()
+def test_a_run_that_keeps_killing_its_worker_ends_as_an_error(shared, live_workers, start):
+    workers, run_id = list(live_workers(4)), start()
     for _ in range(3):
         worker, _ = freeze_job(*workers)
         worker.kill()

@@ -4,7 +4,8 @@ import pytest
 
 import opblame
 from opblame.cli.remote_runs import attachments
-from opblame.verifier.sources.formats import ability, locate, model_format, runs_code
+from opblame.verifier.schema.model_names import ability
+from opblame.verifier.sources.formats import locate, model_format, runs_code
 from opblame.workers.sandbox.job_folder import Cell
 from opblame.workers.sandboxed import archives, inventory
 from tests.integrations.stand_ins import zipped

@@ -23,7 +23,7 @@ from opblame.converters.backend import Array
 from opblame.verifier.graph import limits
 from opblame.verifier.inputs.torch_files import read_torch
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.sources.formats import ZIP, check_is_content
+from opblame.verifier.schema.file_content import ZIP, check_is_content
 
 FORMATS = (
     "Inputs may be .npz, .npy, .safetensors, tensors from torch.save, ONNX test_data_set folders or Polygraphy's JSON."

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.model_names import PADDLE_SUFFIXES
 
-PROGRAMS = (".json", ".pdmodel")
 WEIGHTS = ".pdiparams"
 CHECKPOINTS = (".pdparams", ".pdopt", WEIGHTS)
 SAVE_IT = "Save an inference model with paddle.jit.save(layer, 'folder/model', input_spec), and give its model.json."
@@ -28,12 +28,12 @@ def is_start_of_json_program(head: bytes) -> bool:
 def locate(path: Path) -> Path:
     """The program that a folder, a prefix or a file of weights stands for. Any other path comes back as it is."""
     if path.is_dir():
-        files = [file for file in sorted(path.iterdir()) if file.suffix.lower() in PROGRAMS]
+        files = [file for file in sorted(path.iterdir()) if file.suffix.lower() in PADDLE_SUFFIXES]
     elif path.exists() and path.suffix != WEIGHTS:
         return path
     else:
         prefix = path.name.removesuffix(WEIGHTS)
-        files = [path.with_name(prefix + suffix) for suffix in PROGRAMS] if prefix else []
+        files = [path.with_name(prefix + suffix) for suffix in PADDLE_SUFFIXES] if prefix else []
     found = newest_forms([file for file in files if file.is_file() and is_program(file)])
     if len(found) > 1:
         raise InputError(f"{path} holds several Paddle models: {', '.join(file.name for file in found)}. Give one.")

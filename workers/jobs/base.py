@@ -4,13 +4,12 @@ import errno
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import BinaryIO, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from sqlalchemy.orm import Session
 
-from opblame.store import files
 from opblame.store.database import UNAVAILABLE
 from opblame.store.errors import StorageError, StorageFullError
 from opblame.store.work import NOUNS, STEPS, Steps, W
@@ -134,10 +133,3 @@ class Job(ABC, Generic[W]):
         if work := self.steps.claim(session, self.work_id, self.job_id, self.context.worker):
             self.project = self.load(session, work)
         return work
-
-
-async def chunks(file: BinaryIO, max_bytes: int) -> AsyncIterator[bytes]:
-    while chunk := file.read(files.CHUNK_BYTES):
-        if file.tell() > max_bytes:  # A sparse file takes no room until it is copied.
-            raise InputError("The run's results pass its limit on disk (OPBLAME_RUN_DISK_BYTES).")
-        yield chunk

@@ -14,9 +14,9 @@ from opblame.store.runs.tables import Run, RunFile
 from opblame.store.tables import Role
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options
-from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job, chunks
+from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job
 from opblame.workers.jobs.results import read_report
-from opblame.workers.sandbox.job_folder import JobFolder, RunRequest, open_result
+from opblame.workers.sandbox.job_folder import JobFolder, RunRequest, chunks, open_result
 from opblame.workers.sandbox.supervise import DISK_FULL
 
 log = logging.getLogger(__name__)

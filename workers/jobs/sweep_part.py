@@ -8,9 +8,9 @@ from sqlalchemy.orm import Session
 from opblame.store.sweeps import steps as sweep_steps
 from opblame.store.sweeps.tables import SweepPart
 from opblame.verifier.schema.sweep import SweepOptions
-from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job, chunks
+from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job
 from opblame.workers.jobs.results import read_part
-from opblame.workers.sandbox.job_folder import JobFolder, PartRequest, open_result, reproducer_names
+from opblame.workers.sandbox.job_folder import JobFolder, PartRequest, chunks, open_result, reproducer_names
 
 
 class SweepPartJob(Job[SweepPart]):

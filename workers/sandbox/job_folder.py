@@ -2,14 +2,18 @@
 
 import os
 import stat
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import BinaryIO
 
 from pydantic import BaseModel
 
+from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.sweep import SweepOptions, SweepReport
 from opblame.workers.sandbox.confinement import Sandbox
+
+CHUNK_BYTES = 1024**2
 
 
 class JobFolder:
@@ -79,3 +83,10 @@ def read_result(path: Path, max_bytes: int) -> bytes:
         return b""
     with file:
         return file.read(max_bytes)
+
+
+async def chunks(file: BinaryIO, max_bytes: int) -> AsyncIterator[bytes]:
+    while chunk := file.read(CHUNK_BYTES):
+        if file.tell() > max_bytes:  # A sparse file takes no room until it is copied.
+            raise InputError("The run's results pass its limit on disk (OPBLAME_RUN_DISK_BYTES).")
+        yield chunk

@@ -15,6 +15,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.file_content import ZIP
+from opblame.verifier.schema.model_names import OWN_SUFFIXES, SHARED_SUFFIXES
 from opblame.verifier.sources import formats, paddle_files
 from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, relative_name
 
@@ -142,13 +144,13 @@ def _members(archive: zipfile.ZipFile | tarfile.TarFile) -> Iterator[Member]:
 
 
 def _may_be_model(name: PurePosixPath, member: Member) -> bool:
-    if name.suffix.lower() not in formats.SHARED_SUFFIXES:
-        return name.name.lower().endswith(formats.OWN_SUFFIXES + SUFFIXES)
+    if name.suffix.lower() not in SHARED_SUFFIXES:
+        return name.name.lower().endswith(OWN_SUFFIXES + SUFFIXES)
     if not member.is_file or not (stream := member.open()):
         return False
     with stream:
         head = stream.read(paddle_files.HEAD_BYTES)
-    return head.startswith(formats.ZIP) or paddle_files.is_start_of_json_program(head)
+    return head.startswith(ZIP) or paddle_files.is_start_of_json_program(head)
 
 
 def _is_litter(name: PurePosixPath) -> bool:

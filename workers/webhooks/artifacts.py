@@ -17,10 +17,9 @@ from opblame.store import files
 from opblame.store.runs.steps import File
 from opblame.verifier.schema.errors import InputError
 from opblame.workers.context import AbandonedError, WorkerContext
-from opblame.workers.jobs.base import chunks
 from opblame.workers.sandbox.confinement import script
 from opblame.workers.sandbox.file_names import check_distinct
-from opblame.workers.sandbox.job_folder import JobFolder, open_result, read_result
+from opblame.workers.sandbox.job_folder import JobFolder, chunks, open_result, read_result
 from opblame.workers.sandbox.manifest import MAX_MODELS, Manifest, Model, remarks
 from opblame.workers.sandbox.supervise import DISK_FULL, new_job_folder, supervise
 

@@ -16,6 +16,7 @@ from opblame.store import access
 from opblame.store.runs import queries
 from opblame.store.sweeps import queries as sweep_queries
 from opblame.store.tables import Scope, Worker
+from opblame.store.work import busy_workers
 
 router = signed_in_router()
 
@@ -46,7 +47,7 @@ def workers_page(request: Request, store: TheStore, caller: Reader) -> Response:
             toolchains={worker.id: _toolchains(worker) for worker in workers},
             ability_name=run_presenter.ability_name,
             sweeps=sweep_presenter.show_sweeps(store, session, sweep_queries.active(session, caller)),
-            busy=queries.busy_workers(session),
+            busy=busy_workers(session),
             counts=queries.active_counts(session, caller),
             runs=run_presenter.show_runs(store, session, active),
         )
@@ -55,7 +56,7 @@ def workers_page(request: Request, store: TheStore, caller: Reader) -> Response:
 @router.get("/tokens", dependencies=[Depends(_admin)])
 def tokens_page(request: Request, store: TheStore) -> Response:
     with store.database.read() as session:
-        values = {"tokens": access.tokens(session), "projects": queries.projects(session, access.ADMIN)}
+        values = {"tokens": access.tokens(session), "projects": access.projects(session, access.ADMIN)}
         return shown_once.show(request, lambda secret: render(request, "tokens.html", 200, secret=secret, **values))
 
 

@@ -11,6 +11,7 @@ from opblame.service.context import TheStore
 from opblame.service.dashboard.rendering import ROWS, PageNumber, chosen, render, window
 from opblame.service.dashboard.sign_in import Reader, signed_in_router
 from opblame.service.presenters import runs as run_presenter
+from opblame.store import access
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.runs import queries
@@ -41,7 +42,7 @@ TheWhere = Annotated[Where, Depends(_where)]
 def _filters(store: Store, session: Session, caller: Caller, where: Where) -> dict[str, Any]:
     targets = {*run_presenter.offered_targets(store, session), *stats_queries.targets(session, caller, where.severity)}
     choices = {
-        "project": queries.projects(session, caller),
+        "project": access.projects(session, caller),
         "target": [ONNX, *sorted(targets - {ONNX}, key=run_presenter.by_toolchain)],
         "precision": get_args(Precision),
         "stage": get_args(Stage),

@@ -13,6 +13,7 @@ from opblame.service.dashboard.drawings.neighbourhood import Graph
 from opblame.service.dashboard.rendering import ROWS, PageNumber, chosen, render, window
 from opblame.service.dashboard.sign_in import Reader, Writer, signed_in_router
 from opblame.service.presenters import runs as run_presenter
+from opblame.store import access
 from opblame.store.runs import queries
 from opblame.store.runs import steps as run_steps
 from opblame.store.runs.tables import Run
@@ -40,7 +41,7 @@ def run_list(request: Request, store: TheStore, caller: Reader, page: PageNumber
             branches=queries.branches(session, caller),
             chosen=wanted,
             choices={
-                "project": queries.projects(session, caller),
+                "project": access.projects(session, caller),
                 "status": get_args(RunStatus),
                 "verdict": get_args(Verdict),
             },

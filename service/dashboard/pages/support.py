@@ -10,8 +10,8 @@ from opblame.service.context import TheStore
 from opblame.service.dashboard.rendering import PageNumber, chosen, render, window
 from opblame.service.dashboard.sign_in import Reader, signed_in_router
 from opblame.service.presenters import sweeps as sweep_presenter
+from opblame.store import access
 from opblame.store.access import DEFAULT_PROJECT
-from opblame.store.runs import queries
 from opblame.store.sweeps import queries as sweep_queries
 from opblame.store.sweeps import support
 from opblame.store.sweeps.support import WORST_FIRST, Cell, Scope
@@ -61,7 +61,7 @@ def matrix_page(request: Request, store: TheStore, caller: Reader, scope: TheSco
             request,
             "support.html",
             scope=scope,
-            projects=queries.projects(session, caller),
+            projects=access.projects(session, caller),
             running=sweep_presenter.show_sweeps(store, session, running),
             families=families,
             shown=support.families(columns),

@@ -14,10 +14,10 @@ from opblame.service.dashboard.sign_in import Reader, Writer, signed_in_router
 from opblame.service.presenters import sweeps as sweep_presenter
 from opblame.service.presenters.runs import offered_targets
 from opblame.service.schemas.sweeps import SweepRequest
+from opblame.store import access
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.errors import QueueFullError
-from opblame.store.runs import queries
 from opblame.store.sweeps import queries as sweep_queries
 from opblame.store.sweeps import steps as sweep_steps
 from opblame.verifier.schema.errors import InputError
@@ -55,7 +55,7 @@ def sweep_list(request: Request, store: TheStore, caller: Reader, page: PageNumb
             "sweeps.html",
             sweeps=sweep_presenter.show_sweeps(store, session, found),
             chosen=wanted,
-            choices={"project": queries.projects(session, caller)},
+            choices={"project": access.projects(session, caller)},
             page=page,
             rows=ROWS,
         )
@@ -109,6 +109,6 @@ def delete(id: str, store: TheStore, caller: Writer) -> Response:
 def _form(request: Request, store: Store, caller: Caller, typed: SweepForm, problem: str = "") -> Response:
     with store.database.read() as session:
         targets = offered_targets(store, session)
-        projects = queries.projects(session, caller)
+        projects = access.projects(session, caller)
     status = 422 if problem else 200
     return render(request, "sweep_form.html", status, targets=targets, projects=projects, typed=typed, problem=problem)

@@ -8,7 +8,7 @@ from opblame.service.dashboard.rendering import render
 from opblame.service.dashboard.sign_in import Reader, ScriptWriter
 from opblame.service.presenters.runs import offered_targets
 from opblame.service.schemas import runs as schemas
-from opblame.store.runs import queries
+from opblame.store import access
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 
 router = APIRouter(include_in_schema=False)
@@ -24,7 +24,7 @@ def upload_page(request: Request, store: TheStore, caller: Reader) -> Response:
             targets=offered_targets(store, session),
             toolchains=sorted(name[1:] for name in abilities if name.startswith("@")),
             options=OPTION_FIELDS,
-            projects=queries.projects(session, caller),
+            projects=access.projects(session, caller),
             most_bytes=store.settings.max_upload_bytes,
         )
 
