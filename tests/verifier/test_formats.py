@@ -6,7 +6,7 @@ import opblame
 from opblame.cli.remote_runs import attachments
 from opblame.verifier.schema.model_names import ability
 from opblame.verifier.sources.formats import locate, model_format, runs_code
-from opblame.workers.sandbox.job_folder import Cell
+from opblame.workers.sandbox.job_folder import JobFolder
 from opblame.workers.sandboxed import archives, inventory
 from tests.integrations.stand_ins import zipped
 
@@ -69,9 +69,9 @@ def test_in_an_artifact_each_model_gets_its_weights_inputs_and_conversion(tmp_pa
         **{"b/net.pt": SCRIPT, "b/net.inputs.pt": TENSORS, "b/best.pth": TENSORS, "coverage.json": b"{}"},
         "source.zip": zipped({"package.json": b"{}", "index.ts": b"let x", "../escapes": b""}),
     }
-    cell = Cell(tmp_path / "cell").make()
-    write(cell.given, {"artifact": zipped(files)})
-    manifest = inventory.survey(cell, "models", 2**30)
+    job_folder = JobFolder(tmp_path / "job").make()
+    write(job_folder.given, {"artifact": zipped(files)})
+    manifest = inventory.survey(job_folder, "models", 2**30)
     assert not manifest.problems
     assert {model.path: [f"{part.role} {part.name}" for part in model.parts[1:]] for model in manifest.models} == {
         "a/model.json": ["model_data model.pdiparams", "converted converted.onnx", "inputs inputs.json"],

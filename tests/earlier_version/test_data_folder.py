@@ -1,0 +1,98 @@
+"""A server and a worker take over a data folder with finished runs, a queued one, a sweep and webhooks."""
+
+import base64
+import io
+import json
+import sqlite3
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from standardwebhooks.webhooks import Webhook
+
+from opblame.store.core import Store
+from opblame.store.settings import Settings
+from tests.integrations.server import Server
+from tests.service.deployment import Deployment, bearer
+from tests.service.in_process import InProcessService
+from tests.service.test_dashboard import sign_in
+from tests.service.waiting import wait_for
+
+WRITTEN = Path(__file__).with_name("written")
+THEN = json.loads((WRITTEN / "answers.json").read_text())
+SETTINGS = {"OPBLAME_PRIVATE_NETWORKS": "127.0.0.1", "OPBLAME_KEEP_FILES_DAYS": "36500"}
+
+
+def restore(data, listener):
+    for name, content in json.loads((WRITTEN / "files.json").read_text()).items():
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        (data / name).write_bytes(base64.b64decode(content))
+    with closing(sqlite3.connect(data / "opblame.db")) as database, database:
+        database.executescript((WRITTEN / "data.sql").read_text())
+        database.execute("UPDATE endpoints SET url = ?", [listener.url])
+        database.execute("UPDATE workers SET alive_until = '2000-01-01 00:00:00.000000'")  # Whatever the clock says.
+
+
+@pytest.fixture
+def listener():
+    with Server() as listener:
+        yield listener
+
+
+@pytest.fixture
+def upgraded(tmp_path, listener):
+    with Deployment(tmp_path, SETTINGS) as deployment:
+        restore(deployment.data, listener)
+        deployment.serve("--no-worker")
+        deployment.api.headers.update(bearer(THEN["token"]))
+        yield deployment
+
+
+def as_far_as(then, now):
+    """`now` without the keys that have been added since, and with the addresses of servers as they were."""
+    if isinstance(then, dict):
+        return {key: value if key == "url" else as_far_as(value, now[key]) for key, value in then.items()}
+    if isinstance(then, list):
+        return [as_far_as(*pair) for pair in zip(then, now, strict=True)]
+    return now
+
+
+def test_what_was_stored_is_served_as_it_was(upgraded):
+    def get(path):
+        return upgraded.api.get(path).raise_for_status()
+
+    for path, then in THEN["answers"].items():
+        assert as_far_as(then, get(path).json()) == then, path
+    assert [(it["op"], it["findings"]) for it in get("/ops").json()] == [("Sin", 2)]
+    sweep = f"/sweeps/{THEN['sweep']}"
+    reproducer = THEN["answers"][f"{sweep}/report"]["findings"][0]["reproducer"]
+    for path in (f"/runs/{THEN['failed']}/reproducers", f"{sweep}/reproducers/{reproducer}"):
+        assert any(name.endswith("/repro.py") for name in zipfile.ZipFile(io.BytesIO(get(path).content)).namelist())
+
+
+def test_the_dashboard_shows_it(tmp_path, listener):
+    restore(tmp_path, listener)
+    with closing(Store(Settings(data=tmp_path))) as store:
+        browser, _ = sign_in(InProcessService(store), THEN["token"])
+        run = f"/runs/{THEN['failed']}"
+        shown = {
+            "/runs": "values.onnx",
+            run: "wrong_2",
+            f"/sweeps/{THEN['sweep']}": "Softsign",
+            "/support": "Softsign",
+            "/webhooks": "acme/vision",
+        }
+        for path, words in shown.items():
+            assert words in browser.get(path).raise_for_status().text, path
+
+
+def test_the_queued_run_ends_and_is_compared_and_announced(upgraded, listener):
+    assert upgraded.run(THEN["queued"])["status"] == "queued"
+    upgraded.worker()
+    assert upgraded.report(THEN["queued"])["verdict"] == "fail"
+
+    comparison = upgraded.api.get(f"/runs/{THEN['queued']}/comparison").raise_for_status().json()
+    assert (comparison["baseline"], len(comparison["known"]), comparison["new"]) == (THEN["failed"], 2, [])
+    [call] = wait_for(lambda: listener.calls, "the webhook")
+    assert Webhook(THEN["secret"]).verify(call.body, dict(call.headers))["data"]["id"] == THEN["queued"]
