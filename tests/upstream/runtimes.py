@@ -140,12 +140,14 @@ CASES = {
 
 OUTVOTED_REFERENCE = Case(
     "onnxruntime",
-    "g (float[2,3,4] x) => (float[2,3,4] y) { y = Softmax<axis = 1>(x) }",
-    {"x": normal(2, 3, 4)},
+    """g (float[1,1,5] x) => (float[1,1,3] y) {
+        y = AveragePool<kernel_shape = [2], strides = [2], auto_pad = "VALID", ceil_mode = 1>(x)
+    }""",  # The specification's formula gives two windows. Its shape inference and both runtimes give three.
+    {"x": normal(1, 1, 5)},
     ["y"],
     "execute",
+    "shape",
     severity="warning",
-    opset=11,
     says="onnx.reference",
 )
 DOUBLES_AS_FLOATS = Case(
