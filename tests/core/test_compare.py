@@ -33,6 +33,8 @@ AGREEING = {
     "one mask for another": ([-1e9, -inf, LOWEST], [-1e4, -65504, -inf], MASKS),
     "an overflow of the reference on a probe": ([inf, nan, 1], [3, 4, 1], Tolerance(finite_only=True)),
     "another type, where that is allowed": ([0.5], np.float16([0.5]), ANY_TYPE),
+    "a float for an integer": (np.int32([8]), [8.5], Tolerance(relative=0.25, same_dtype=False)),
+    "an integer for a float": ([8.5], np.int32([8]), Tolerance(relative=0.25, same_dtype=False)),
     "another integer type": (np.int64([7]), np.int32([7]), ANY_TYPE),
     "strings of another width": (np.array(["a"], "U1"), np.array(["a"], "U5"), EXACT),
     "one step of bfloat16": (np.array([1], BF16), np.array([1 + 2**-7], BF16), Tolerance(relative=2**-7)),
@@ -50,6 +52,7 @@ DIFFERING = {
     "relative to the expected value": ([1], [100], Tolerance(relative=2), "values"),
     "integers, under any tolerance": (np.int32([1000]), np.int32([1001]), LOOSE, "values"),
     "integers past 2^53": (np.int64([2**60]), np.int64([2**60 + 1]), LOOSE, "values"),
+    "an integer that float32 can't hold": (np.int32([2**24 + 1]), [2**24], ANY_TYPE, "values"),
     "booleans": (np.array([True, False]), np.array([True, True]), LOOSE, "values"),
     "strings": (np.array(["a", "b"]), np.array(["a", "c"]), LOOSE, "values"),
     "an imaginary part": (np.complex64([1 + 1j]), np.complex64([1 - 1j]), Tolerance(relative=0.1), "values"),
@@ -118,12 +121,18 @@ def test_where_no_error_is_allowed_the_worst_is_the_largest(chunk, monkeypatch):
         ([1, 1], [[1, 1]], "expected shape [2], got [1, 2]"),
         ([1], np.int8([1]), "expected float32[1], got int8[1]"),
         (np.int64(3), np.int64(4), "expected 3 at [], got 4; 1 of 1 values are wrong"),
+        (np.float64([1]), np.float64([1 + 1e-12]), "expected 1 at [0], got 1.000000000001; 1 of 1 values are wrong"),
         ([0.5, 1], [nan, 1], "expected 0.5 at [0], got nan; 1 of 2 values are wrong"),
         (np.array(["a"]), np.array(["b"]), "expected 'a' at [0], got 'b'; 1 of 1 values are wrong"),
     ],
 )
 def test_the_message_shows_both_sides(expected, actual, message):
     assert difference(expected, actual).message == message
+
+
+def test_equal_tensors_still_say_what_would_be_allowed():
+    found = difference([1, 7], [1, 7], Tolerance(relative=0.5, of_rms=0.5, absolute=2))
+    assert (found.score, found.error, found.allowed) == (0, 0, 7)
 
 
 def test_an_excused_difference_agrees_and_keeps_its_error():
@@ -138,6 +147,7 @@ def test_an_excused_difference_agrees_and_keeps_its_error():
         (np.float32([1, 7, nan, inf, -inf, -1e4, LOWEST, 3e38]), 5),
         (np.float32([-8000]), 8000),
         (np.float32([1e20, 7e20]), 5e20),
+        (np.float64([1e-30, 7e-30]), 5e-30),
         (np.float16([1000, 7000]), 5000),
         (np.array([1, 7], BF16), 5),
         (np.int8([10, 70]), 50),
@@ -148,7 +158,7 @@ def test_an_excused_difference_agrees_and_keeps_its_error():
     ids=repr,
 )
 def test_rms_leaves_out_masks_and_what_is_not_finite(array, value):
-    assert rms(array) == pytest.approx(value)
+    assert rms(array) == pytest.approx(value, rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +169,7 @@ def test_rms_leaves_out_masks_and_what_is_not_finite(array, value):
         ([2, 2, 2, 2], [2, 2, 2, 5], 1.5 / 2, 3),
         ([1, -1e9], [1, -65504], 0, 0),
         ([1, 7], [1, nan], inf, inf),
+        ([-1e4, -2e4], [-1e4 + 2, -2e4 + 2], 2 / 2e4, 2),
         ([0, 0], [0, 1], inf, 1),
         ([nan, 1], [5, 1], 0, inf),
         ([], [], 0, 0),

@@ -162,3 +162,12 @@ def test_an_axis_is_a_bounded_function_of_its_symbol():
     axis = Axis("n", scale=2, shift=1, low=3, high=5)
     assert [axis.size(value) for value in range(9) if axis.allows(value)] == [7, 9, 11]
     assert Axis("n").allows(10**9)
+
+
+def test_a_function_that_is_called_twice_is_looked_into_once():
+    graph = graph_of(
+        """g (float x) => (float y) { y = local.Twice(x) }
+        <domain: "local", opset_import: ["": 18, "local": 1]> Twice (p) => (r) { q = local.Once(p) r = local.Once(q) }
+        <domain: "local", opset_import: ["": 18]> Once (p) => (q) { q = Sin(p) }"""
+    )
+    assert sorted(proto.op_type for proto in graph.inner_protos(graph.nodes[0])) == ["Once", "Once", "Sin", "Twice"]

@@ -87,6 +87,31 @@ PAIRS = {
         "p = Mul(x, near_one) y = Exp(p)",
         "",
     ),
+    "an op with one unknown operand is not guessed": (
+        "a = Sin(x) b = Add(x, a) y = Neg(b)",
+        "p = Cos(x) q = Add(x, p) y = Exp(q)",
+        "",
+    ),
+    "like ops are told apart by their other operand": (
+        "a = Sin(x) b = Cos(x) c = Mul(x, a) d = Mul(x, b) y = Add(c, d)",
+        "p = Sin(x) m = Mul(x, p) y = Neg(m)",
+        "m=c p=a",
+    ),
+    "structure gives no source tensor a second twin": (
+        "a = Sin(x) y = Neg(a)",
+        "p = Sin(x) q = Exp(p) y = Neg(q)",
+        "p=a",
+    ),
+    "structure pairs no float with a boolean": (
+        "a = Sin(x) y = Mul(a, a)",
+        "p = Greater(x, zero) y = Mul(p, p)",
+        "",
+    ),
+    "what is folded from weights is not matched by value": (
+        "a = Neg(w1) y = Mul(x, a)",
+        "p = Neg(w1) y = Mul(x, p)",
+        "",
+    ),
     "a source tensor is taken once": ("a = Sin(x) y = Add(a, a)", "p = Sin(x) q = Sin(x) y = Sub(p, q)", "p=a"),
     "of equal tensors, that of the same op": (
         "a = Exp(x) b = Relu(a) y = Neg(b)",
@@ -111,6 +136,16 @@ PAIRS = {
         "a = Sin(x) b = Relu(a) y = Neg(b)",
         f"p = Sin(x) {quantised('p', 'd')} r = Relu(d) y = Neg(r)",
         "d=a r=b",
+    ),
+    "nor for one beside another reader": (
+        "a = Sin(x) b = Relu(a) y = Add(a, b)",
+        f"p = Sin(x) {quantised('p', 'd')} y = Neg(d)",
+        "d=a",
+    ),
+    "a quantised copy for one reader is no anchor": (
+        "a = Sin(x) y = Add(a, a)",
+        f"p = Sin(x) {quantised('p', 'd')} y = Sub(p, d)",
+        "p=a",
     ),
     "a quantiser that both have is cut at": (
         f"a = Sin(x) {quantised('a', 'b')} y = Neg(b)",
@@ -141,6 +176,12 @@ HINTED = {
     "a name on other values is a guess": ("a = Sin(x) y = Neg(a)", "p = Cos(x) y = Exp(p)", "a", "p~a"),
     "not on another op and shape": ("a = Sin(x) y = Neg(a)", "p = ReduceSum(x) y = Exp(p)", "a", ""),
     "nor on another kind of type": ("a = Sin(x) y = Neg(a)", "p = Greater(x, zero) y = Identity(p)", "a", ""),
+    "the same op with another shape is a guess": (
+        "a = Neg(x) y = Sin(a)",
+        "s = ReduceSum(x) p = Neg(s) y = Exp(p)",
+        "a",
+        "p~a",
+    ),
     "a name that the source lacks": ("a = Sin(x) y = Neg(a)", "p = Cos(x) y = Exp(p)", "gone", ""),
 }
 
@@ -152,10 +193,22 @@ def test_a_name_is_only_a_hint(source, derived, hint, expected):
     assert anchors(matcher) == expected
 
 
+def test_a_name_on_a_quantised_copy_of_an_input_is_no_anchor():
+    matcher = matcher_for("y = Neg(x)", f"{quantised('x', 'd')} y = Neg(d)")
+    assert (match(matcher, d="x"), anchors(matcher)) == (False, "")
+
+
 def test_a_graph_that_does_not_run_is_matched_by_structure():
     matcher = matcher_for(*PAIRS["renamed"][:2])
-    match(matcher, values={})
+    match(matcher, values={}, q="b")
     assert anchors(matcher) == "p~a q~b r~c"
+
+
+def test_a_later_sample_does_not_move_an_anchor():
+    matcher = matcher_for("a = Sin(x) b = Cos(x) y = Add(a, b)", "p = Exp(x) y = Neg(p)")
+    match(matcher, p="a")
+    match(matcher, tensors(p=np.cos(X)))
+    assert anchors(matcher) == "p~a"
 
 
 def test_a_known_origin_outranks_a_lookalike():
@@ -179,8 +232,10 @@ def test_a_dropped_anchor_stays_dropped_and_frees_its_twin():
         ("a = Sin(x) b = Dropout(a) y = Exp(b)", "b y", False, "d=b p=a"),
         ("a = Sin(x) y = Exp(a)", "y", True, "d=a p=a"),
         ("a = Sin(x) y = Exp(a)", "y", False, "p=a"),
+        ("a = Sin(x) b = Neg(a) c = Dropout(b) y = Exp(c)", "b c y", True, "p=a"),
+        ("a = Sin(x) b = Dropout(a) c = Dropout(a) y = Add(b, c)", "b c y", True, "p=a"),
     ],
-    ids=["the source's own", "an added one", "one that may not be added"],
+    ids=["the source's own", "an added one", "one that may not be added", "another in the region", "either of two"],
 )
 def test_a_dropout_left_on_is_cut_out(source, among, may_be_added, expected):
     matcher = matcher_for(source, "p = Sin(x) d = Dropout(p) y = Exp(d)")
@@ -189,6 +244,14 @@ def test_a_dropout_left_on_is_cut_out(source, among, may_be_added, expected):
     region = [matcher.source.graph.producer[name] for name in among.split()]
     changed = matcher.cut_out_dropout(matcher.derived.graph.producer["d"], region, may_be_added)
     assert (changed, anchors(matcher)) == ("d=" in expected, expected)
+
+
+def test_the_two_sides_of_a_dropout_are_put_right_where_they_were_confused():
+    matcher = matcher_for("a = Sin(x) b = Dropout(a) y = Exp(b)", "p = Sin(x) d = Dropout(p) y = Exp(d)")
+    matcher.match(tensors(p=np.sin(X)), {"p": "b"}, ["p"])
+    assert matcher.anchors["p"] == "b"
+    assert matcher.cut_out_dropout(matcher.derived.graph.producer["d"], [], may_be_added=False)
+    assert anchors(matcher) == "d=b p=a"
 
 
 def test_a_skeleton_sees_through_what_converters_add():

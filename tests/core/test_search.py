@@ -149,6 +149,14 @@ def test_with_little_time_the_group_still_fails_and_nothing_is_called_clean(seco
     assert groups[-1].smallest or runtime.search.budget.spent
 
 
+@pytest.mark.parametrize(("seconds", "builds", "unfinished"), [(0, 1, False), (1, 2, True), (3, 4, True)])
+def test_no_build_is_started_once_the_time_is_spent(seconds, builds, unfinished, monkeypatch):
+    monkeypatch.setattr(searching, "time", SimpleNamespace(monotonic=count().__next__))
+    runtime = Fusing(chain(64), "n2 n3", "n60 n61", seconds=seconds)
+    (group,) = runtime.groups()
+    assert (group.smallest, len(runtime.builds), runtime.search.unfinished) == (False, builds, unfinished)
+
+
 def random_case(random):
     """A random graph, and faults that share no node. Each is a path whose inner tensors have one reader."""
     size = random.randint(2, 30)

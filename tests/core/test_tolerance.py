@@ -54,7 +54,7 @@ def test_other_ops(ops, dtype, where, k, unit):
 
 
 def test_a_saturating_op_gets_an_absolute_allowance():
-    assert allowed("Sigmoid", "float32") == pytest.approx((300 * 2**-23, 300 * 2**-23, 300 * 2**-29))
+    assert allowed("Sigmoid", "float32") == pytest.approx((300 * 2**-23, 300 * 2**-23, 300 * 2**-29), abs=0, rel=1e-9)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "bool", "U3", ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
