@@ -1,12 +1,22 @@
 """What is no fault passes, and what was not checked does not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from opblame.converters.specs import SPECS
 from opblame.verifier.execution.targets import survey
 from tests import models
 from tests.models import normal, parse
 from tests.verifier.checks import blamed, statuses, verify
+
+
+def test_a_wrong_reference_is_outvoted(monkeypatch):
+    monkeypatch.setitem(SPECS, "onnx-reference", replace(SPECS["onnx-reference"], plugin="opblame_planted_reference"))
+    report = verify(parse("g (float[2,4] x) => (float[2,4] y) { [wrong] y = Softmax(x) }"), {"x": normal(2, 4)})
+    assert (report.verdict, blamed(report, "warning")) == ("pass", [["wrong"]])
+    assert "onnx.reference" in report.findings[0].message
 
 
 def test_an_op_that_only_the_target_knows_is_not_checked():
