@@ -3,12 +3,19 @@
 import fcntl
 import os
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from opblame.workers.sandbox.supervise import remove
+
+DRIVER = Path("/proc/driver/nvidia")
+UNIFIED_MEMORY = Path("/dev/nvidia-uvm")
+START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+START_CUDA_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -33,8 +40,17 @@ def take_slot(data: Path, worker_id: str) -> Iterator[WorkerSlot]:
             folder.mkdir()
             _lock(held, folder)
         held.callback(remove, folder)
+        _make_device_files()
         gpu = next((gpu for gpu in _gpus() if _take_gpu(held, gpu)), None)
         yield WorkerSlot(folder, gpu, [other.name for other in abandoned])
+
+
+def _make_device_files() -> None:
+    """At CUDA's first use after a boot, a setuid helper of the driver makes them. No sandbox lets that run."""
+    if DRIVER.exists() and not UNIFIED_MEMORY.exists():
+        with suppress(subprocess.TimeoutExpired):
+            command = [sys.executable, "-I", "-c", START_CUDA]
+            subprocess.run(command, stderr=subprocess.DEVNULL, timeout=START_CUDA_SECONDS, check=False)
 
 
 def _gpus() -> list[str]:

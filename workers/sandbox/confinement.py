@@ -3,6 +3,7 @@
 import os
 import shutil
 import site
+import stat
 import sys
 from collections.abc import Sequence
 from importlib.resources import files
@@ -64,18 +65,30 @@ class Sandbox(BaseModel):
         }
 
     def _bubblewrap(self, read: list[Path], write: Sequence[Path], devices: list[Path], nested: bool) -> list[str]:
-        flags = [self.bwrap, "--unshare-all", "--unshare-user", "--uid", NOBODY, "--gid", NOBODY, "--cap-drop", "ALL"]
-        if nested:
+        flags = [self.bwrap, "--unshare-user", "--uid", NOBODY, "--gid", NOBODY, "--cap-drop", "ALL"]
+        if nested and self.gpu:
+            # CUDA starts only if it can write /proc/self/task/TID/comm, so it keeps the outer numbers and may write
+            # processes' folders. It can then signal its own job, which is all that the outer namespace holds.
+            flags += ["--unshare-ipc", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
+            flags += ["--bind", "/proc", "/proc"]
+            read = [*read, *_kernel_settings()]
+        elif nested:
             # The kernel refuses a new /proc here. The outer one serves, as another user namespace's processes are
             # closed. Nor may the child die with its parent: to the kernel that is the thread that started it.
-            flags += ["--ro-bind", "/proc", "/proc"]
+            flags += ["--unshare-all", "--ro-bind", "/proc", "/proc"]
         else:
-            flags += ["--proc", "/proc", "--die-with-parent"]
+            flags += ["--unshare-all", "--proc", "/proc", "--die-with-parent"]
         flags += ["--dev", "/dev", "--bind", str(write[0]), "/dev/shm"]
         for flag, paths in (("--ro-bind-try", read), ("--bind", write), ("--dev-bind", devices)):
             for path in paths:
                 flags += [flag, str(path), str(path)]
         return [*flags, "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+def _kernel_settings() -> list[Path]:
+    """What a process of root's could change in /proc, apart from the folders of processes."""
+    entries = [path for path in sorted(Path("/proc").iterdir()) if not path.name.isdigit() and not path.is_symlink()]
+    return [path for path in entries if path.is_dir() or path.stat().st_mode & stat.S_IWUSR]
 
 
 def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox:
