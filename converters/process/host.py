@@ -14,6 +14,7 @@ from opblame.converters.process.plugin import Plugin
 KEPT_WEIGHT_BYTES = 400 * 2**20
 KEPT_BUILDS = 16
 MAX_RANK = 8
+NO_CUDA_CONTEXT = (3, 201)  # CUDA_ERROR_NOT_INITIALIZED and CUDA_ERROR_INVALID_CONTEXT
 RUNNING = "running"
 """A file that tells the parent whether a crash came after the build."""
 
@@ -37,6 +38,8 @@ class Host:
     def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> dict[str, Any]:
         key = _build_key(model, feeds, settings)
         program = self.builds.pop(key)[0] if key in self.builds else None
+        if program and not _accepts(program, feeds):
+            program = None
         built = program is None
         self._make_room()
         phase = "build"
@@ -50,7 +53,8 @@ class Host:
         except Exception as error:
             traceback.print_exc()
             nodes = error.nodes if isinstance(error, RefusedError) else {}
-            return {"built": built, "failed": phase, "message": str(error) or type(error).__name__, "nodes": nodes}
+            message = str(error) or type(error).__name__
+            return {"built": built, "failed": phase, "message": message, "nodes": nodes, "spoilt": _gpu_is_spoilt()}
         if keep:
             self.builds[key] = (program, weight_bytes)
         return {
@@ -87,6 +91,21 @@ def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:
         for name, array in feeds.items()
     }
     return json.dumps([model, shapes, settings])
+
+
+def _accepts(program: Program, feeds: Feeds) -> bool:
+    """A program that is built for the values of more inputs than the key holds says so, with a method `accepts`."""
+    accepts = getattr(program, "accepts", None)
+    return accepts is None or bool(accepts(feeds))
+
+
+def _gpu_is_spoilt() -> bool:
+    """After an illegal address or a failed assertion in a kernel, every CUDA call of the process fails."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuCtxSynchronize() not in (0, *NO_CUDA_CONTEXT)
 
 
 def _return_memory() -> None:

@@ -93,7 +93,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=None if self.verbose else subprocess.DEVNULL,
             cwd=self.folder,
-            env={**QUIET_BLAS, **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(self.folder)},
+            env=_environment(self.folder),
             process_group=0,
         )
         try:
@@ -137,6 +137,13 @@ class Child:
             _kill(process)
             with suppress(BrokenPipeError), process:
                 pass
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    environment = {**QUIET_BLAS, **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)}
+    if paths := environment.get("PYTHONPATH"):  # A child starts in its own folder.
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
+    return environment
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:

@@ -94,9 +94,14 @@ class Runtime:
             marker.unlink(missing_ok=True)
             return Failure("hang" if error.hung else "crash", f"{error} while {doing} it", built=doing == "running")
         except UnavailableError as error:
+            if self.spec.gpu:  # Its kept builds may be what fills the GPU's memory.
+                self.child.restart()
             return Run({}, unavailable=f"{self.spec.title} could not be run: {error}")
         self.builds += reply["built"]
         if "failed" in reply:
+            # A refused build is too common to pay for a new process, unless the driver says that one is needed.
+            if reply["spoilt"] or (self.spec.gpu and reply["failed"] == "run"):
+                self.child.restart()
             return Failure(reply["failed"], reply["message"], reply["nodes"], built=reply["failed"] == "run")
         outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
         return Run(

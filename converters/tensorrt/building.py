@@ -26,11 +26,19 @@ def configure(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
         tensor = parsed.inputs[name]
         if -1 in tuple(tensor.shape):
             profile.set_shape(tensor.name, value.shape, value.shape, value.shape)
-        if tensor.is_shape_tensor and value.dtype.kind in "ib":
-            values = [int(element) for element in value.flat]
-            profile.set_shape_input(tensor.name, values, values, values)
+    for name, values in shape_inputs(parsed, feeds).items():
+        profile.set_shape_input(name, values, values, values)
     config.add_optimization_profile(profile)
     return config
+
+
+def shape_inputs(parsed: Parsed, feeds: Feeds) -> dict[str, list[int]]:
+    """The values of the inputs that TensorRT computes shapes from, by binding name. An engine takes no others."""
+    return {
+        parsed.inputs[name].name: [int(element) for element in value.flat]
+        for name, value in parsed.bind(feeds).items()
+        if parsed.inputs[name].is_shape_tensor and value.dtype.kind in "ib"
+    }
 
 
 def compile_plan(parsed: Parsed, config: Any, settings: Settings) -> Any:

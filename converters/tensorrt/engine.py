@@ -7,18 +7,18 @@ import importlib
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..backend import Array, Feeds, Program, RefusedError, Result, Settings, UnavailableError
+from ..backend import Array, Feeds, Program, Result, Settings, UnavailableError
 from . import dtypes, library
-from .building import compile_plan, configure, refusal, write_atomically
+from .building import compile_plan, configure, refusal, shape_inputs, write_atomically
 from .failures import owning_failures
 from .gpu import gpu_name
 from .library import ERRORS
-from .messages import join, readable
+from .messages import join
 from .parsing import Parsed, parse
 
 
@@ -31,6 +31,10 @@ def describe() -> dict[str, str]:
             "The target tensorrt-network checks the conversion without one."
         )
     load_cuda_runtime()
+    if (problem := why_nothing_builds(aimed=True)) and why_nothing_builds(aimed=False):
+        raise UnavailableError(
+            f"{library.load().flavour} builds no engine for this {gpu}, not even of one layer. {problem}"
+        )
     return {**versions, "polygraphy": polygraphy().__version__, "gpu": gpu}
 
 
@@ -41,7 +45,7 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     plan = plan_for_this_gpu(parsed, feeds, settings)
     if path := settings.get("save_engine"):
         write_atomically(Path(path), plan)
-    return _Engine(parsed, plan)
+    return _Engine(parsed, plan, feeds)
 
 
 @cache
@@ -74,18 +78,44 @@ def load_cuda_runtime() -> None:
         ) from error
 
 
-def plan_for_this_gpu(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
-    """RTX builds for every RTX GPU by default. That leaves out others, such as the H100, so this one is tried first."""
-    if parsed.library.is_rtx:
-        config = configure(parsed, feeds, settings)
+@cache
+def why_nothing_builds(aimed: bool) -> str:
+    """TensorRT finds a GPU unsupported only as it builds or loads an engine, where a model would get the blame."""
+    loaded = library.load()
+    trt, network = loaded.trt, loaded.new_network()
+    network.mark_output(
+        network.add_unary(network.add_input("x", trt.float32, (4,)), trt.UnaryOperation.NEG).get_output(0)
+    )
+    config = loaded.builder.create_builder_config()
+    if aimed:
+        aim_at_this_gpu(config)
+    runtime = trt.Runtime(loaded.logger)
+    with loaded.recording() as messages:
+        plan = loaded.builder.build_serialized_network(network, config)
+        engine = None if plan is None else runtime.deserialize_cuda_engine(plan)
+        works = engine is not None and engine.create_execution_context() is not None
+        del engine  # Before its runtime.
+    return "" if works else _errors(messages) or "It gives no reason."
+
+
+def aim_at_this_gpu(config: Any) -> None:
+    """RTX builds for every RTX GPU by default, which leaves out others, such as the H100."""
+    loaded = library.load()
+    if loaded.is_rtx:
         config.num_compute_capabilities = 1
-        if config.set_compute_capability(parsed.library.trt.ComputeCapability.CURRENT, 0):
-            try:
-                return compile_plan(parsed, config, settings)
-            except RefusedError as error:
-                if error.nodes:  # The model is at fault, and a second build would only say so again.
-                    raise
-    return compile_plan(parsed, configure(parsed, feeds, settings), settings)
+        config.set_compute_capability(loaded.trt.ComputeCapability.CURRENT, 0)
+
+
+def plan_for_this_gpu(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
+    config = configure(parsed, feeds, settings)
+    if gpu_name() and not why_nothing_builds(aimed=True):
+        aim_at_this_gpu(config)
+    return compile_plan(parsed, config, settings)
+
+
+def _errors(messages: Iterable[tuple[str, str]]) -> str:
+    """As they are. `readable` drops what CUDA says, which is the reason here."""
+    return join(message for severity, message in messages if severity in ERRORS)
 
 
 def raw_feeds(parsed: Parsed, feeds: Feeds) -> dict[str, Any]:
@@ -105,14 +135,15 @@ def typed_outputs(raw: Mapping[str, Any], types: Mapping[str, str]) -> dict[str,
 
 
 class _Engine:
-    def __init__(self, parsed: Parsed, plan: Any) -> None:
+    def __init__(self, parsed: Parsed, plan: Any, feeds: Feeds) -> None:
         self._parsed = parsed
+        self._shape_inputs = shape_inputs(parsed, feeds)
         trt, flavour = parsed.library.trt, parsed.library.flavour
         runtime = trt.Runtime(parsed.library.logger)
         with parsed.library.recording() as messages:
             engine = runtime.deserialize_cuda_engine(plan)
             if engine is None:
-                reason = join(readable(message) for severity, message in messages if severity in ERRORS)
+                reason = _errors(messages)
                 raise UnavailableError(f"{flavour} built an engine that it cannot load on this {gpu_name()}. {reason}")
             context = engine.create_execution_context()  # RTX compiles its kernels here.
             if context is None:
@@ -131,6 +162,10 @@ class _Engine:
         except polygraphy().exception.PolygraphyException as error:
             raise UnavailableError(f"Polygraphy could not set up the GPU: {error}") from error
         weakref.finalize(self, _close, self._runner, engine, runtime)
+
+    def accepts(self, feeds: Feeds) -> bool:
+        """Whether feeds of the shapes that it was built for also lie in its profile."""
+        return shape_inputs(self._parsed, feeds) == self._shape_inputs
 
     @owning_failures()
     def __call__(self, feeds: Feeds) -> Result:

@@ -40,7 +40,8 @@ class Library:
         except TypeError as error:  # How the bindings report a null builder.
             raise UnavailableError(
                 f"{self.flavour} {self.trt.__version__} does not start: it needs a GPU that it supports and a recent "
-                "driver. TensorRT-RTX parses and builds with no GPU. In a clone, run: pip install '.[tensorrt-rtx]'"
+                "driver. For one older than 580, install tensorrt-cu12 in place of tensorrt. TensorRT-RTX parses and "
+                "builds with no GPU. In a clone, run: pip install '.[tensorrt-rtx]'"
             ) from error
         self.trt.init_libnvinfer_plugins(self.logger, "")
 

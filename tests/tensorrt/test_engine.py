@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from opblame.converters.backend import UnavailableError
+from opblame.converters.process import tensors
+from opblame.converters.process.host import Host
 from opblame.converters.tensorrt import building, dtypes, engine, library
 from opblame.converters.tensorrt.parsing import parse
 from tests.gpu import require_gpu
@@ -31,6 +33,25 @@ def test_gpu_tests_skip_unless_a_gpu_is_required(required, outcome, monkeypatch)
     with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="no GPU") as caught:
         require_gpu()
     assert caught.type is outcome
+
+
+def test_a_gpu_that_takes_no_engine_is_not_the_models_fault(tmp_path, monkeypatch):
+    """The builder and the runtime are real, and fail here because the GPU that they are told of is not there."""
+    if engine.gpu_name():
+        pytest.skip("needs a GPU to be absent")
+    monkeypatch.setattr(engine, "gpu_name", lambda: "Voodoo")
+    monkeypatch.setattr(engine, "load_cuda_runtime", lambda: None)
+    with pytest.raises(UnavailableError, match="builds no engine for this Voodoo"):
+        run(tmp_path, model(RESHAPE), RESHAPE_FEEDS, engine)
+
+
+def test_shape_inputs_of_any_rank_and_length_are_known(tmp_path):
+    text = """(float[1, 1, 1, 1, 2] x, int64[10] pads, int64[1, 2] size, int64[2] ids) => (float[] y, int64[2] z) {
+        p = Pad(x, pads) s = Squeeze(size) y = Reshape(p, s) z = Neg(ids)
+    }"""
+    feeds = read_only({"x": normal(1, 1, 1, 1, 2), "pads": [0] * 9 + [2], "size": [[2, 2]], "ids": [3, 4]})
+    parsed = parse(library.load(), save(tmp_path, model(text)), {})
+    assert building.shape_inputs(parsed, feeds) == {"pads": [0] * 9 + [2], "size": [2, 2]}
 
 
 def test_polygraphy_installs_nothing_and_uses_our_tensorrt():
@@ -132,6 +153,17 @@ def test_an_engine_runs_bf16_twice_and_is_saved(tmp_path):
     np.testing.assert_array_equal(second.outputs["y"], x, strict=True)
     assert (tmp_path / "model.plan").stat().st_size > 0
     assert (tmp_path / "timings").exists() != library.load().is_rtx
+
+
+@pytest.mark.gpu
+def test_an_engine_is_built_again_for_other_pads(tmp_path):
+    require_gpu()
+    path = save(tmp_path, model("(float[1, 1, 1, 1, 2] x, int64[10] pads) => (float[] y) { y = Pad(x, pads) }"))
+    host, replies = Host(engine, tmp_path), []
+    for pad in (1, 1, 2):
+        feeds = tensors.store(tmp_path, read_only({"x": normal(1, 1, 1, 1, 2), "pads": [0] * 9 + [pad]}))
+        replies.append(host.run(str(path), tensors.to_json(feeds), {}, 0, keep=True))
+    assert [(reply["built"], reply.get("message")) for reply in replies] == [(True, None), (False, None), (True, None)]
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from opblame.converters.specs import SPECS
 from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.options import Options
 from tests import models
-from tests.gpu import require_gpu
+from tests.gpu import TorchCuda, require_gpu
 from tests.models import normal, parse
 from tests.upstream.runtimes import CASES, INTEGERS, TWO_FUSIONS, trilu
 from tests.verifier.checks import assert_reproduces, blamed, statuses, verify
@@ -62,6 +62,6 @@ def test_onnxruntime_on_cuda_does_not_pass_what_ran_on_the_cpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and a PyTorch built for CUDA")
 def test_a_healthy_program_passes_on_cuda():
+    require_gpu(TorchCuda)
     assert verify(Small(), (torch.from_numpy(normal(2, 4)),), "torch-cuda").verdict == "pass"

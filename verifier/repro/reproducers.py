@@ -99,7 +99,9 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
     _save(folder / "expected.npz", wanted)
     runtime = runner.runtime.spec
-    head = scripts.HEAD.format(outputs=ascii(outputs), inputs=ascii([names.get(name, name) for name in feeds]))
+    settings = {name: value for name in scripts.KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
+    inputs = [names.get(name, name) for name in feeds]
+    head = scripts.HEAD.format(outputs=ascii(outputs), inputs=ascii(inputs), settings=ascii(settings))
     run = scripts.PLUGIN.format(module=runtime.plugin) if runtime.plugin else scripts.RUN[runtime.name]
     (folder / "repro.py").write_text(head + run + scripts.TAIL, encoding="utf-8")
     if runtime.family == "tensorrt" and not runtime.plugin:

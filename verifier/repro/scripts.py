@@ -1,5 +1,8 @@
 """The text of a reproducer's script, which needs numpy and the runtime but not opblame."""
 
+KEPT_SETTINGS = ("tf32", "plugins")
+"""Those of a runtime's settings that change its results."""
+
 HEAD = '''"""Runs model.onnx on inputs.npz and compares the results with expected.npz. README.txt describes the fault.
 
 Exits with 0 if all is right, and otherwise with 1 or the runtime's own crash.
@@ -19,6 +22,7 @@ MODEL = str(HERE / "model.onnx")
 # One row for each output: its name, the relative and absolute error allowed, and whether its type must be the same.
 OUTPUTS = {outputs}
 INPUTS = {inputs}
+SETTINGS = {settings}
 
 
 def run(inputs):
@@ -28,13 +32,24 @@ _ORT = """    import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_{level}
-    session = onnxruntime.InferenceSession(MODEL, options, providers=["{provider}ExecutionProvider"])
+    session = onnxruntime.InferenceSession(MODEL, options, providers=["CPUExecutionProvider"])
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
+"""
+
+_ORT_CUDA = """    import onnxruntime
+
+    onnxruntime.preload_dlls()
+    cuda = ("CUDAExecutionProvider", {"use_tf32": int(SETTINGS.get("tf32", False))})
+    session = onnxruntime.InferenceSession(MODEL, providers=[cuda], enable_fallback=0)
+    if cuda[0] not in session.get_providers():
+        print("ONNX Runtime could not start its CUDA provider, so nothing was run.")
+        sys.exit(2)
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
 """
 
 _EVALUATOR = """    from evaluator.tensorrt import {module}
 
-    return {module}.build(Path(MODEL), inputs, {{}})(inputs).outputs
+    return {module}.build(Path(MODEL), inputs, SETTINGS)(inputs).outputs
 """
 
 PLUGIN = """    import {module} as plugin
@@ -43,9 +58,9 @@ PLUGIN = """    import {module} as plugin
 """
 
 RUN = {
-    "onnxruntime": _ORT.format(level="ENABLE_ALL", provider="CPU"),
-    "onnxruntime-plain": _ORT.format(level="DISABLE_ALL", provider="CPU"),
-    "onnxruntime-cuda": _ORT.format(level="ENABLE_ALL", provider="CUDA"),
+    "onnxruntime": _ORT.format(level="ENABLE_ALL"),
+    "onnxruntime-plain": _ORT.format(level="DISABLE_ALL"),
+    "onnxruntime-cuda": _ORT_CUDA,
     "onnx-reference": """    import onnx
     from evaluator.reference.evaluator import Evaluator
 
