@@ -8,13 +8,13 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 import paddle2onnx
 
 from opblame.converters.paddle.dataflow import Dataflow
 from opblame.converters.paddle.program import FETCH, GLUE, Op, Program
+from opblame.converters.process.messages import Exported, Failed
 
 OPSET = 17
 """Paddle2ONNX raises it where an op needs that."""
@@ -29,16 +29,16 @@ class Converter:
     def __init__(self, flow: Dataflow, file: Path, write: Callable[[Program], Path], folder: Path) -> None:
         self._flow, self._file, self._write, self._folder = flow, file, write, folder
 
-    def export(self) -> dict[str, Any]:
+    def export(self) -> Exported | Failed:
         flow, target = self._flow, Path(tempfile.mkdtemp(dir=self._folder)) / "model.onnx"
         if not (failure := convert(self._file, target)):
-            return self._lineage(flow.program, target)
+            return self._lineage(flow.program, target, {})
         refused: dict[Op, str] = {}
         self._find(flow.nodes, failure, refused)
         unsupported = {op.name: reason for op, reason in refused.items()}
         rest = flow.excerpt([op for op in flow.nodes if op not in refused], without=refused)
         if refused and rest.outputs and not self._convert(rest, target):
-            return self._lineage(rest, target) | {"unsupported": unsupported}
+            return self._lineage(rest, target, unsupported)
         return {"failure": failure, "unsupported": unsupported}
 
     def _find(self, nodes: Sequence[Op], failure: str, refused: dict[Op, str]) -> None:
@@ -62,7 +62,7 @@ class Converter:
         finally:
             shutil.rmtree(file.parent)
 
-    def _lineage(self, program: Program, path: Path) -> dict[str, Any]:
+    def _lineage(self, program: Program, path: Path, unsupported: dict[str, str]) -> Exported:
         """Paddle2ONNX goes op by op, and names each result after the op's place in the program that it was given."""
         flow, graph = self._flow, onnx.load(path, load_external_data=False).graph
         tensors = {name: name for name in program.outputs}
@@ -81,6 +81,7 @@ class Converter:
             "outputs": [(value.name, value.name) for value in graph.output],
             "tensors": {name: tensor for name, tensor in tensors.items() if tensor in makers},
             "origins": origins,
+            "unsupported": unsupported,
         }
 
 

@@ -1,9 +1,9 @@
 """A Paddle program as nodes joined by named tensors, without the ops that only carry lists and operands."""
 
 from collections.abc import Collection
-from typing import Any
 
 from opblame.converters.paddle.program import FETCH, GLUE, INPUTS, LIST, PARAMETER, Op, Program
+from opblame.converters.process.messages import Description, InputEntry, NodeEntry
 
 
 class Dataflow:
@@ -52,9 +52,9 @@ class Dataflow:
         ops = [op for op in inside if op.kind != FETCH]
         return self.program.excerpt(ops, self.traceable(outputs), self.names, given)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         program = self.program
-        inputs = [
+        inputs: list[InputEntry] = [
             {
                 "name": name,
                 "dtype": program.dtype(value),
@@ -71,7 +71,7 @@ class Dataflow:
             "notes": [f"Each checked as one op, on the paths that the inputs take: {nested}."] if nested else [],
         }
 
-    def _node(self, op: Op) -> dict[str, Any]:
+    def _node(self, op: Op) -> NodeEntry:
         return {
             "name": op.name,
             "op": op.kind,

@@ -1,7 +1,4 @@
-"""Inside a child: the commands that `verifier/source.py` sends, for a Paddle model.
-
-Each names its model, so that a child that was started again after a crash loads it again.
-"""
+"""Inside a child: the host of a Paddle model."""
 
 import json
 import math
@@ -11,7 +8,6 @@ import traceback
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import paddle
@@ -23,6 +19,15 @@ from opblame.converters.paddle.dataflow import Dataflow
 from opblame.converters.paddle.program import Program
 from opblame.converters.paddle.running import Runner
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import (
+    Description,
+    Exported,
+    Failed,
+    Refused,
+    SourceCommands,
+    Stored,
+    Traced,
+)
 from opblame.converters.process.unfit import UnfitError, explained
 
 REASON_CHARACTERS = 400
@@ -82,7 +87,7 @@ class Loaded:
         return running.write_model(program, self.scope, self.folder)
 
 
-class Host:
+class Host(SourceCommands):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._loaded: Loaded | None = None
@@ -90,10 +95,10 @@ class Host:
     def describe(self) -> dict[str, str]:
         return {"paddle": paddle.__version__, "paddle2onnx": version("paddle2onnx")}
 
-    def load(self, model: str) -> dict[str, Any]:
+    def load(self, model: str) -> Description | Refused | Failed:
         return explained(lambda: self._load(model).flow.describe(), reason)
 
-    def trace(self, model: str, feeds: Any, outputs_only: bool) -> dict[str, Any]:
+    def trace(self, model: str, feeds: Stored, outputs_only: bool) -> Traced | Failed:
         loaded = self._load(model)
         try:
             traced = loaded.trace(tensors.arrays_from_json(feeds), outputs_only)
@@ -103,11 +108,11 @@ class Host:
         made = {name: array for name, array in traced.items() if name not in feeds}
         return {"values": tensors.to_json(tensors.store(self.folder, made))}
 
-    def export(self, model: str, optimize: bool) -> dict[str, Any]:
+    def export(self, model: str, optimize: bool) -> Exported | Failed:
         loaded = self._load(model)
         return Converter(loaded.flow, loaded.file, loaded.write, self.folder).export()
 
-    def excerpt(self, model: str, nodes: list[str], traced: Any) -> str | None:
+    def excerpt(self, model: str, nodes: list[str], traced: Stored) -> str | None:
         """The folder that holds it, or None where these nodes make no program that gives what they gave."""
         loaded, values = self._load(model), tensors.from_json(traced)
         part = loaded.flow.excerpt([op for op in loaded.flow.nodes if op.name in nodes])

@@ -14,7 +14,10 @@ import threading
 import traceback
 import types
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opblame.converters.process.messages import Answered, Request, Unavailable
 
 
 def mount_package() -> None:
@@ -23,7 +26,7 @@ def mount_package() -> None:
         sys.modules[name].__path__ = folders
 
 
-def listen(requests: "queue.SimpleQueue[dict[str, Any]]") -> None:
+def listen(requests: "queue.SimpleQueue[Request]") -> None:
     """Read in a thread, so that the child ends with its parent even in the middle of a long call."""
     for line in sys.stdin:
         requests.put(json.loads(line))
@@ -48,9 +51,10 @@ def main() -> None:
     mount_package()
     from opblame.converters.backend import UnavailableError
 
-    requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(requests,), daemon=True).start()
     host = None
+    reply: Answered | Unavailable
     while True:
         request = requests.get()
         try:

@@ -5,10 +5,10 @@ import json
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Settings, UnavailableError
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import NotRun, Phase, PluginCommands, Ran, RuntimeCommands, Stored, Traits
 from opblame.converters.process.plugin import Plugin
 
 KEPT_WEIGHT_BYTES = 400 * 2**20
@@ -19,7 +19,7 @@ RUNNING = "running"
 """A file that tells the parent whether a crash came after the build."""
 
 
-class Host:
+class Host(RuntimeCommands):
     def __init__(self, backend: Backend, folder: Path) -> None:
         self.backend = backend
         self.folder = folder
@@ -28,21 +28,21 @@ class Host:
     def describe(self) -> dict[str, str]:
         return self.backend.describe()
 
-    def run(self, model: str, feeds: Any, settings: Settings, weight_bytes: int, keep: bool) -> dict[str, Any]:
+    def run(self, model: str, feeds: Stored, settings: Settings, weight_bytes: int, keep: bool) -> Ran | NotRun:
         try:
             return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep)
         finally:
             (self.folder / RUNNING).unlink(missing_ok=True)
             _return_memory()
 
-    def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> dict[str, Any]:
+    def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> Ran | NotRun:
         key = _build_key(model, feeds, settings)
         program = self.builds.pop(key)[0] if key in self.builds else None
         if program and not _accepts(program, feeds):
             program = None
         built = program is None
         self._make_room()
-        phase = "build"
+        phase: Phase = "build"
         try:
             program = program or self.backend.build(Path(model), feeds, settings)
             phase = "run"
@@ -74,11 +74,13 @@ class Host:
             del self.builds[next(iter(self.builds))]
 
 
-class PluginHost(Host):
+class PluginHost(Host, PluginCommands):
     def __init__(self, module: ModuleType, folder: Path) -> None:
-        plugin = Plugin(module)
-        super().__init__(plugin, folder)
-        self.traits = plugin.traits
+        self._plugin = Plugin(module)
+        super().__init__(self._plugin, folder)
+
+    def traits(self) -> Traits:
+        return self._plugin.traits()
 
 
 def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:

@@ -1,5 +1,6 @@
 """The parent's end of a child process, which is started again whenever it has died."""
 
+import inspect
 import json
 import os
 import select
@@ -9,14 +10,18 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from opblame.converters.backend import UnavailableError
+from opblame.converters.process.messages import Answered, Commands, Request, Unavailable
 from opblame.converters.toolchains import Toolchain
 
 Confine = Callable[[list[str], Path], list[str]]
 """Wraps a child's command so that it can write only in the given folder."""
+Hosted = TypeVar("Hosted", bound=Commands)
 
 CHILD = Path(__file__).with_name("child.py")
 START_SECONDS = 300
@@ -30,6 +35,20 @@ class CrashError(Exception):
     def __init__(self, message: str, hung: bool = False) -> None:
         super().__init__(message)
         self.hung = hung
+
+
+@dataclass
+class _Remote:
+    _child: "Child"
+    _commands: object
+    _seconds: float
+
+    def __getattr__(self, command: str) -> Callable[..., Any]:
+        def call(*arguments: object, **named: object) -> Any:
+            bound = inspect.signature(partial(getattr(self._commands, command), None)).bind(*arguments, **named)
+            return self._child.call(command, self._seconds, **bound.arguments)
+
+        return call
 
 
 class Child:
@@ -66,6 +85,13 @@ class Child:
         """With the toolchain in each name, as in `onnxruntime@old`, so that two versions can stand side by side."""
         suffix = f"@{self.toolchain.name}" if self.toolchain else ""
         return {f"{name}{suffix}": version for name, version in self.versions.items()}
+
+    def ask(self, commands: Callable[[], Hosted], seconds: float) -> Hosted:
+        """Stands for the child's host, which implements the protocol `commands`. Each call may take `seconds`.
+
+        mypy admits no protocol where a `type` is expected, hence the callable.
+        """
+        return cast(Hosted, _Remote(self, commands, seconds))
 
     def call(self, command: str, seconds: float, **arguments: object) -> Any:
         with self._lock:
@@ -108,7 +134,7 @@ class Child:
         assert process.stdin
         assert process.stdout
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps({"command": command, "arguments": arguments}).encode() + b"\n")
+            process.stdin.write(json.dumps(Request(command=command, arguments=arguments)).encode() + b"\n")
             process.stdin.flush()
         waiting = select.poll()
         waiting.register(process.stdout, select.POLLIN)
@@ -126,7 +152,7 @@ class Child:
                 raise UnavailableError("its process was killed from outside, most likely for lack of memory")
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise CrashError(f"ended its process with {cause}")
-        reply = json.loads(line)
+        reply: Answered | Unavailable = json.loads(line)
         if "unavailable" in reply:
             raise UnavailableError(reply["unavailable"])
         return reply["result"]

@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from opblame.converters.backend import Feeds, Program, Result, Settings, UnavailableError
+from opblame.converters.process.messages import Traits
 
 
 class Plugin:
@@ -20,7 +21,7 @@ class Plugin:
             raise UnavailableError(f"its describe() returned a {type(versions).__name__}, not a dict of versions.")
         return {str(name): str(version) for name, version in versions.items()}
 
-    def traits(self) -> dict[str, object]:
+    def traits(self) -> Traits:
         return {"gpu": bool(getattr(self.module, "GPU", False)), "built_on": str(getattr(self.module, "BUILT_ON", ""))}
 
     def build(self, model: Path, feeds: Feeds, settings: Settings) -> Program:

@@ -9,6 +9,7 @@ from typing import Literal
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process import tensors
 from opblame.converters.process.host import RUNNING
+from opblame.converters.process.messages import PluginCommands, RuntimeCommands
 from opblame.converters.process.parent import START_SECONDS, Child, CrashError
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import Spec, as_described
@@ -60,7 +61,7 @@ class Runtime:
         self.builds = 0
         if spec.plugin:
             with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
-                traits = self.child.call("traits", START_SECONDS)
+                traits = self.child.ask(PluginCommands, START_SECONDS).traits()
                 self.spec = as_described(spec, traits["gpu"], traits["built_on"])
 
     def sibling(self, name: str) -> str:
@@ -78,9 +79,7 @@ class Runtime:
     ) -> Outcome:
         """Build and run a model. With `keep`, the build may be reused for other feeds of the same shapes."""
         try:
-            reply = self.child.call(
-                "run",
-                seconds,
+            reply = self.child.ask(RuntimeCommands, seconds).run(
                 model=str(model),
                 feeds=tensors.to_json(feeds),
                 settings={**self.settings, **settings},

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opblame.converters.backend import Array
+from opblame.converters.process.messages import Stored
 
 ALIGNMENT = 64
 
@@ -101,14 +102,14 @@ def store(folder: Path, arrays: Mapping[str, Array], owned: bool = False) -> Val
         return {name: writer.add(array) for name, array in arrays.items()}
 
 
-def to_json(values: Mapping[str, Tensor]) -> dict[str, Any]:
+def to_json(values: Mapping[str, Tensor]) -> Stored:
     return {
-        name: [str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else t.dtype.name, t.shape]
+        name: (str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else t.dtype.name, t.shape)
         for name, t in values.items()
     }
 
 
-def from_json(message: Mapping[str, Any], owned_in: Path | None = None) -> Values:
+def from_json(message: Stored, owned_in: Path | None = None) -> Values:
     """With `owned_in`, take over the files. They must lie in that folder, since a child may not be honest."""
     files = {}
     for name in {entry[0] for entry in message.values()}:
@@ -121,5 +122,5 @@ def from_json(message: Mapping[str, Any], owned_in: Path | None = None) -> Value
     }
 
 
-def arrays_from_json(message: Mapping[str, Any]) -> dict[str, Array]:
+def arrays_from_json(message: Stored) -> dict[str, Array]:
     return {name: tensor.array() for name, tensor in from_json(message).items()}

@@ -2,21 +2,25 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
+
+from opblame.converters.process.messages import Failed, Refused
+
+Reply = TypeVar("Reply")
 
 
 class UnfitError(Exception):
     """The model is not one that can be checked. The text goes on from its file's name."""
 
 
-def explained(work: Callable[[], dict[str, Any]], reason: Callable[[Exception], str]) -> dict[str, Any]:
+def explained(work: Callable[[], Reply], reason: Callable[[Exception], str]) -> Reply | Refused | Failed:
     """The work's reply, our own `refusal`, or the framework's `failure` as `reason` words it."""
     try:
         return work()
     except MemoryError:
         raise
     except UnfitError as error:
-        return {"refusal": str(error)}
+        return Refused(refusal=str(error))
     except Exception as error:
         traceback.print_exc()
-        return {"failure": reason(error)}
+        return Failed(failure=reason(error))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from opblame.converters.process.messages import Description, DynamicAxis, InputEntry, NodeEntry
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import dtype_name
 from opblame.converters.pytorch.dataflow import Dataflow, Step, subgraphs, with_inner_nodes
@@ -19,7 +20,7 @@ NO_MODULE = "_empty_nn_module_stack"
 """What PyTorch gives as the module of a node that it added itself."""
 
 
-def describe(flow: Dataflow, guards: internals.Guards) -> dict[str, Any]:
+def describe(flow: Dataflow, guards: internals.Guards) -> Description:
     # Tracing assumes sizes of 2 or more and records that as a bound, but PyTorch runs at 1 too unless a guard objects.
     ranges = {
         symbol: (
@@ -44,13 +45,13 @@ def op_title(node: fx.Node) -> str:
     return f"{getattr(target, 'namespace', None) or target.__module__.lstrip('_')}.{target.__name__}"
 
 
-def _input(node: fx.Node, ranges: Ranges) -> dict[str, Any]:
+def _input(node: fx.Node, ranges: Ranges) -> InputEntry:
     fake = node.meta["val"]
     dims = [*fake.shape, *[2] * fake.is_complex()] if isinstance(fake, torch.Tensor) else []
     return {"name": node.name, "dtype": dtype_name(fake), "dims": [_axis(dim, ranges) for dim in dims]}
 
 
-def _axis(dim: int | torch.SymInt, ranges: Ranges) -> int | dict[str, Any]:
+def _axis(dim: int | torch.SymInt, ranges: Ranges) -> int | DynamicAxis:
     if isinstance(dim, int):
         return dim
     size = dim.node.expr
@@ -82,7 +83,7 @@ def _admits_one(symbol: object, flow: Dataflow, guards: internals.Guards) -> boo
     return True
 
 
-def _node(step: Step, flow: Dataflow) -> dict[str, Any]:
+def _node(step: Step, flow: Dataflow) -> NodeEntry:
     # A no_grad or autocast wrapper has no place in the source, but the nodes in it do.
     inner = (node for module in subgraphs(step.node) for node in module.graph.nodes if node.op == "call_function")
     meta = next((node.meta for node in (step.node, *inner) if node.meta.get("stack_trace")), step.node.meta)

@@ -3,11 +3,11 @@
 import traceback
 import uuid
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from opblame.converters.process.messages import Exported, Failed
 from opblame.converters.pytorch import internals, optimizing
 from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.decomposition import Decomposition
@@ -60,7 +60,7 @@ class Exporter:
         self._plain = self._own.copy()
         self._optimized: Lineage | None = None
 
-    def export(self, optimize: bool, folder: Path) -> dict[str, Any]:
+    def export(self, optimize: bool, folder: Path) -> Exported | Failed:
         if self.failure:
             return {"failure": self.failure, "unsupported": self.unsupported}
         try:
@@ -79,10 +79,10 @@ class Exporter:
         ir.save(lineage.model, path, external_data="model.onnx.data")
         return {
             "path": str(path),
-            "inputs": {value.name: tensors[value] for value in graph.inputs},
-            "outputs": [(tensor, value.name) for tensor, value in zip(self.outputs, graph.outputs, strict=True)],
-            "tensors": {value.name: tensor for value, tensor in tensors.items()},
-            "origins": {node.name: names for node, names in lineage.origins.items() if names},
+            "inputs": {str(value.name): tensors[value] for value in graph.inputs},
+            "outputs": [(tensor, str(value.name)) for tensor, value in zip(self.outputs, graph.outputs, strict=True)],
+            "tensors": {str(value.name): tensor for value, tensor in tensors.items()},
+            "origins": {str(node.name): names for node, names in lineage.origins.items() if names},
             "unsupported": self.unsupported,
         }
 

@@ -1,7 +1,4 @@
-"""Inside a child: the commands that `verifier/program.py` sends.
-
-Each names its program, so that a child that was started again after a crash loads it again.
-"""
+"""Inside a child: the host of a PyTorch program."""
 
 # ruff: noqa: E402
 import gc
@@ -14,18 +11,26 @@ import traceback
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from opblame.converters.backend import Feeds, UnavailableError
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import (
+    Description,
+    Exported,
+    Failed,
+    Stored,
+    Traced,
+)
 from opblame.converters.process.tensors import Values, Writer
 from opblame.converters.pytorch import describing, internals, isolating
 from opblame.converters.pytorch.arrays import to_array
 from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.eager import Eager, RejectedError
 from opblame.converters.pytorch.excerpt import Excerpt
+from opblame.converters.pytorch.messages import IsolatedNodes, ProgramCommands
 from opblame.converters.pytorch.reasons import reason
 
 if TYPE_CHECKING:
@@ -52,7 +57,7 @@ class Loaded:
         return {node.name: to_array(given[node]) for node in self.flow.inputs}
 
 
-class Host:
+class Host(ProgramCommands):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._loaded: Loaded | None = None
@@ -60,7 +65,7 @@ class Host:
     def describe(self) -> dict[str, str]:
         return {"torch": str(torch.__version__), "onnxscript": version("onnxscript")}
 
-    def load(self, model: str) -> dict[str, Any]:
+    def load(self, model: str) -> Description | Failed:
         try:
             loaded = self._load(model)
         except MemoryError:
@@ -68,11 +73,12 @@ class Host:
         except Exception as error:
             traceback.print_exc()
             return {"failure": reason(error)}
-        example = loaded.example()
-        stored = tensors.to_json(tensors.store(self.folder, example)) if example else example
-        return describing.describe(loaded.flow, loaded.guards) | {"example": stored}
+        description = describing.describe(loaded.flow, loaded.guards)
+        if (example := loaded.example()) is not None:
+            description["example"] = tensors.to_json(tensors.store(self.folder, example)) if example else {}
+        return description
 
-    def trace(self, model: str, feeds: Any, outputs_only: bool, device: str = "cpu") -> dict[str, Any]:
+    def trace(self, model: str, feeds: Stored, outputs_only: bool, device: str = "cpu") -> Traced | Failed:
         loaded = self._load(model)
         eager = Eager(loaded.flow, tensors.arrays_from_json(feeds), device)
         values: Values = {}
@@ -87,7 +93,7 @@ class Host:
                 return {"failure": str(error), "usable": isolating.is_usable(eager.device)}
         return {"values": tensors.to_json(values)}
 
-    def export(self, model: str, optimize: bool) -> dict[str, Any]:
+    def export(self, model: str, optimize: bool) -> Exported | Failed:
         return self._load(model).exporter.export(optimize, self.folder)
 
     def open_device(self, device: str, tf32: bool) -> dict[str, str]:
@@ -98,7 +104,7 @@ class Host:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
         return {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
 
-    def isolate(self, model: str, traced: Any, device: str, skip: list[str]) -> dict[str, Any]:
+    def isolate(self, model: str, traced: Stored, device: str, skip: list[str]) -> IsolatedNodes:
         flow = self._load(model).flow
         values = tensors.from_json(traced)
         with Writer(self.folder) as writer, torch.no_grad():
@@ -111,7 +117,7 @@ class Host:
             "usable": isolating.is_usable(eager.device),
         }
 
-    def excerpt(self, model: str, nodes: list[str], traced: Any) -> str | None:
+    def excerpt(self, model: str, nodes: list[str], traced: Stored) -> str | None:
         """The folder that holds it, or None where these nodes make no program."""
         excerpt = Excerpt(self._load(model).flow, set(nodes), tensors.from_json(traced))
         if not excerpt.outputs:

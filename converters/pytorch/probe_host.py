@@ -9,8 +9,10 @@ import torch
 from torch.export import Dim
 
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import Failed, Stored
 from opblame.converters.pytorch import host, internals
 from opblame.converters.pytorch.arrays import from_array
+from opblame.converters.pytorch.messages import ProbeCommands, ProbeEntry, SavedProbes
 from opblame.converters.pytorch.reasons import reason
 
 EXAMPLE_SIZE = 7
@@ -63,13 +65,13 @@ class Batch(torch.nn.Module):
         return results
 
 
-class Host(host.Host):
-    def save_probes(self, probes: list[dict[str, Any]], types: dict[str, str]) -> dict[str, Any]:
+class Host(host.Host, ProbeCommands):
+    def save_probes(self, probes: list[ProbeEntry], types: dict[str, str]) -> SavedProbes | Failed:
         """The program takes each probe's inputs in turn. Probes that PyTorch itself can't take are `rejected`."""
         dtypes = {short: getattr(torch, name) for short, name in types.items()}
         calls, rejected = {}, {}
         for probe in probes:
-            constants, inputs = (_tensors(probe[kind]) for kind in ("constants", "inputs"))
+            constants, inputs = _tensors(probe["constants"]), _tensors(probe["inputs"])
             call = Call(probe["call"], dtypes, constants, inputs, probe["dynamic"])
             try:
                 call(constants | inputs)
@@ -98,7 +100,7 @@ def _export(calls: dict[str, Call]) -> torch.export.ExportedProgram:
     return torch.export.export(Batch(calls), (examples,), dynamic_shapes=(dynamic,))
 
 
-def _tensors(message: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _tensors(message: Stored) -> dict[str, torch.Tensor]:
     """Cloned, since an empty array has strides of 0, which PyTorch can't save."""
     return {
         name: from_array(array, torch.empty(0)).clone(memory_format=torch.contiguous_format)

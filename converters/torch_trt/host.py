@@ -1,7 +1,4 @@
-"""Inside a child: the commands that `verifier/aten_runner.py` sends.
-
-Each names its program, so that a child that was started again after a crash loads it again.
-"""
+"""Inside a child: the host of Torch-TensorRT."""
 
 # ruff: noqa: E402
 import gc
@@ -23,6 +20,7 @@ from torch import fx
 
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import Stored
 from opblame.converters.process.tensors import Writer
 from opblame.converters.pytorch import internals as torch_internals
 from opblame.converters.pytorch.arrays import from_array, to_array
@@ -32,13 +30,20 @@ from opblame.converters.torch_trt import ambiguity, extensions, internals, repro
 from opblame.converters.torch_trt.compiling import Compiler, Mode
 from opblame.converters.torch_trt.cutting import Cut, Piece, Source
 from opblame.converters.torch_trt.keeping import Shelf
+from opblame.converters.torch_trt.messages import (
+    AT_WORK,
+    CompilerCommands,
+    ModeEntry,
+    Outcomes,
+    PieceEntry,
+    PieceOutcome,
+    Reproducer,
+)
 from opblame.converters.torch_trt.rounding import Disturbed, Shake
-from opblame.converters.torch_trt.running import Marker, Reply, Running
-
-AT_WORK = "at-work"
+from opblame.converters.torch_trt.running import Marker, Running
 
 
-class Host:
+class Host(CompilerCommands):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._source: Source | None = None
@@ -66,7 +71,7 @@ class Host:
         self._loaded(model)
         self._marker.begin([], "build")
 
-    def whole(self, model: str, feeds: Any, mode: dict[str, bool]) -> Reply:
+    def whole(self, model: str, feeds: Stored, mode: ModeEntry) -> Outcomes:
         """Compile and run the program, untouched."""
         source = self._loaded(model)
         inputs, size = source.inputs(tensors.from_json(feeds)), Path(model).stat().st_size
@@ -74,8 +79,8 @@ class Host:
             source, inputs, Mode(**mode), lambda on: [on.whole(source.flow, inputs, partial(_read, model), size)]
         )
 
-    def pieces(self, model: str, pieces: list[Any], traced: Any, mode: dict[str, bool], apart: bool) -> Reply:
-        """Compile and run pieces of the program, each a list of nodes and a list of the tensors to give."""
+    def pieces(self, model: str, pieces: list[PieceEntry], traced: Stored, mode: ModeEntry, apart: bool) -> Outcomes:
+        """Compile and run pieces of the program."""
         source, values = self._loaded(model), tensors.from_json(traced)
         assumptions = internals.size_assumptions(source.flow.program)
         before = assumptions()
@@ -85,7 +90,9 @@ class Host:
             self._source = None
         return reply
 
-    def eager(self, model: str, piece: Any, traced: Any, shakes: dict[str, Shake], seed: int, sign: int) -> Any:
+    def eager(
+        self, model: str, piece: PieceEntry, traced: Stored, shakes: dict[str, Shake], seed: int, sign: int
+    ) -> Stored | None:
         """What this PyTorch makes of a piece, with noise unless `sign` is 0. None if it fails."""
         cut = Cut(self._loaded(model), [Piece(*piece)], tensors.from_json(traced))
         try:
@@ -96,7 +103,7 @@ class Host:
         arrays = {name: to_array(results[at]) for name, at in cut.pieces[0].outputs.items()}
         return tensors.to_json(tensors.store(self.folder, arrays))
 
-    def ambiguity(self, model: str, node: str, traced: Any, actual: Any) -> str | None:
+    def ambiguity(self, model: str, node: str, traced: Stored, actual: Stored) -> str | None:
         """Why any values will do for a node, '' if `actual` is another of its right answers, and else None."""
         source, values, got = self._loaded(model), tensors.from_json(traced), tensors.from_json(actual)
         step = source.steps[node]
@@ -116,7 +123,7 @@ class Host:
             tie = ambiguity.is_another_tie_break(step.node, read, results)
             return "" if tie else ambiguity.why_open(step.node, read) or None
 
-    def reproducer(self, model: str, piece: Any, traced: Any) -> Reply:
+    def reproducer(self, model: str, piece: PieceEntry | None, traced: Stored) -> Reproducer:
         """A folder with the program, or a piece of it, its inputs and what is expected of it."""
         source, values = self._loaded(model), tensors.from_json(traced)
         folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -127,7 +134,9 @@ class Host:
             reproducing.write_whole(source.flow, values, folder)
         return {"folder": str(folder), "doubles": source.has_doubles}
 
-    def _run(self, source: Source, inputs: Sequence[Any], mode: Mode, work: Callable[[Running], list[Reply]]) -> Reply:
+    def _run(
+        self, source: Source, inputs: Sequence[Any], mode: Mode, work: Callable[[Running], list[PieceOutcome]]
+    ) -> Outcomes:
         mode = replace(mode, doubles=source.has_doubles)
         compiler = Compiler(mode, internals.sizes_of(source.flow.program, inputs), self._marker.convert)
         with Writer(self.folder) as writer:

@@ -14,6 +14,7 @@ from torch.export.graph_signature import OutputKind
 
 from opblame.converters.backend import UnavailableError
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import Unavailable
 from opblame.converters.process.tensors import Values, Writer
 from opblame.converters.pytorch.arrays import to_array
 from opblame.converters.pytorch.dataflow import Dataflow
@@ -22,10 +23,9 @@ from opblame.converters.torch_trt import internals, provenance
 from opblame.converters.torch_trt.compiling import Compiled, Compiler, FailedError, Phase
 from opblame.converters.torch_trt.cutting import Cut
 from opblame.converters.torch_trt.keeping import Shelf
+from opblame.converters.torch_trt.messages import Again, PieceFailed, PieceOutcome, PieceRan, Work
 
-Reply = dict[str, Any]
-AGAIN = {"again": True}
-"""For a piece that was not tried, or failed only in company."""
+AGAIN = Again(again=True)
 
 
 class Marker:
@@ -40,8 +40,9 @@ class Marker:
         self.convert("")
 
     def convert(self, node: str) -> None:
+        work: Work = (*self._work, node)
         self._file.seek(0)
-        self._file.write(json.dumps([*self._work, node]).encode())
+        self._file.write(json.dumps(work).encode())
         self._file.truncate()
 
 
@@ -56,7 +57,9 @@ class Running:
     def can_go_on(self) -> bool:
         return not self.compiler.mode.gpu or is_usable(torch.device("cuda"))
 
-    def whole(self, flow: Dataflow, inputs: Sequence[Any], reread: Callable[[], Dataflow], weight_bytes: int) -> Reply:
+    def whole(
+        self, flow: Dataflow, inputs: Sequence[Any], reread: Callable[[], Dataflow], weight_bytes: int
+    ) -> PieceOutcome:
         """Compiling spoils a program, so `reread` gives another."""
 
         def compile_afresh() -> Compiled:
@@ -78,12 +81,16 @@ class Running:
         made = [(value, node) for node, value in zip(nodes, results, strict=True) if isinstance(node, fx.Node)]
         return self._success(compiled, dict(zip(flow.outputs, made, strict=True)), flow.nodes)
 
-    def pieces(self, cut: Cut, apart: bool) -> list[Reply]:
+    def pieces(self, cut: Cut, apart: bool) -> list[PieceOutcome]:
         """With `apart`, no two share an engine, so that a crash names one."""
         inputs, count = cut.inputs(), len(cut.pieces)
         key = json.dumps([[(piece.nodes, piece.wanted) for piece in cut.pieces], cut.frozen])
         kept = partial(self.shelf.get, key, self.compiler, sum(weight.nbytes for weight in cut.weights.values()))
-        replies: dict[int, Reply] = {number: {} for number, piece in enumerate(cut.pieces) if not piece.outputs}
+        replies: dict[int, PieceOutcome] = {
+            number: PieceRan(values={}, layers={}, fallbacks={}, warnings=[])
+            for number, piece in enumerate(cut.pieces)
+            if not piece.outputs
+        }
         todo = [number for number in range(count) if number not in replies]
 
         def compile_alone(_: Sequence[int]) -> Any:
@@ -106,22 +113,25 @@ class Running:
                 if len(group) == 1:
                     replies[group[0]] = failure
                     continue
-                named = [number for number in group if failure.get("node") in cut.pieces[number].nodes]
+                named = [
+                    number for number in group if "node" in failure and failure["node"] in cut.pieces[number].nodes
+                ]
                 half = named[:1] or group[: len(group) // 2]
                 groups += [[number for number in group if number not in half], half]
         return [replies.get(number, AGAIN) for number in range(count)]
 
     def _run_group(
         self, cut: Cut, group: Sequence[int], compile_outputs: Callable[[list[int]], Compiled], inputs: Sequence[Any]
-    ) -> dict[int, Reply]:
+    ) -> dict[int, PieceOutcome]:
         positions = sorted({at for number in group for at in cut.pieces[number].outputs.values()})
         compiled, results = self._run(group, partial(compile_outputs, positions), inputs, len(positions))
         given = dict(zip(positions, results, strict=True))
-        replies = {}
+        replies: dict[int, PieceOutcome] = {}
         for number in group:
             piece = cut.pieces[number]
             outputs = {name: (given[at], cut.results[at]) for name, at in piece.outputs.items()}
-            replies[number] = self._success(compiled, outputs, set(piece.nodes)) | {"helpers": piece.helpers}
+            replies[number] = ran = self._success(compiled, outputs, set(piece.nodes))
+            ran["helpers"] = piece.helpers
         return replies
 
     def _run(
@@ -135,7 +145,9 @@ class Running:
             raise FailedError("run", f"it gives {len(results)} outputs, where the program has {expected}.")
         return compiled, results
 
-    def _success(self, compiled: Compiled, outputs: Mapping[str, tuple[Any, fx.Node]], own: Collection[str]) -> Reply:
+    def _success(
+        self, compiled: Compiled, outputs: Mapping[str, tuple[Any, fx.Node]], own: Collection[str]
+    ) -> PieceRan:
         values: Values = {}
         for name, (value, node) in outputs.items():
             is_size = isinstance(value, torch.Tensor) and not isinstance(node.meta["val"], torch.Tensor)
@@ -149,7 +161,7 @@ class Running:
         }
 
 
-def _failure(error: FailedError | UnavailableError) -> Reply:
+def _failure(error: FailedError | UnavailableError) -> PieceFailed | Unavailable:
     traceback.print_exception(error)
     if isinstance(error, UnavailableError):
         return {"unavailable": str(error)}

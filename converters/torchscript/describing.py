@@ -1,8 +1,8 @@
 """Where in the user's code a TorchScript node comes from, and whether it is random."""
 
 import re
-from typing import Any
 
+from opblame.converters.process.messages import NodeEntry
 from opblame.converters.pytorch.describing import TORCH_FILE
 from opblame.converters.torchscript.dataflow import Node, Step, nested
 
@@ -13,7 +13,7 @@ TRACED_FRAME = re.compile(r"^(?P<file>.+)\((?P<line>\d+)\): \S+$", re.MULTILINE)
 SCRIPTED_FRAME = re.compile(r'\A *File "(?P<file>.+)", line (?P<line>\d+)\n(?s:.*?)(?P<code>.*)\n *~+ <--- HERE')
 
 
-def describe(step: Step) -> dict[str, Any]:
+def describe(step: Step) -> NodeEntry:
     return {
         "name": step.name,
         "op": step.node.kind(),

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import torch
 
+from opblame.converters.process.messages import DynamicAxis, Exported, Failed
 from opblame.converters.pytorch.arrays import is_value
 from opblame.converters.pytorch.reasons import reason
 from opblame.converters.torchscript import internals
@@ -29,7 +30,7 @@ class Exporter:
         self._is_blind = False
         """There is a hole of unknown type, so that a later translation may fail only for that."""
 
-    def export(self, fold: bool, folder: Path) -> dict[str, Any]:
+    def export(self, fold: bool, folder: Path) -> Exported | Failed:
         path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
         try:
             self._export(fold, path)
@@ -38,11 +39,10 @@ class Exporter:
             if self._unsupported:
                 lineage.close_holes(self._unsupported.keys())
                 onnx.save(model, path)
-            described = lineage.describe()
+            return lineage.describe(str(path), self._unsupported)
         except Exception as error:
             traceback.print_exc()
             return {"failure": f"The exporter failed with {_short(error)}", "unsupported": self._unsupported}
-        return {"path": str(path), "unsupported": self._unsupported} | described
 
     def _export(self, fold: bool, path: Path) -> None:
         loaded = self._loaded
@@ -144,7 +144,7 @@ def _unpacked(graph: Any, value: Any, example: object) -> Iterator[Any]:
         yield from _unpacked(graph, part, item)
 
 
-def _dynamic(dims: list[Any]) -> Iterator[tuple[int, Any]]:
+def _dynamic(dims: list[int | DynamicAxis]) -> Iterator[tuple[int, DynamicAxis]]:
     return ((at, dim) for at, dim in enumerate(dims) if not isinstance(dim, int))
 
 

@@ -1,7 +1,4 @@
-"""Inside a child: the commands that `verifier/script.py` sends.
-
-Each names its model and what it is `taking`, so that a child that was started again after a crash loads it again.
-"""
+"""Inside a child: the host of a TorchScript file."""
 
 import tempfile
 import traceback
@@ -11,12 +8,22 @@ from typing import Any
 import torch
 
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import (
+    Description,
+    Exported,
+    Failed,
+    InputEntry,
+    Refused,
+    Stored,
+    Traced,
+)
 from opblame.converters.process.tensors import Values, Writer
 from opblame.converters.process.unfit import explained
 from opblame.converters.pytorch.arrays import dtype_name, to_array
 from opblame.converters.pytorch.reasons import reason
 from opblame.converters.torchscript.excerpt import Excerpt
 from opblame.converters.torchscript.loading import Loaded, last_line, load
+from opblame.converters.torchscript.messages import Arguments, ScriptCommands
 from opblame.converters.torchscript.signature import Signature
 
 # The reference is the module's ops as they stand, with nothing fused after a few runs.
@@ -24,28 +31,33 @@ torch._C._set_graph_executor_optimize(False)
 torch.set_grad_enabled(False)
 
 
-class Host:
+class Host(ScriptCommands):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._module: Any = None
         self._loaded: Loaded | None = None
+        self._inputs: list[InputEntry] = []
+        self._samples: list[Stored] = []
 
     def describe(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}
 
-    def signature(self, model: str, taking: Any) -> dict[str, Any]:
-        def read() -> dict[str, Any]:
+    def signature(self, model: str) -> Arguments | Refused | Failed:
+        def read() -> Arguments:
             signature = Signature(module := self._open(model))
             weights = (dtype_name(weight) for weight in module.parameters() if weight.is_floating_point())
             return {"types": signature.types, "needed": signature.needed, "weights": next(weights, "")}
 
         return explained(read, reason)
 
-    def load(self, model: str, taking: Any) -> dict[str, Any]:
-        return explained(lambda: self._load(model, taking).describe(), reason)
+    def take(self, inputs: list[InputEntry], samples: list[Stored]) -> None:
+        self._inputs, self._samples = inputs, samples
 
-    def trace(self, model: str, taking: Any, feeds: Any, outputs_only: bool) -> dict[str, Any]:
-        loaded, arrays = self._load(model, taking), tensors.arrays_from_json(feeds)
+    def load(self, model: str) -> Description | Refused | Failed:
+        return explained(lambda: self._load(model).describe(), reason)
+
+    def trace(self, model: str, feeds: Stored, outputs_only: bool) -> Traced | Failed:
+        loaded, arrays = self._load(model), tensors.arrays_from_json(feeds)
         values: Values = {}
         with Writer(self.folder) as writer:
 
@@ -67,14 +79,14 @@ class Host:
                 return {"failure": last_line(error)}
         return {"values": tensors.to_json(values)}
 
-    def export(self, model: str, taking: Any, optimize: bool) -> dict[str, Any]:
+    def export(self, model: str, optimize: bool) -> Exported | Failed:
         from opblame.converters.torchscript.exporting import Exporter
 
-        return Exporter(self._load(model, taking)).export(optimize, self.folder)
+        return Exporter(self._load(model)).export(optimize, self.folder)
 
-    def excerpt(self, model: str, taking: Any, nodes: list[str], traced: Any) -> str | None:
+    def excerpt(self, model: str, nodes: list[str], traced: Stored) -> str | None:
         """The folder that holds it, or None where these nodes make no module."""
-        excerpt = Excerpt(self._load(model, taking), set(nodes), tensors.from_json(traced))
+        excerpt = Excerpt(self._load(model), set(nodes), tensors.from_json(traced))
         folder = tempfile.mkdtemp(dir=self.folder)
         return folder if excerpt.outputs and excerpt.write(Path(folder)) else None
 
@@ -83,6 +95,6 @@ class Host:
             self._module = load(model)
         return self._module
 
-    def _load(self, model: str, taking: Any) -> Loaded:
-        self._loaded = self._loaded or Loaded(model, self._open(model), **taking)
+    def _load(self, model: str) -> Loaded:
+        self._loaded = self._loaded or Loaded(model, self._open(model), self._inputs, self._samples)
         return self._loaded

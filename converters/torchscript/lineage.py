@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 
 import onnx
 from onnx import helper
 
 from opblame.converters.onnx_nodes import nested, reads
+from opblame.converters.process.messages import Exported
 from opblame.converters.process.tensors import dtype_named
 from opblame.converters.pytorch.arrays import dtype_name
 from opblame.converters.torchscript.loading import Loaded
@@ -28,11 +28,18 @@ class Lineage:
         self._tensors = self._match() | {name: tensor for tensor, name in self._outputs}
         self._follow_fusions()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, path: str, unsupported: dict[str, str]) -> Exported:
         if stray := [value.name for value in self._graph.input if value.name not in self._inputs]:
             raise NotImplementedError(f"the export takes inputs that the module does not: {', '.join(stray)}")
         inputs = {value.name: self._inputs[value.name] for value in self._graph.input}
-        return {"inputs": inputs, "outputs": self._outputs, "tensors": self._tensors, "origins": self._origins}
+        return {
+            "path": path,
+            "inputs": inputs,
+            "outputs": self._outputs,
+            "tensors": self._tensors,
+            "origins": self._origins,
+            "unsupported": unsupported,
+        }
 
     def close_holes(self, unsupported: Collection[str]) -> None:
         """What the unsupported nodes make becomes inputs, and what they read outputs, so that the rest is checked."""

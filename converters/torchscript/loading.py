@@ -9,6 +9,7 @@ import torch
 
 from opblame.converters.backend import Feeds
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import Description, InputEntry, Stored
 from opblame.converters.process.unfit import UnfitError
 from opblame.converters.pytorch.arrays import is_value
 from opblame.converters.torchscript import describing
@@ -35,7 +36,7 @@ def load_inlined(model: str) -> Any:
 
 
 class Loaded:
-    def __init__(self, model: str, untouched: Any, inputs: list[dict[str, Any]], samples: list[Any]) -> None:
+    def __init__(self, model: str, untouched: Any, inputs: list[InputEntry], samples: list[Stored]) -> None:
         self.model, self.inputs = model, inputs
         self.notes: list[str] = []
         was_training = {name for name, module in untouched.named_modules() if getattr(module, "training", False)}
@@ -87,13 +88,19 @@ class Loaded:
                 raise RejectedError(f"it gives another {name} when it is run again, so it can't be traced")
             listener(name, output)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         nodes = [describing.describe(step) for step in self.flow.steps if step.outputs]
         if self._returned:
             nodes.append({"name": RETURN, "op": "prim::Return", "inputs": self._reads, "outputs": self._returned})
         opaque = ", ".join(step.name for step in self.flow.steps if list(step.node.blocks()))
         notes = [f"Each checked as one op, on the paths that the inputs take: {opaque}."] if opaque else []
-        return {"nodes": nodes, "outputs": self.outputs, "random": list(self.random), "notes": [*self.notes, *notes]}
+        return {
+            "inputs": self.inputs,
+            "nodes": nodes,
+            "outputs": self.outputs,
+            "random": list(self.random),
+            "notes": [*self.notes, *notes],
+        }
 
     def _run_untouched(self, feeds: Feeds) -> Any:
         return self._as_saved(self.untouched)(*self.signature.call(feeds))

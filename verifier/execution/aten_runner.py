@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from opblame.converters.backend import UnavailableError
 from opblame.converters.process import tensors
@@ -14,12 +13,19 @@ from opblame.converters.process.parent import START_SECONDS, Child, CrashError
 from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Values
 from opblame.converters.torch_trt import custom
+from opblame.converters.torch_trt.messages import (
+    AT_WORK,
+    CompilerCommands,
+    ModeEntry,
+    Outcomes,
+    PieceEntry,
+    PieceOutcome,
+    Work,
+)
 from opblame.verifier.execution import runner
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import Graph, Node, Piece
 
-AT_WORK = "at-work"
-"""As in the child, which can't be imported here."""
 SLICE_BYTES = 2**28
 SLICE_NODES = 500
 PATIENCE = 3
@@ -53,7 +59,7 @@ class AtenRunner:
         """Of the untouched program. Only the builder may decide otherwise for other inputs."""
 
     def open_gpu(self) -> None:
-        self.child.versions |= self.child.call("open_device", START_SECONDS, device="cuda", tf32=self._tf32)
+        self.child.versions |= self.child.ask(CompilerCommands, START_SECONDS).open_device("cuda", self._tf32)
         self.gpu = True
 
     def whole(self, values: Values, build: bool) -> Outcome:
@@ -68,7 +74,9 @@ class AtenRunner:
     def _whole(self, feeds: Values, build: bool) -> Outcome:
         seconds = self._patience(len(self._graph.nodes), feeds)
         try:
-            return self._outcomes("whole", seconds, feeds=tensors.to_json(feeds), mode=self._mode(build))[0][0]
+            return self._outcomes(
+                self._host(seconds).whole(str(self._path), tensors.to_json(feeds), self._mode(build))
+            )[0][0]
         except CrashError as error:
             return self._crash(error)[1]
 
@@ -111,9 +119,9 @@ class AtenRunner:
     ) -> Values | None:
         """What the toolchain's PyTorch makes of a piece, with noise on the nodes in `shakes`. None if it fails."""
         reads = self._reads([piece], values)
-        arguments = {"piece": _spelled(piece), "traced": tensors.to_json(reads), "seed": seed, "sign": sign}
         try:
-            reply = self._call("eager", self._patience(len(piece.nodes), reads), shakes=dict(shakes), **arguments)
+            host = self._host(self._patience(len(piece.nodes), reads))
+            reply = host.eager(str(self._path), _spelled(piece), tensors.to_json(reads), dict(shakes), seed, sign)
         except CrashError:
             return None
         return None if reply is None else tensors.from_json(reply, owned_in=self.child.folder)
@@ -122,7 +130,7 @@ class AtenRunner:
         """Why any values will do for a node, '' if `actual` is another of its right answers, and else None."""
         reads = tensors.to_json({name: values[name] for name in node.inputs if name in values})
         try:
-            reply = self._call("ambiguity", START_SECONDS, node=node.name, traced=reads, actual=tensors.to_json(actual))
+            reply = self._host(START_SECONDS).ambiguity(str(self._path), node.name, reads, tensors.to_json(actual))
         except CrashError:
             return None
         return None if reply is None else str(reply)
@@ -130,9 +138,8 @@ class AtenRunner:
     def write_reproducer(self, piece: Piece | None, values: Values, allowed: float | None, folder: Path) -> bool:
         """Of the untouched program where there is no piece. False if none could be made."""
         try:
-            made = self._call(
-                "reproducer", START_SECONDS, piece=piece and _spelled(piece), traced=tensors.to_json(values)
-            )
+            spelled = _spelled(piece) if piece else None
+            made = self._host(START_SECONDS).reproducer(str(self._path), spelled, tensors.to_json(values))
         except (CrashError, UnavailableError):
             return False
         folder.mkdir(parents=True, exist_ok=True)
@@ -161,62 +168,64 @@ class AtenRunner:
     def _tf32(self) -> bool:
         return bool(self.space.settings.get("tf32"))
 
-    def _mode(self, build: bool, gpu: bool = True) -> dict[str, bool]:
+    def _mode(self, build: bool, gpu: bool = True) -> ModeEntry:
         return {"gpu": gpu and self.gpu, "build": build or (gpu and self.gpu), "tf32": self._tf32}
 
     def _pieces(
-        self, pieces: Sequence[Piece], values: Values, mode: dict[str, bool], apart: bool
+        self, pieces: Sequence[Piece], values: Values, mode: ModeEntry, apart: bool
     ) -> list[tuple[Outcome, bool]]:
         reads = self._reads(pieces, values)
         seconds = self._patience(sum(len(piece.nodes) for piece in pieces) * (10 if apart else 1), reads)
         spelled = [_spelled(piece) for piece in pieces]
-        return self._outcomes("pieces", seconds, pieces=spelled, traced=tensors.to_json(reads), mode=mode, apart=apart)
+        return self._outcomes(self._host(seconds).pieces(str(self._path), spelled, tensors.to_json(reads), mode, apart))
 
-    def _outcomes(self, command: str, seconds: float, **arguments: object) -> list[tuple[Outcome, bool]]:
+    def _outcomes(self, reply: Outcomes) -> list[tuple[Outcome, bool]]:
         """Each with whether it is that piece's own, and not one of its company."""
-        reply = self._call(command, seconds, **arguments)
         self.builds += reply["builds"]
         if not reply["usable"]:  # After a failed assertion in a kernel, every later CUDA call of the process fails.
             self.child.restart()
         entries = reply["outcomes"]
         # One call writes one file, which must have one owner.
-        every = {
-            f"{at} {name}": each for at, entry in enumerate(entries) for name, each in entry.get("values", {}).items()
-        }
+        ran = {at: entry["values"] for at, entry in enumerate(entries) if "values" in entry}
+        every = {f"{at} {name}": each for at, values in ran.items() for name, each in values.items()}
         taken = tensors.from_json(every, owned_in=self.child.folder)
 
-        def outcome(at: int, entry: dict[str, Any]) -> Outcome:
-            if phase := entry.get("failed"):
+        def outcome(at: int, entry: PieceOutcome) -> Outcome:
+            if "failed" in entry:
                 named = {entry["node"]: entry["message"]} if entry["node"] else {}
-                return Failure(phase, entry["message"], named, built=phase == "run")
+                return Failure(entry["failed"], entry["message"], named, built=entry["failed"] == "run")
+            if "unavailable" in entry:
+                return AtenRun({}, unavailable=entry["unavailable"])
+            if "again" in entry:
+                return AtenRun({})
             return AtenRun(
-                {name: taken[f"{at} {name}"] for name in entry.get("values", ())},
-                warnings=[(node, text) for node, text in entry.get("warnings", ())],
-                layers=entry.get("layers", {}),
-                unavailable=entry.get("unavailable", ""),
-                fallbacks=entry.get("fallbacks", {}),
+                {name: taken[f"{at} {name}"] for name in entry["values"]},
+                warnings=[(node, text) for node, text in entry["warnings"]],
+                layers=entry["layers"],
+                fallbacks=entry["fallbacks"],
                 helpers=entry.get("helpers", []),
             )
 
-        return [(outcome(at, entry), not entry.get("again")) for at, entry in enumerate(entries)]
+        return [(outcome(at, entry), "again" not in entry) for at, entry in enumerate(entries)]
 
-    def _call(self, command: str, seconds: float, **arguments: object) -> Any:
+    def _host(self, seconds: float) -> CompilerCommands:
         """The child may be a new one, and the time that it takes to get ready is not to count as a hang."""
         try:
-            self.child.call("load", START_SECONDS, model=str(self._path), settings=self._settings)
+            self.child.ask(CompilerCommands, START_SECONDS).load(str(self._path), self._settings)
             if self.gpu:
                 self.open_gpu()
         except CrashError as error:
             raise UnavailableError(f"it {error} while loading the program") from None
-        return self.child.call(command, seconds, model=str(self._path), **arguments)
+        return self.child.ask(CompilerCommands, seconds)
 
     def _crash(self, error: CrashError) -> tuple[list[int], Failure]:
         """The positions of the pieces that the child was at."""
         self.builds += 1
         try:
-            suspects, phase, node = json.loads((self.child.folder / AT_WORK).read_text())
+            work: Work = json.loads((self.child.folder / AT_WORK).read_text())
         except (OSError, ValueError):
-            suspects, phase, node = [], "build", ""
+            work = [], "build", ""
+        suspects, phase, node = work
         message = f"{error} while {'running' if phase == 'run' else 'compiling'} it"
         return suspects, Failure(
             "hang" if error.hung else "crash", message, {node: message} if node else {}, built=phase == "run"
@@ -239,8 +248,8 @@ class AtenRunner:
         return seconds * (runner.GPU_PATIENCE if self.gpu else 1)
 
 
-def _spelled(piece: Piece) -> list[list[str]]:
-    return [[node.name for node in piece.nodes], list(piece.outputs)]
+def _spelled(piece: Piece) -> PieceEntry:
+    return [node.name for node in piece.nodes], list(piece.outputs)
 
 
 def _slices(pieces: Sequence[Piece], values: Values) -> Iterator[list[Piece]]:

@@ -17,7 +17,7 @@ class PaddleModel(Source):
     def __init__(self, space: Workspace, path: Path, toolchain: str = "") -> None:
         needs = f"{path.name} needs Paddle and Paddle2ONNX"
         super().__init__(space, path, toolchain_with(["paddle", "paddle2onnx"], toolchain, needs, REQUIREMENTS))
-        reply = self._attempt("load", "it")
+        reply = self._load()
         if "refusal" in reply:
             raise InputError(f"{path.name} {reply['refusal']}")
         if "failure" in reply:

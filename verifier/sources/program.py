@@ -6,17 +6,17 @@ import zlib
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from opblame.converters.process import tensors
-from opblame.converters.process.parent import Child, CrashError
+from opblame.converters.process.parent import Child
 from opblame.converters.process.tensors import Values
+from opblame.converters.pytorch.messages import ProgramCommands
 from opblame.converters.toolchains import Toolchain, toolchains
 from opblame.verifier.execution.targets import toolchain_with
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import limits
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.sources.source import SECONDS, Source
+from opblame.verifier.sources.source import SECONDS, Source, attempt
 
 INSTALL = "pip install '.[torch]'"
 SAVE = "Save it with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
@@ -46,43 +46,46 @@ class Program(Source):
     def __init__(self, space: Workspace, path: Path, toolchain: str = "") -> None:
         _check_archive(path)
         super().__init__(space, path, torch_toolchain(path, toolchain, "onnxscript"))
-        reply = self._attempt("load", "it")
+        reply = self._load()
+        if "refusal" in reply:
+            raise InputError(f"{path.name} {reply['refusal']}")
         if "failure" in reply:
             raise InputError(unloadable(path, reply["failure"], self._child.versions["torch"]))
         self._describe(reply)
-        if reply["example"] is not None:
+        if "example" in reply:
             self.example = {name: tensor.array() for name, tensor in self._take(reply["example"]).items()}
 
     def on_cuda(self, feeds: Values, traced: Values, device: str = "cuda") -> CudaRun:
         """Raises UnavailableError with no GPU, and CrashError if PyTorch dies while it runs the nodes alone."""
-        try:
-            reply = self._on_device("trace", device, feeds=tensors.to_json(feeds), outputs_only=True)
-        except CrashError as error:
-            reply = {"failure": f"PyTorch {error}"}
+        model = str(self._path)
+        reply = attempt("PyTorch", lambda: self._on_device(device).trace(model, tensors.to_json(feeds), True, device))
         if "failure" in reply:
-            run = CudaRun(str(reply["failure"]))
+            run = CudaRun(reply["failure"])
+            self._renew_unless(reply.get("usable", True))
         else:
             values = feeds | self._take(reply["values"])
             run = CudaRun({name: values[name] for name in self.graph.outputs})
         while True:
-            reply = self._on_device("isolate", device, traced=tensors.to_json(traced), skip=list(run.failed))
-            run.alone, run.on_cpu = self._take(reply["values"]), set(reply["on_cpu"])
+            alone = self._on_device(device).isolate(model, tensors.to_json(traced), device, skip=list(run.failed))
+            self._renew_unless(alone["usable"])
+            run.alone, run.on_cpu = self._take(alone["values"]), set(alone["on_cpu"])
             known = len(run.failed)
-            run.failed |= reply["failed"]
-            if reply["usable"] or len(run.failed) == known:
+            run.failed |= alone["failed"]
+            if alone["usable"] or len(run.failed) == known:
                 return run
 
     def _new_child(self) -> Child:
         return self._space.torch_child("torch", True, self._toolchain)
 
-    def _on_device(self, command: str, device: str, **arguments: object) -> Any:
-        tf32 = bool(self._space.settings.get("tf32"))
-        self.versions |= self._child.call("open_device", SECONDS, device=device, tf32=tf32)
-        reply = self._call(command, device=device, **arguments)
-        if not reply.get("usable", True):
+    def _on_device(self, device: str) -> ProgramCommands:
+        host = self._child.ask(ProgramCommands, SECONDS)
+        self.versions |= host.open_device(device, tf32=bool(self._space.settings.get("tf32")))
+        return host
+
+    def _renew_unless(self, usable: bool) -> None:
+        if not usable:
             self._child.close()
             self._child = self._new_child()
-        return reply
 
 
 def torch_toolchain(path: Path, name: str, exporter: str) -> Toolchain | None:

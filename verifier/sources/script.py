@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from opblame.converters import packing
 from opblame.converters.backend import Array
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import DynamicAxis, Failed, InputEntry, Refused
 from opblame.converters.process.tensors import Values, type_name
+from opblame.converters.torchscript.messages import Arguments, ScriptCommands
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats
 from opblame.verifier.inputs.given import Given, read_undeclared
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.sources.program import torch_toolchain, unloadable
-from opblame.verifier.sources.source import Source
+from opblame.verifier.sources.source import SECONDS, Source, attempt
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 
@@ -32,30 +33,33 @@ class Script(Source):
                 "Give inputs, such as a file from torch.save((x, y), 'inputs.pt') or numpy.savez."
             )
         super().__init__(space, path, torch_toolchain(path, toolchain, "onnx"))
-        self._taking: dict[str, Any] = {}
-        """What the host is told with each call, so that it can load the model again after a crash."""
-        signature = self._ask("signature")
+        signature = attempt("it", lambda: self._child.ask(ScriptCommands, SECONDS).signature(str(self._path)))
+        if "types" not in signature:
+            raise self._unfit(signature)
         sets = read_undeclared(inputs, list(signature["types"]), signature["needed"])
         declared = [_declare(name, sets, signature, shapes) for name in signature["types"] if name in sets[0]]
         self._samples: list[Values] = [
             space.store({one["name"]: _cast(arrays[one["name"]], one["dtype"]) for one in declared}) for arrays in sets
         ]
-        self._taking = {"inputs": declared, "samples": [tensors.to_json(sample) for sample in self._samples]}
-        self._describe(self._ask("load") | {"inputs": declared})
+        self._declared = declared
+        reply = self._load()
+        if "nodes" not in reply:
+            raise self._unfit(reply)
+        self._describe(reply)
 
-    def _ask(self, command: str) -> dict[str, Any]:
-        reply = self._attempt(command, "it")
+    def _unfit(self, reply: Refused | Failed) -> InputError:
         if "refusal" in reply:
-            raise InputError(f"{self._path.name} {reply['refusal']}")
-        if "failure" in reply:
-            raise InputError(unloadable(self._path, reply["failure"], self._child.versions["torch"]))
-        return reply
+            return InputError(f"{self._path.name} {reply['refusal']}")
+        return InputError(unloadable(self._path, reply["failure"], self._child.versions["torch"]))
 
-    def _call(self, command: str, **arguments: object) -> Any:
-        return super()._call(command, taking=self._taking, **arguments)
+    def _host(self) -> ScriptCommands:
+        """The child may be a new one, after a crash."""
+        host = self._child.ask(ScriptCommands, SECONDS)
+        host.take(self._declared, [tensors.to_json(sample) for sample in self._samples])
+        return host
 
 
-def _declare(name: str, sets: list[dict[str, Array]], signature: dict[str, Any], shapes: Shapes) -> dict[str, Any]:
+def _declare(name: str, sets: list[dict[str, Array]], signature: Arguments, shapes: Shapes) -> InputEntry:
     """An axis is dynamic where the sets, or the shapes asked for, differ."""
     first = sets[0][name]
     dtype = signature["types"][name] or type_name(first.dtype.newbyteorder("="))
@@ -66,7 +70,7 @@ def _declare(name: str, sets: list[dict[str, Array]], signature: dict[str, Any],
     sizes = [*(arrays[name].shape for arrays in sets), *shapes.get(name, ())]
     if any(len(shape) != first.ndim for shape in sizes):
         raise InputError(f"The input {name} is given with different ranks, but one export takes one. Check each alone.")
-    dims = [
+    dims: list[int | DynamicAxis] = [
         axis[0] if len(set(axis)) == 1 else {"symbol": f"?{at}"} for at, axis in enumerate(zip(*sizes, strict=True))
     ]
     return {"name": name, "dtype": dtype, "dims": dims}

@@ -1,14 +1,24 @@
 """A model in a framework's own format. Loading one may run code, so all that touches it is done in a confined child."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 from opblame.converters.backend import Array, UnavailableError
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import (
+    Description,
+    Exported,
+    Failed,
+    InputEntry,
+    NodeEntry,
+    Refused,
+    SourceCommands,
+    Stored,
+)
 from opblame.converters.process.parent import Child, CrashError
 from opblame.converters.process.tensors import Values
 from opblame.converters.toolchains import Toolchain
@@ -16,6 +26,8 @@ from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import limits
 from opblame.verifier.graph.structure import Axis, Graph, Input, Node
 from opblame.verifier.schema.errors import InputError
+
+Reply = TypeVar("Reply")
 
 SECONDS = 3600
 """Only a hang takes longer over one call."""
@@ -39,7 +51,7 @@ class Export:
 
 
 class Source:
-    """The parent's end of a host that answers `load`, `trace`, `export` and `excerpt`."""
+    """The parent's end of a host that answers `SourceCommands`."""
 
     framework: ClassVar[str]
     package: ClassVar[str]
@@ -68,15 +80,15 @@ class Source:
 
     def trace(self, feeds: Values, outputs_only: bool = False) -> Values | str:
         """The feeds and every tensor that the framework makes of them on the CPU, or why it rejected them."""
-        reply = self._attempt("trace", self.framework, feeds=tensors.to_json(feeds), outputs_only=outputs_only)
-        return str(reply["failure"]) if "failure" in reply else feeds | self._take(reply["values"])
+        reply = attempt(
+            self.framework, lambda: self._host().trace(str(self._path), tensors.to_json(feeds), outputs_only)
+        )
+        return reply["failure"] if "failure" in reply else feeds | self._take(reply["values"])
 
     def export(self, optimize: bool = True) -> Export:
         if optimize not in self._exports:
-            reply = self._attempt("export", "The exporter", optimize=optimize)
-            path = self._inside(reply.pop("path")) if "path" in reply else None
-            outputs = [(tensor, name) for tensor, name in reply.pop("outputs", [])]
-            self._exports[optimize] = Export(path, outputs=outputs, **reply)
+            reply = attempt("The exporter", lambda: self._host().export(str(self._path), optimize))
+            self._exports[optimize] = self._export(reply)
         return self._exports[optimize]
 
     def write_reproducer(
@@ -84,7 +96,7 @@ class Source:
     ) -> bool:
         """False where these nodes make no model. `allowed` is the absolute error that the script admits."""
         try:
-            made = self._call("excerpt", nodes=list(nodes), traced=tensors.to_json(traced))
+            made = self._host().excerpt(str(self._path), list(nodes), tensors.to_json(traced))
         except (CrashError, UnavailableError):
             return False
         if made is None:
@@ -98,7 +110,7 @@ class Source:
         (folder / "repro.py").write_text(script)
         return True
 
-    def _describe(self, reply: dict[str, Any]) -> None:
+    def _describe(self, reply: Description) -> None:
         """Take in what the host says of the model."""
         name = self._path.name
         limits.check_nodes(name, len(reply["nodes"]))
@@ -114,17 +126,25 @@ class Source:
     def _new_child(self) -> Child:
         return self._space.child(f"{self.package}.host", self.package.rpartition(".")[2], True, self._toolchain)
 
-    def _attempt(self, command: str, subject: str, **arguments: object) -> dict[str, Any]:
-        """A crash is one more kind of `failure`."""
-        try:
-            return dict(self._call(command, **arguments))
-        except CrashError as error:
-            return {"failure": f"{subject} {error}"}
+    def _host(self) -> SourceCommands:
+        return self._child.ask(SourceCommands, SECONDS)
 
-    def _call(self, command: str, **arguments: object) -> Any:
-        return self._child.call(command, SECONDS, model=str(self._path), **arguments)
+    def _load(self) -> Description | Refused | Failed:
+        return attempt("it", lambda: self._host().load(str(self._path)))
 
-    def _take(self, message: dict[str, Any]) -> Values:
+    def _export(self, reply: Exported | Failed) -> Export:
+        if "failure" in reply:
+            return Export(None, reply["failure"], unsupported=reply.get("unsupported", {}))
+        return Export(
+            self._inside(reply["path"]),
+            inputs=reply["inputs"],
+            outputs=[(tensor, name) for tensor, name in reply["outputs"]],
+            tensors=reply["tensors"],
+            origins=reply["origins"],
+            unsupported=reply["unsupported"],
+        )
+
+    def _take(self, message: Stored) -> Values:
         return tensors.from_json(message, owned_in=self._child.folder)
 
     def _inside(self, name: str) -> Path:
@@ -134,7 +154,15 @@ class Source:
         return path
 
 
-def _input(entry: dict[str, Any], file: str) -> Input:
+def attempt(subject: str, command: Callable[[], Reply]) -> Reply | Failed:
+    """A crash is one more kind of failure."""
+    try:
+        return command()
+    except CrashError as error:
+        return Failed(failure=f"{subject} {error}")
+
+
+def _input(entry: InputEntry, file: str) -> Input:
     dims = tuple(dim if isinstance(dim, int) else Axis(**dim) for dim in entry["dims"])
     value = Input(entry["name"], tensors.dtype_named(entry["dtype"]), dims)
     sizes = [dim if isinstance(dim, int) else dim.size(max(dim.low, 1)) for dim in dims]
@@ -142,6 +170,14 @@ def _input(entry: dict[str, Any], file: str) -> Input:
     return value
 
 
-def _node(entry: dict[str, Any], index: int) -> Node:
-    places = {key: entry.get(key, "") for key in ("module", "source", "condition")}
-    return Node(entry["name"], entry["op"], tuple(entry["inputs"]), tuple(entry["outputs"]), index, **places)
+def _node(entry: NodeEntry, index: int) -> Node:
+    return Node(
+        entry["name"],
+        entry["op"],
+        tuple(entry["inputs"]),
+        tuple(entry["outputs"]),
+        index,
+        module=entry.get("module", ""),
+        source=entry.get("source", ""),
+        condition=entry.get("condition", ""),
+    )

@@ -7,8 +7,10 @@ from pathlib import Path
 import onnx
 
 from opblame.converters.process import tensors
+from opblame.converters.process.messages import Stored
 from opblame.converters.process.parent import Child, CrashError
 from opblame.converters.process.tensors import Values
+from opblame.converters.pytorch.messages import ProbeCommands, ProbeEntry
 from opblame.verifier.blame.aten_check import FALLS_BACK
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import Node, in_order
@@ -97,13 +99,13 @@ class AtenTrial:
         return ""
 
     def _save(self, probes: Sequence[Probe]) -> tuple[Path | None, dict[str, str]]:
-        def stored(probe: Probe, constant: bool) -> object:
+        def stored(probe: Probe, constant: bool) -> Stored:
             arrays = {each.name: probe.array(each) for each in probe.operands if each.constant == constant}
             kept.append(self.space.store(arrays))
             return tensors.to_json(kept[-1])
 
         kept: list[Values] = []
-        described = [
+        described: list[ProbeEntry] = [
             {
                 "name": probe.label.name,
                 "call": probe.call,
@@ -114,7 +116,7 @@ class AtenTrial:
             for probe in probes
         ]
         try:
-            reply = self.child.call("save_probes", SECONDS, probes=described, types=TYPES)
+            reply = self.child.ask(ProbeCommands, SECONDS).save_probes(described, TYPES)
         except CrashError as error:
             reply = {"failure": f"PyTorch {error}"}
         if "failure" in reply:

@@ -1,0 +1,39 @@
+"""The commands of PyTorch's hosts, beyond those of every source."""
+
+from typing import NotRequired, Protocol, TypedDict, final
+
+from opblame.converters.process.messages import DeviceCommands, Failed, SourceCommands, Stored, Traced
+
+
+class IsolatedNodes(TypedDict):
+    values: Stored
+    failed: dict[str, str]
+    on_cpu: list[str]
+    usable: bool
+    """False where the child's GPU can do no more."""
+
+
+class ProgramCommands(SourceCommands, DeviceCommands, Protocol):
+    def trace(self, model: str, feeds: Stored, outputs_only: bool, device: str = "cpu") -> Traced | Failed: ...
+
+    def isolate(self, model: str, traced: Stored, device: str, skip: list[str]) -> IsolatedNodes: ...
+
+
+class ProbeEntry(TypedDict):
+    name: str
+    call: str
+    constants: Stored
+    inputs: Stored
+    dynamic: dict[str, list[int]]
+    """The dynamic axes of each operand."""
+
+
+@final
+class SavedProbes(TypedDict):
+    path: NotRequired[str]
+    """Missing where every probe was rejected."""
+    rejected: dict[str, str]
+
+
+class ProbeCommands(ProgramCommands, Protocol):
+    def save_probes(self, probes: list[ProbeEntry], types: dict[str, str]) -> SavedProbes | Failed: ...
