@@ -60,6 +60,8 @@ class NotRun(TypedDict):
     message: str
     nodes: dict[str, str]
     """The nodes that the runtime named, to its reasons."""
+    spoilt: bool
+    """The GPU's driver can do no more in this process."""
 
 
 class RuntimeCommands(Commands, Protocol):
