@@ -122,6 +122,6 @@ def test_a_probe_is_known_by_its_op_and_fixed_only_by_another_probe():
 
 
 def test_imports_nothing_heavy():
-    code = "import sys, opblame.verifier.fingerprints; print(*sys.modules)"
+    code = "import sys, opblame.verifier.schema.fingerprints; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "onnx", "pydantic"} & set(modules)

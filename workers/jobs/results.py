@@ -99,7 +99,11 @@ def _flaw_of_reproducers(job_folder: JobFolder, names: list[str]) -> str:
     if len(names) > MAX_FILES:
         return "it has too many reproducers"
     for position, name in enumerate(names):
-        if relative_name(name).parts != (name,):
+        try:
+            parts = relative_name(name).parts
+        except InputError as error:
+            return str(error).removesuffix(".")
+        if parts != (name,):
             return f"the reproducer {name[:80]!r} is not a plain name"
         if not read_result(job_folder.reproducer(position), 1):
             return f"the reproducer {name[:80]!r} is missing"
