@@ -22,6 +22,7 @@ from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options, make_options
 from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.formats import locate
+from opblame.verifier.stages.eager import Module
 
 PathLike = str | os.PathLike[str]
 
@@ -65,20 +66,21 @@ def verify(
     )
     sets = _input_sets(inputs)
     with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
-        folder = Path(temporary)
+        folder, module = Path(temporary), None
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
             path = _as_file(model, folder / "model.onnx")
         elif (jit := sys.modules.get("torch.jit")) and isinstance(model, jit.ScriptModule | jit.ScriptFunction):
             jit.save(model, str(path := folder / "model.pt"))
         else:
             path = folder / "model.pt2"
-            sets = _save_torch(model, sets, chosen, path)
+            sets, module = _save_torch(model, sets, chosen, path)
         return verify_files(
             locate(path),
             chosen,
             inputs=[given if isinstance(given, Path | Mapping | tuple) else (given,) for given in sets],
             converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
             repro=None if repro is None else Path(repro),
+            module=module,
         )
 
 
@@ -147,23 +149,25 @@ def _fields(message: onnx.ModelProto | onnx.GraphProto, but: str) -> dict[str, A
     return {field.name: value for field, value in message.ListFields() if field.name != but}
 
 
-def _save_torch(model: Any, sets: list[Any], options: Options, path: Path) -> list[Any]:
-    """Returns the sets of inputs, as the saved program takes them."""
+def _save_torch(model: Any, sets: list[Any], options: Options, path: Path) -> tuple[list[Any], Module | None]:
+    """Returns the sets of inputs as the saved program takes them, and a way to run a module on the same."""
     torch = sys.modules.get("torch")
     name = type(model).__name__
     if not torch or not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise InputError(f"model must be a path, a ModelProto, an ExportedProgram or an nn.Module, not a {name}.")
     from opblame.converters.pytorch import capturing
 
+    module = None
     try:
         if isinstance(model, torch.nn.Module):
             if not sets:
                 raise InputError(f"{name} can only be exported on inputs. Give some: verify(model, inputs=(x,)).")
             names = capturing.parameter_names(model)
             sets = [one for given in sets for one in (_read(given, names) if isinstance(given, Path) else [given])]
-            model = capturing.capture(model, sets, options.shapes)
+            program = capturing.capture(model, sets, options.shapes)
+            model, module = program, capturing.as_exported(model, program)
         capturing.save(model, path)
-        return [capturing.flatten(model, given) for given in sets]
+        return [capturing.flatten(model, given) for given in sets], module
     except capturing.CaptureError as error:
         raise InputError(f"Can't export {name} on these inputs: {error}") from error.__cause__
 

@@ -29,6 +29,8 @@ class Run:
     narrowed: dict[str, str] = field(default_factory=dict)
     renamed: list[tuple[str, str]] = field(default_factory=list)
     rejected: list[str] = field(default_factory=list)
+    helpers: list[str] = field(default_factory=list)
+    """The nodes outside a piece of a program that were compiled with it, since they compute its sizes."""
 
     def why_missing(self, name: str) -> str:
         return self.skipped.get(name) or self.unavailable or "the runtime gave no tensor for it"
@@ -36,7 +38,8 @@ class Run:
 
 @dataclass
 class Failure:
-    phase: Literal["build", "run", "crash", "hang"]
+    phase: Literal["build", "run", "crash", "hang", "reject"]
+    """`reject` is for a result that a reference skipped, having failed at it."""
     message: str
     nodes: dict[str, str] = field(default_factory=dict)
     built: bool = False

@@ -2,15 +2,17 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
+from opblame.converters.backend import Array
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import from_array, to_array
 from opblame.converters.pytorch.reasons import reason
@@ -82,6 +84,65 @@ def flatten(program: ExportedProgram, given: object) -> object:
         elif np.ndim(leaf) or leaf != spec.arg.value:
             raise CaptureError(f"its input {spec.arg.name} was fixed at {spec.arg.value!r}, but {leaf!r} was given")
     return flat
+
+
+def as_exported(module: torch.nn.Module, program: ExportedProgram) -> Callable[[Sequence[Array]], list[Array] | str]:
+    """The module, taking the program's flat inputs and giving its flat outputs, or why it failed."""
+    signature, inputs = program.graph_signature, internals.user_placeholders(program)
+    constants = {
+        spec.arg.name: spec.arg.value for spec in signature.input_specs if isinstance(spec.arg, ConstantArgument)
+    }
+    results = [spec.arg for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
+
+    def run(arrays: Sequence[Array]) -> list[Array] | str:
+        given = iter(arrays)
+        leaves = [
+            constants[node.name] if node.name in constants else _like(next(given), node.meta["val"]) for node in inputs
+        ]
+        args, kwargs = internals.unflatten(program, leaves)
+        try:
+            with _without_traces(module):
+                returned = internals.leaves(module(*args, **kwargs))
+                pairs = [
+                    (arg, leaf)
+                    for arg, leaf in zip(results, returned, strict=True)
+                    if not isinstance(arg, ConstantArgument)
+                ]
+                named = [(arg.name, np.array(to_array(leaf))) for arg, leaf in pairs]
+        except Exception as error:
+            return f"does not run as its export does: {reason(error)}"
+        first = dict(reversed(named))
+        if any(array.tobytes() != first[name].tobytes() for name, array in named):
+            return "gives two different outputs where its export gives one twice"
+        return [first[name] for name in dict(named)]
+
+    return run
+
+
+def _like(array: Array, fake: object) -> object:
+    value = from_array(array, fake)
+    return value.to(fake.device) if isinstance(fake, torch.Tensor) else value
+
+
+@contextmanager
+def _without_traces(module: torch.nn.Module) -> Iterator[None]:
+    """Leaves the module's buffers and attributes, and the random generator, as they were."""
+    tables = [table for each in module.modules() for table in (vars(each), each._buffers)]
+    saved = [dict(table) for table in tables]
+    tensors = [value for table in saved for value in table.values() if isinstance(value, torch.Tensor)]
+    contents = [tensor.detach().clone() for tensor in tensors]
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # It zeroes padded positions, and no export takes it.
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+        for table, entries in zip(tables, saved, strict=True):
+            table.update(entries)
+        for tensor, content in zip(tensors, contents, strict=True):
+            if tensor.shape == content.shape and not torch.equal(tensor, content):
+                tensor.detach().copy_(content)
 
 
 def _call(given: object) -> Call:

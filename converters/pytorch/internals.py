@@ -161,6 +161,12 @@ def flat_example(program: ExportedProgram) -> list[Any] | None:
     return flat if len(flat) == len(user_placeholders(program)) else None
 
 
+def unflatten(program: ExportedProgram, flat: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and keywords that the program is called with."""
+    args, kwargs = pytree.tree_unflatten(flat, program.call_spec.in_spec)
+    return args, kwargs
+
+
 def keywords(program: ExportedProgram) -> list[str]:
     return list(program.call_spec.in_spec.child(1).context)
 

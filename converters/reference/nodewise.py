@@ -42,6 +42,7 @@ def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
     weights = {weight.name: weight for weight in model.graph.initializer}
     values: dict[str, Any] = {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in feeds.items()}
     lost: dict[str, str] = {}
+    rejected: set[str] = set()
     names = [output.name for output in model.graph.output]
     uses = Counter([*names, *(name for node in model.graph.node for name in reads(node))])
     for node in model.graph.node:
@@ -57,6 +58,7 @@ def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
                 reason = f"onnx.reference lacks {node.op_type}"
             except Exception as error:
                 reason = f"onnx.reference fails at {node.op_type}: {' '.join(str(error).split())}"[:300]
+                rejected.update(node.output)
         if reason:
             lost |= dict.fromkeys(node.output, reason)
         uses.subtract(needed)
@@ -66,7 +68,8 @@ def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
     outputs = {
         name: np.asarray(values[name]) for name in names if isinstance(values.get(name), np.ndarray | np.generic)
     }
-    return Result(outputs, {name: lost.get(name, "it is not a tensor") for name in names if name not in outputs})
+    skipped = {name: lost.get(name, "it is not a tensor") for name in names if name not in outputs}
+    return Result(outputs, skipped, rejected=[name for name in skipped if name in rejected])
 
 
 def _weight(weight: onnx.TensorProto, folder: Path) -> Array:

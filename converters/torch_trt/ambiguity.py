@@ -9,32 +9,27 @@ from torch import fx
 from opblame.converters.pytorch import internals as torch_internals
 
 RANKING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
-REPEATED = "its indices repeat, which leaves the result undefined; only its shape and type were checked"
+ADDING = {"scatter": "scatter_add", "index_copy": "index_add", "index_put": "index_put", "put": "put"}
+"""Ops that overwrite, to those that count the writes."""
 
 Read = Callable[[fx.Node], Any]
 
 
-def why_open(node: fx.Node, read: Read) -> str:
-    """Why no particular values can be expected of this node; empty for nearly all."""
+def contested(node: fx.Node, read: Read) -> torch.Tensor | None:
+    """The elements of its result that are written more than once. None for nearly all ops."""
     op = torch_internals.op_name(node).rstrip("_")
-    if op not in ("scatter", "index_put", "index_copy", "put"):
-        return ""
+    if op not in ADDING:
+        return None
     given: Any = fx.node.map_arg(torch_internals.arguments(node), read)
     if given.get("accumulate") or given.get("reduce") or "value" in given:
-        return ""
-    # Each element that is written gets a number of its own. Fewer survive where some land on one place.
-    target, name = given["self"], next(name for name in ("src", "values", "source") if name in given)
-    blank = torch.zeros(target.shape, dtype=torch.int64)
-    if op == "index_put":
-        shape = torch.ops.aten.index(blank, given["indices"]).shape
-        if given[name].numel() == 1:
-            return ""
-    else:
-        shape = given[name].shape if op == "index_copy" else given["index"].shape
-    numbers = torch.arange(1, shape.numel() + 1).reshape(shape)
-    others = [value for key, value in given.items() if key in ("dim", "index", "indices")]
-    written = getattr(torch.ops.aten, op)(blank, *others, numbers)
-    return REPEATED if written.count_nonzero() < numbers.numel() else ""
+        return None
+    updates = next(given[name] for name in ("src", "values", "source") if name in given)
+    if updates.numel() == 1:
+        return None
+    blank, ones = (torch.full(each.shape, fill, dtype=torch.int64) for each, fill in ((given["self"], 0), (updates, 1)))
+    places = [value for key, value in given.items() if key in ("dim", "index", "indices")]
+    writes: torch.Tensor = getattr(torch.ops.aten, ADDING[op])(blank, *places, ones, *[True] * (ADDING[op] == op))
+    return writes > 1
 
 
 def is_another_tie_break(node: fx.Node, read: Read, actual: dict[int, torch.Tensor]) -> bool:

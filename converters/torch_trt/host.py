@@ -103,8 +103,8 @@ class Host(CompilerCommands):
         arrays = {name: to_array(results[at]) for name, at in cut.pieces[0].outputs.items()}
         return tensors.to_json(tensors.store(self.folder, arrays))
 
-    def ambiguity(self, model: str, node: str, traced: Stored, actual: Stored) -> str | None:
-        """Why any values will do for a node, '' if `actual` is another of its right answers, and else None."""
+    def ambiguity(self, model: str, node: str, traced: Stored, actual: Stored) -> Stored | None:
+        """The elements of a node's results that are undefined. Empty if `actual` breaks ties otherwise; else None."""
         source, values, got = self._loaded(model), tensors.from_json(traced), tensors.from_json(actual)
         step = source.steps[node]
 
@@ -120,8 +120,12 @@ class Host(CompilerCommands):
             if result.name in got
         }
         with torch.no_grad():
-            tie = ambiguity.is_another_tie_break(step.node, read, results)
-            return "" if tie else ambiguity.why_open(step.node, read) or None
+            if ambiguity.is_another_tie_break(step.node, read, results):
+                return {}
+            mask = ambiguity.contested(step.node, read)
+        if mask is None or not mask.any():
+            return None
+        return tensors.to_json(tensors.store(self.folder, dict.fromkeys(got, mask.numpy())))
 
     def reproducer(self, model: str, piece: PieceEntry | None, traced: Stored) -> Reproducer:
         """A folder with the program, or a piece of it, its inputs and what is expected of it."""

@@ -8,15 +8,13 @@ from pydantic import BaseModel
 
 from opblame.ci.waivers import Waiver
 from opblame.verifier.schema.fingerprints import compare
-from opblame.verifier.schema.report import Baseline, Finding, Report, TargetResult
+from opblame.verifier.schema.report import Baseline, Finding, Report
 
 FailOn = Literal["error", "new"]
 Result = Literal["error", "fail", "incomplete", "accepted", "pass"]
 """`error`: there is no report. `accepted`: there are errors, but each is waived or known."""
 STATUS: dict[Result, int] = {"error": 2, "fail": 1, "incomplete": 3, "accepted": 0, "pass": 0}
 """From the worst to the best."""
-CAUSED_BY_FAULT = "after an earlier fault"
-"""How a gap ends that only mending a fault can close. It is accepted with the fault."""
 
 
 class Outcome(BaseModel):
@@ -32,10 +30,6 @@ class Outcome(BaseModel):
     def is_blocking(self, finding: Finding) -> bool:
         is_excused = finding.waived or (self.fail_on == "new" and finding.change == "known")
         return finding.severity == "error" and not is_excused
-
-    def blocking_gaps(self, target: TargetResult) -> list[str]:
-        has_fault = self.report and self.report.verdict == "fail"
-        return [gap for gap in target.not_checked if not (has_fault and gap.endswith(CAUSED_BY_FAULT))]
 
     def findings(self) -> list[Finding]:
         """The most pressing first, since a view may have to cut the list short."""
@@ -87,7 +81,7 @@ def judge(name: str, verified: Verified, waivers: list[Waiver], fail_on: FailOn,
     outcome = Outcome(name=name, result=report.verdict, fail_on=fail_on, url=verified.url, report=report)
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if errors and not any(map(outcome.is_blocking, errors)):
-        outcome.result = "incomplete" if any(map(outcome.blocking_gaps, report.targets)) else "accepted"
+        outcome.result = "incomplete" if any(target.not_checked for target in report.targets) else "accepted"
     return outcome
 
 

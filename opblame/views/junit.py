@@ -49,7 +49,7 @@ def _add_report(suite: Element, outcome: Outcome, report: Report) -> None:
 
     for target in report.targets:
         gaps = [f"not checked: {gap}" for gap in target.not_checked]
-        tag = "error" if outcome.blocking_gaps(target) else "skipped" if gaps else "system-out"
+        tag = "error" if gaps else "system-out"
         lines = [*gaps, f"ops: {wording.op_tally(report, target.name) or 'none'}", *target.notes]
         _add_case(suite, f"{outcome.name}.{target.name}", "everything is checked", tag, lines)
 

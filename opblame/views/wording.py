@@ -56,6 +56,7 @@ def place(finding: Finding) -> str:
 def details(finding: Finding) -> dict[str, str]:
     labelled = {
         "waived": finding.waived,
+        "inside": names(finding.inner_nodes),
         "module": finding.module,
         "source": finding.source,
         "onnx": names(finding.onnx_nodes),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from opblame.verifier.graph.structure import Axis, Piece, in_order
+from opblame.verifier.graph.structure import Axis, Piece, in_order, with_inner
 from opblame.verifier.schema.errors import InputError
 from tests.core.arrays import graph_of, names
 from tests.models import normal
@@ -107,8 +107,8 @@ def test_a_node_reads_what_its_branches_capture():
 )
 def test_bodies_and_functions_are_looked_into(name, ops, random):
     node = NESTED.producer[name]
-    assert sorted(proto.op_type for proto in NESTED.inner_protos(node)) == ops.split()
-    assert NESTED.may_be_random(node) == random
+    assert sorted(inner.op for inner in with_inner([node])) == ops.split()
+    assert node.may_draw == random
 
 
 @pytest.mark.parametrize(
@@ -164,10 +164,10 @@ def test_an_axis_is_a_bounded_function_of_its_symbol():
     assert Axis("n").allows(10**9)
 
 
-def test_a_function_that_is_called_twice_is_looked_into_once():
+def test_a_function_that_is_called_twice_has_a_body_for_each_call():
     graph = graph_of(
         """g (float x) => (float y) { y = local.Twice(x) }
         <domain: "local", opset_import: ["": 18, "local": 1]> Twice (p) => (r) { q = local.Once(p) r = local.Once(q) }
         <domain: "local", opset_import: ["": 18]> Once (p) => (q) { q = Sin(p) }"""
     )
-    assert sorted(proto.op_type for proto in graph.inner_protos(graph.nodes[0])) == ["Once", "Once", "Sin", "Twice"]
+    assert sorted(node.op for node in with_inner(graph.nodes)) == ["Once", "Once", "Sin", "Sin", "Twice"]

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 
-from opblame.verifier.judging.noise import Mismatch, is_explained
+from opblame.verifier.judging import noise
+from opblame.verifier.judging.noise import Excess
 from opblame.verifier.numerics.compare import Tolerance
 from tests.core.arrays import tensor, tensors
 
@@ -12,7 +13,7 @@ ZEROS = [0, 0, 0]
 
 
 def mismatch(expected, actual, **tolerance):
-    return Mismatch(tensor(expected), tensor(actual), Tolerance(**tolerance))
+    return Excess(tensor(expected), tensor(actual), Tolerance(**tolerance))
 
 
 # The mismatch, how far noise moved each element, how many it turned into or out of NaN, and whether that excuses it.
@@ -63,18 +64,18 @@ TRIALS = {
 @pytest.mark.parametrize(("actual", "trials", "explained"), TRIALS.values(), ids=TRIALS)
 def test_trials(actual, trials, explained):
     runs = [[tensors(y=values) for values in trial] for trial in trials]
-    assert is_explained({"y": mismatch(ZEROS, actual)}, runs) == explained
+    assert noise.explained({"y": mismatch(ZEROS, actual)}, runs) == ({"y"} if explained else set())
 
 
 @pytest.mark.parametrize(
-    ("noisy", "explained"), [({"a": [1], "b": [1]}, True), ({"a": [1], "b": [0]}, False), ({"a": [1]}, False)]
+    ("noisy", "explained"), [({"a": [1], "b": [1]}, {"a", "b"}), ({"a": [1], "b": [0]}, {"a"}), ({"a": [1]}, {"a"})]
 )
 def test_every_wrong_output_needs_its_own_excuse(noisy, explained):
     wrong = {"a": mismatch([0], [1]), "b": mismatch([0], [1])}
-    assert is_explained(wrong, [[tensors(a=[0], b=[0]), tensors(**noisy)]]) == explained
+    assert noise.explained(wrong, [[tensors(a=[0], b=[0]), tensors(**noisy)]]) == explained
 
 
 def test_no_more_trials_are_run_than_it_takes():
     trials = iter([[tensors(y=[0]), tensors(y=[moved])] for moved in (0.1, 1, 2, 3)])
-    assert is_explained({"y": mismatch([0], [1])}, trials)
+    assert noise.explained({"y": mismatch([0], [1])}, trials) == {"y"}
     assert len(list(trials)) == 2

@@ -254,7 +254,7 @@ class TestLoading:
         return traced(path)
 
     def test_only_nodes_that_draw_are_random(self, case):
-        assert case.program.random == {"rand_like"}
+        assert {node.name for node in case.program.graph.nodes if node.random} == {"rand_like"}
 
     def test_an_axis_that_was_only_traced_at_two_admits_one(self, case):
         assert case.program.graph.inputs[0].dims[0].low == 1

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from opblame.verifier.blame.localise import localise
+from opblame.verifier.blame.search import Budget
 from opblame.verifier.execution.workspace import Workspace
-from opblame.verifier.results.target_results import Book, Page
-from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.program import Program
-from opblame.verifier.stages.torch_stage import check_on_device
+from opblame.verifier.stages.eager import DeviceSubject
 from tests.models import normal, parse, save
 from tests.verifier.checks import verify
 
@@ -32,6 +32,20 @@ def test_the_device_check_names_the_node_that_differs(tmp_path):
         program = Program(space, tmp_path / "small.pt2")
         traced = program.trace(space.store({"x": normal(2, 4)}))
         traced |= space.store({"sqrt": np.float32(1.01) * traced["sqrt"].array()})
-        page = Page(Book("torch-cuda"), "sample", probe=False)
-        check_on_device(program, traced, page, Options(), device="cpu")
-    assert [[node.name for node in fault.nodes] for fault in page.faults] == [["sqrt"]]
+        found = localise(DeviceSubject(program, traced, space.folder, device="cpu"), Budget(0))
+    assert [[node.name for node in finding.nodes] for finding in found.findings] == [["sqrt"]]
+
+
+class Sampling(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.rand_like(x), x.sin()
+
+
+def test_a_random_op_keeps_only_the_outputs_behind_it_from_the_device_check(tmp_path):
+    torch.export.save(torch.export.export(Sampling(), (torch.zeros(4),)), tmp_path / "sampling.pt2")
+    with Workspace({}) as space:
+        program = Program(space, tmp_path / "sampling.pt2")
+        subject = DeviceSubject(program, program.trace(space.store({"x": normal(4)})), space.folder, device="cpu")
+        assert [(row.name, row.agrees) for row in localise(subject, Budget(0)).outputs] == [("sin", True)]
+        subject.whole().outputs.update(space.store({"sin": normal(4), "add": normal(4)}))
+        assert [finding.nodes for finding in localise(subject, Budget(0)).errors] == [()]

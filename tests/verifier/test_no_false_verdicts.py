@@ -95,19 +95,10 @@ def test_indices_that_nothing_reads_are_not_judged():
     assert verify(parse(graph), {"x": normal(4, 16)}, "openvino").verdict == "pass"
 
 
-def test_a_branch_that_no_input_takes_is_named():
-    graph = """g (bool c, float[3] x) => (float[3] y) {
-        y = If(c) <then_branch = yes () => (float[3] a) { a = Sin(x) },
-            else_branch = no () => (float[3] b) { b = Neg(x) }>
-    }"""
-    report = verify(parse(graph), {"c": np.array(True), "x": normal(3)})
-    assert report.notes == ["Not checked: the else branch of y. Give inputs that take it."]
-
-
 def test_an_empty_batch_proves_nothing():
     report = verify(parse("g (float[n,3] x) => (float[n,3] y) { y = Softmax(x) }"), {"x": normal(0, 3)})
     assert report.verdict == "incomplete"
-    assert "every input is empty" in report.targets[0].not_checked[0]
+    assert [(gap.reason, gap.nodes, gap.outputs) for gap in report.targets[0].gaps] == [("empty", ["y"], ["y"])]
 
 
 def test_a_warning_is_no_comparison(tmp_path):

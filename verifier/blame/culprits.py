@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from opblame.verifier.blame.matching import is_dropout
-from opblame.verifier.blame.regions import Regions, retype
+from opblame.verifier.blame.regions import Regions
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Graph, Node, Piece
@@ -35,7 +35,7 @@ def culprits(regions: Regions, piece: Piece) -> tuple[Node, ...]:
 
 def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[Node, ...]:
     """Leave out the nodes that prepare constants and shapes, that were converted as they are, or that do nothing."""
-    source = regions.link.source
+    source = regions.conversion.source
     nodes = [
         node for node in nodes if not source.static.issuperset(node.outputs) and not _is_size(regions, node)
     ] or nodes
@@ -44,8 +44,20 @@ def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[N
     if len(nodes) > 1:
         nodes = [node for node in nodes if not _does_nothing(regions, node)] or nodes
     if len(nodes) > 1:
-        nodes = [node for node in nodes if not (node.op in TRANSPOSES and node in regions.link.merged)] or nodes
+        nodes = [node for node in nodes if not (node.op in TRANSPOSES and node in regions.conversion.merged)] or nodes
     return tuple(nodes)
+
+
+def origins_of(regions: Regions, piece: Piece) -> dict[Node, tuple[Node, ...]]:
+    """For each node of a region, the source's nodes that it most likely stands for."""
+    nodes = regions.source_nodes(piece)
+    by_name = {node.name: (node,) for node in nodes}
+    others = principals(regions, piece, nodes) if len(nodes) > 1 else nodes
+    origins = {}
+    for node in piece.nodes:
+        same_op = tuple(other for other in nodes if other.op == node.op)
+        origins[node] = by_name.get(node.name) or (same_op if len(same_op) == 1 else others)
+    return origins | {node: culprits(regions, piece) for node in regions.made_random(piece)}
 
 
 def is_twin(regions: Regions, node: Node, other: Node) -> bool:
@@ -54,7 +66,7 @@ def is_twin(regions: Regions, node: Node, other: Node) -> bool:
         return False
     if {a.name: a for a in node.proto.attribute} != {a.name: a for a in other.proto.attribute}:
         return False
-    source, derived = regions.link.source, regions.link.derived
+    source, derived = regions.conversion.source, regions.conversion.derived
     for name, theirs in zip(node.proto.input, other.proto.input, strict=True):
         if (name in source.weights) != (theirs in derived.weights) and name not in source.static:
             return False
@@ -75,7 +87,7 @@ def _same_weight(regions: Regions, source: Graph, name: str, derived: Graph, the
 
 
 def _is_size(regions: Regions, node: Node) -> bool:
-    return not regions.link.source.is_onnx and all(
+    return not regions.conversion.source.is_onnx and all(
         name in regions.source and regions.source[name].shape == () and regions.source[name].dtype.kind == "i"
         for name in node.outputs
     )
@@ -93,7 +105,7 @@ def _does_nothing(regions: Regions, node: Node) -> bool:
 
 def _left_out(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[Node, ...]:
     """Feed the piece a later tensor of the source. If that cures it, the ops before that tensor were dropped."""
-    source = regions.link.source
+    source = regions.conversion.source
     trials = (
         (name, later)
         for node in nodes[:-1]
@@ -103,13 +115,13 @@ def _left_out(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[No
     )
     for name, later in islice(trials, TRIALS):
         feeds = ChainMap(
-            {name: retype(regions.space, regions.source[later], regions.fed[name].dtype)}, dict(regions.feeds)
+            {name: regions.space.retype(regions.source[later], regions.fed[name].dtype)}, dict(regions.feeds)
         )
-        outcome = regions.panel.runners[0].run_piece(piece, feeds)
-        scales = replace(regions.scales, feeds=feeds)
+        outcome = regions.references.runners[0].run_piece(piece, feeds)
+        comparator = replace(regions.comparator, feeds=feeds)
         if (
             has_all(outcome, piece)
-            and scales.weigh(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees
+            and comparator.compare(piece, regions.expected, outcome.outputs, regions.source_ops(piece)).agrees
         ):
             before = set(source.closure([later], set(regions.anchors.values())).nodes)
             return tuple(node for node in nodes if node in before)

@@ -1,100 +1,192 @@
-"""Judges the outputs of a whole model, and works out what tolerance would have passed."""
+"""Judges the untouched artifact. Only an error on one of its ancestors explains a wrong output."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.process.runtime import Failure, Run
+from opblame.converters.process.tensors import Tensor
+from opblame.verifier.blame.groups import check_groups
+from opblame.verifier.blame.inquiry import Inquiry
+from opblame.verifier.blame.replay import replay
+from opblame.verifier.blame.subject import Mismatch
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Piece
-from opblame.verifier.judging.comparator import Scales
-from opblame.verifier.numerics.compare import Difference, Tolerance, chunks, compare, deviations, number_of
-from opblame.verifier.results.target_results import Page
-from opblame.verifier.schema.options import Options
-from opblame.verifier.schema.report import Number, OutputResult
+from opblame.verifier.judging.ambiguity import is_all_open, overlay
+from opblame.verifier.numerics.compare import Difference, compare, needed_tolerance
+from opblame.verifier.results.findings import REFUSALS, Finding
+from opblame.verifier.results.obligations import Output, Proof
+from opblame.verifier.schema.reasons import Caveat, Effect, Gap, Reason
+from opblame.verifier.schema.report import OutputResult
+
+AT_FAULT = Gap(Reason.AT_FAULT)
+BEHIND_UNCHECKED = Gap(Reason.BEHIND_UNCHECKED)
 
 
-def judge_outputs(
-    page: Page,
-    options: Options,
-    scales: Scales,
-    whole: Piece,
-    expected: Mapping[str, Tensor],
-    actual: Values,
-    also: tuple[str, ...] = (),
-    labels: Mapping[str, str] | None = None,
-) -> Difference:
-    """The worst output. With a fault already known, no time is spent on measuring the model's rounding noise."""
-    tolerances = {name: scales.tolerance(whole, name, expected[name].dtype, also) for name in whole.outputs}
-    if sets_tolerance(options):
-        own = {"relative": options.rtol or 0, "absolute": options.atol or 0, "of_rms": 0}
-        tolerances = {name: replace(tolerance, **own) for name, tolerance in tolerances.items()}  # type: ignore[arg-type]
-    differences = {name: compare(name, expected[name], actual[name], tolerances[name]) for name in whole.outputs}
-    worst = max(differences.values(), key=lambda difference: difference.score, default=Difference(0))
-    if not (worst.agrees or sets_tolerance(options) or page.has_error):
-        worst = scales.weigh(whole, expected, actual, also)
-    record_outputs(
-        page, {name: worst.agrees or each.agrees for name, each in differences.items()}, expected, actual, labels
-    )
-    return worst
+class OutputCheck:
+    def __init__(self, inquiry: Inquiry, whole: Run) -> None:
+        self.inquiry = inquiry
+        self.subject = subject = inquiry.subject
+        self.whole = whole
+        seeds = inquiry.masks if inquiry.units else subject.ambiguity.seeds(subject.graph.nodes)
+        self.masks = subject.ambiguity.spread(subject.graph.nodes, seeds)
+        self.gaps: dict[str, Gap] = {}
+        unknown = subject.graph.tainted(inquiry.unknown)
+        for name in subject.outputs:
+            if name in unknown:
+                self.gaps[name] = BEHIND_UNCHECKED
+            elif name not in subject.values or name not in whole.outputs:
+                self.gaps[name] = Gap(Reason.NOT_EVALUATED, whole.why_missing(name))
+        names = [name for name in subject.outputs if name not in self.gaps]
+        self.differences = self._compare(names, subject.values, subject.tolerance is not None)
+        self.wrong = [name for name in names if not self.differences[name].agrees]
+        inquiry.wrong_outputs.update(self.wrong)
 
+    def all_agree(self) -> bool:
+        """In every element. Then no group of nodes can have a fault that matters on this sample."""
+        return not (self.wrong or self.gaps or any(name in self.masks for name in self.differences))
 
-def sets_tolerance(options: Options) -> bool:
-    return options.atol is not None or options.rtol is not None
+    def conclude(self) -> None:
+        """Once the groups have been searched."""
+        inquiry, subject = self.inquiry, self.subject
+        self._account_for_wrong()
+        any_values = any(subject.values[name].size for name in self.differences)
+        for name, label in subject.outputs.items():
+            difference, gap = self.differences.get(name), self.gaps.get(name)
+            if difference:
+                self._record(name, label, difference)
+            if not gap and is_all_open(name, self.masks):
+                gap = Gap(Reason.RANDOM) if not inquiry.rest_doubt or not subject.variants else BEHIND_UNCHECKED
+            gap = gap or (subject.reach.gap_in([label]) if any_values else Gap(Reason.EMPTY))
+            inquiry.results.proofs.append((Output(label), Proof(None if gap else difference, gap)))
+        harmless = [finding for finding in inquiry.results.findings if finding.caveat == Caveat.HARMLESS_LOSS]
+        for finding in harmless:
+            finding.message += "; no output shows it"
+        for finding in inquiry.results.errors if subject.tolerance and self.all_agree() else ():
+            if finding.kind in ("values", "nan"):
+                finding.caveat, finding.topic = Caveat.TOLERATED, None
+                finding.message += "; the outputs are within the tolerance that you set"
 
+    def _compare(self, names: Collection[str], expected: Mapping[str, Tensor], own: bool) -> dict[str, Difference]:
+        """With `own`, by the user's tolerance."""
+        subject = self.subject
+        run = replace(self.whole, outputs=overlay(subject.folder, expected, self.whole.outputs, self.masks))
+        if own and subject.tolerance:
+            return {name: compare(name, expected[name], run.outputs[name], subject.tolerance) for name in names}
+        # Measuring the model's rounding noise takes several runs, which an output behind an error is not worth.
+        hopeless = self._behind(self.inquiry.errors) if expected is subject.values else set()
+        differences: dict[str, Difference] = {}
+        for patient in (True, False):
+            if some := [name for name in names if (name not in hopeless) == patient]:
+                differences |= subject.compare_outputs(self._piece(some), run, expected, patient)
+        return differences
 
-def unexplained(difference: Difference, options: Options) -> str:
-    why = (
-        "beyond the tolerance that you set"
-        if sets_tolerance(options)
-        else "wrong, though no part of the model is when cut out"
-    )
-    return f"An output is {why}: {difference.message}"
+    def _account_for_wrong(self) -> None:
+        inquiry, wrong = self.inquiry, self.wrong
+        warned = [each.finding for each in inquiry.deviations if not inquiry.is_error(each.finding)]
+        if conceded := set(wrong) & self._behind(warned):
+            piece = self._piece([name for name in wrong if name in conceded])
+            if not self.subject.tolerance and self.subject.concedes(piece, self.whole, warned):
+                self.gaps |= dict.fromkeys(conceded, Gap(Reason.ADMISSIBLE))
+                inquiry.wrong_outputs -= conceded
+        wrong = [name for name in wrong if name not in self.gaps]
+        self._escalate([finding for finding in warned if finding.harms], wrong)
+        after_error = self._behind(inquiry.errors)
+        self.gaps |= self._hidden([name for name in wrong if name in after_error])
+        in_doubt = after_error & self._behind(finding for finding in warned if finding.harms and finding.caveat)
+        doubt = Gap(Reason.HIDDEN_BY_ERROR, "it is wrong behind both an error and a warning")
+        self.gaps |= dict.fromkeys(in_doubt.intersection(wrong), doubt)
+        after_warning = set() if self.subject.tolerance else self._behind(f for f in warned if not f.harms)
+        admissible = [name for name in wrong if name not in self.gaps and name in after_warning]
+        self.gaps |= dict.fromkeys(self._as_replayed(admissible), Gap(Reason.ADMISSIBLE))
+        if unexplained := [name for name in wrong if name not in self.gaps]:
+            worst = Difference.worst_of(self.differences[name] for name in unexplained)
+            why = "wrong, though no part of the model is when cut out" if inquiry.units else "wrong"
+            why = "beyond the tolerance that you set" if self.subject.tolerance else why
+            worst = replace(worst, message=f"An output is {why}: {worst.message}")
+            inquiry.report(finding := self.subject.accuse(None, Mismatch(self.whole, worst)))
+            guess = Gap(Reason.HIDDEN_BY_ERROR, "the op that is named may be only one of several causes")
+            self.gaps |= dict.fromkeys(unexplained, guess if finding.nodes and inquiry.units else AT_FAULT)
 
+    def _escalate(self, warnings: list[Finding], wrong: list[str]) -> None:
+        """Behind an error, only an output that is wrong in the very way that a warning says is put down to that."""
+        after_error = self._behind(self.inquiry.errors) if warnings and wrong else set()
+        for finding in warnings if wrong else ():
+            behind = self._behind([finding])
+            for name in filter(behind.__contains__, wrong):
+                difference = self.differences[name]
+                if difference.kind in finding.harms and (name not in after_error or difference.kind == finding.kind):
+                    finding.escalate(f"At the output {self.subject.outputs[name]}: {difference.message}")
 
-def record_outputs(
-    page: Page,
-    verdicts: Mapping[str, bool],
-    expected: Mapping[str, Tensor],
-    actual: Values,
-    labels: Mapping[str, str] | None,
-) -> None:
-    for name, agrees in () if page.probe else verdicts.items():
-        want, got, label = expected[name], actual[name], (labels or {}).get(name, name)
-        may_differ = labels is not None and floats.is_float(got.dtype)  # A conversion may change the precision.
+    def _hidden(self, names: list[str]) -> dict[str, Gap]:
+        """Of outputs behind an error. Each stays open unless that error is shown to be all that is wrong with it."""
+        inquiry = self.inquiry
+        if self.subject.composed or inquiry.rest_doubt:
+            return dict.fromkeys(names, inquiry.rest_doubt or AT_FAULT)
+        explained = self._as_replayed(names)
+        doubt = Gap(Reason.HIDDEN_BY_ERROR, "the errors found do not account for its values")
+        return {name: AT_FAULT if name in explained else doubt for name in names}
+
+    def _as_replayed(self, names: list[str]) -> list[str]:
+        """Those of the outputs that the findings account for."""
+        if self.subject.probe or not names:
+            return names
+        if not (predicted := replay(self.inquiry, names)):
+            return []
+        differences = self._compare(names, predicted, own=False)
+        return [name for name in names if differences[name].agrees and not _is_wiped_out(predicted[name])]
+
+    def _behind(self, findings: Iterable[Finding]) -> set[str]:
+        chosen = set(findings)
+        units = [unit for each in self.inquiry.deviations if each.finding in chosen for unit in each.units]
+        nodes = (node for unit in units for node in unit.nodes[-1:])
+        return self.subject.graph.tainted(nodes) | {name for unit in units for name in unit.outputs}
+
+    def _piece(self, names: Iterable[str]) -> Piece:
+        return self.subject.graph.closure(names, ())
+
+    def _record(self, name: str, label: str, difference: Difference) -> None:
+        if is_all_open(name, self.masks):
+            return
+        subject = self.subject
+        want = subject.values[name]
+        got = overlay(subject.folder, subject.values, {name: self.whole.outputs[name]}, self.masks)[name]
+        may_differ = subject.composed and floats.is_float(got.dtype)  # A conversion may change the precision.
         is_close_in_type = floats.is_float(want.dtype) and (want.dtype == got.dtype or may_differ)
-        comparable = want.shape == got.shape and (agrees or is_close_in_type)
-        atol, rtol = _needed(want, got) if comparable else (None, None)
-        if known := page.book.outputs.get(label):
-            agrees, atol, rtol = (
-                agrees and known.agrees,
-                _larger(atol, known.atol_needed),
-                _larger(rtol, known.rtol_needed),
-            )
-        page.book.outputs[label] = OutputResult(
-            target=page.book.name, name=label, agrees=agrees, atol_needed=atol, rtol_needed=rtol
-        )
+        comparable = want.shape == got.shape and (difference.agrees or is_close_in_type)
+        atol, rtol = needed_tolerance(want, got) if comparable else (None, None)
+        row = OutputResult(target="", name=label, agrees=difference.agrees, atol_needed=atol, rtol_needed=rtol)
+        self.inquiry.results.outputs.append(row)
 
 
-def _needed(expected: Tensor, actual: Tensor) -> tuple[Number, Number]:
-    atol = rtol = 0.0
-    for want, got in zip(chunks(expected.array().reshape(-1)), chunks(actual.array().reshape(-1)), strict=True):
-        errors, magnitudes = deviations(want, got, Tolerance(relative=1), 0)
-        with np.errstate(all="ignore"):
-            atol = max(atol, float(errors.max()))
-            rtol = max(rtol, float(np.where(errors > 0, errors / magnitudes, 0).max()))
-    return _round_up(atol), _round_up(rtol)
+def explain_failure(inquiry: Inquiry, failure: Failure) -> None:
+    """The untouched artifact is refused or crashes."""
+    subject, graph = inquiry.subject, inquiry.subject.graph
+    # A refusal, or a wrong shape or type, makes later ops fail too.
+    causes = (*REFUSALS, "shape", "dtype")
+    victims = {node for finding in inquiry.errors if finding.kind in causes for node in finding.nodes}
+    victims |= graph.descendants(victims)
+    # What the target names though it took it alone is refused for its dynamic shapes, or no output needs it.
+    for node in subject.named_in(failure):
+        if node not in victims:
+            victims |= {node, *graph.descendants([node])}
+            finding = subject.accuse(None, replace(failure, nodes={node.name: failure.nodes[node.key or node.name]}))
+            inquiry.report(replace(finding, nodes=(node,)), [unit for unit in inquiry.units if node in unit.nodes])
+    check_groups(inquiry)
+    explained = [finding for finding in inquiry.errors if finding.kind in causes]
+    if not explained:
+        inquiry.report(subject.accuse(None, replace(failure, nodes={})))
+
+    # An op that the target lacks can be supplied, as by a plugin. Then it is enough that the rest is right together.
+    only_lacks_ops = explained and all(
+        each.kind == "unsupported" and each.nodes and not each.variant for each in explained
+    )
+    gap = Gap(Reason.HIDDEN_BY_ERROR, "the untouched model gives no outputs")
+    gap = (inquiry.rest_doubt or AT_FAULT) if only_lacks_ops else gap
+    inquiry.wrong_outputs.update(subject.outputs if gap.effect != Effect.SETTLED else ())
+    inquiry.results.proofs += [(Output(label), Proof(gap=gap)) for label in subject.outputs.values()]
 
 
-def _round_up(value: float) -> Number:
-    """To two digits, so that the figure shown does pass."""
-    if not value or not math.isfinite(value):
-        return number_of(value)
-    digits, exponent = f"{value:e}".split("e")
-    return float(f"{math.floor(float(digits) * 10 + 1.001) / 10}e{exponent}")
-
-
-def _larger(a: Number | None, b: Number | None) -> Number | None:
-    return None if a is None or b is None else max(a, b, key=float)
+def _is_wiped_out(tensor: Tensor) -> bool:
+    """Whether an error has left one value in every place, such as NaN or 0, which would hide any other."""
+    flat = tensor.array().reshape(-1)
+    return flat.size > 1 and bool(((flat == flat[0]) | (flat != flat)).all())

@@ -6,22 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from opblame.converters.backend import Array
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.blame.matching import Matcher, Skeleton
 from opblame.verifier.blame.search import Joiner
 from opblame.verifier.execution.runner import has_all
-from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.structure import DType, Node, Piece
-from opblame.verifier.graph.weights import weight_array
-from opblame.verifier.judging.comparator import Scales, has_overflowed
+from opblame.verifier.graph.structure import Node, Piece, with_inner
+from opblame.verifier.judging.ambiguity import Ambiguity, Masks
+from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.noise import Noise
-from opblame.verifier.judging.references import Panel
+from opblame.verifier.judging.references import References
 from opblame.verifier.numerics import ambiguity
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare, relative_noise
-from opblame.verifier.sources.conversion import Link
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed, relative_noise
+from opblame.verifier.sources.conversion import Conversion
 
 ROUNDS = 20
 GROSS = 0.01
@@ -29,23 +27,32 @@ GROSS = 0.01
 
 class Regions:
     def __init__(
-        self, link: Link, skeletons: tuple[Skeleton, Skeleton], source: Values, panel: Panel, hints: Mapping[str, str]
+        self,
+        conversion: Conversion,
+        skeletons: tuple[Skeleton, Skeleton],
+        source: Values,
+        references: References,
+        hints: Mapping[str, str],
     ) -> None:
-        self.link = link
+        self.conversion = conversion
         self.source = source
-        self.panel = panel
+        self.references = references
         self.hints = hints
-        self.space = panel.runners[0].space
-        fixed = {name: twin for name, twin in (link.inputs | link.outputs).items() if twin in source}
-        self.matcher = Matcher(*skeletons, source, link.closeness, fixed | link.inputs, link.origins)
+        self.space = references.space
+        fixed = {name: twin for name, twin in (conversion.inputs | conversion.outputs).items() if twin in source}
+        self.matcher = Matcher(*skeletons, source, conversion.closeness, fixed | conversion.inputs, conversion.origins)
         self.anchors = self.matcher.anchors
         self.fed: Values = {}
         """The source's tensors, under the derived graph's names and in its types."""
         self.expected: Values = {}
-        self._seen = dict(panel.values)
+        self._seen = dict(references.values)
         self.feeds: Mapping[str, Tensor] = ChainMap(self.fed, self._seen)
-        noise = Noise(panel.runners, self._seen, link.rounded, link.tf32)
-        self.scales = Scales(link.derived, self.feeds, noise, self.space.folder, panel.probe, across_graphs=True)
+        noise = Noise(references.runners, self._seen, conversion.rounded, conversion.tf32)
+        self.comparator = Comparator(
+            conversion.derived, self.feeds, noise, self.space.folder, references.probe, across_graphs=True
+        )
+        self.open_in_source = Ambiguity(conversion.source, source, self.space.folder, free_ties=True)
+        self._open_in_derived = Ambiguity(conversion.derived, self.feeds, self.space.folder)
         self.outcomes: dict[Piece, Outcome] = {}
         self.by: dict[Piece, str] = {}
         self._differences: dict[Piece, Difference] = {}
@@ -57,11 +64,27 @@ class Regions:
         if isinstance(outcome, Failure):
             return Difference(float("inf"), "crash", message=outcome.message)
         if piece not in self._differences:
-            self._differences[piece] = self.weigh(piece, outcome.outputs)
+            self._differences[piece] = self.compare(piece, outcome.outputs)
         return self._differences[piece]
 
-    def weigh(self, piece: Piece, actual: Values) -> Difference:
-        difference = self._compare(piece, actual)
+    def overrule(self, piece: Piece, reference: str, run: Run) -> None:
+        """Take another reference's word for a region."""
+        self.outcomes[piece], self.by[piece] = run, reference
+        del self._differences[piece]
+
+    def align(self, piece: Piece, actual: Values) -> tuple[Values, Masks]:
+        """Only the source can leave an element open. What the conversion makes ambiguous had one right answer."""
+        twins = {name: self.anchors[name] for name in piece.outputs}
+        nodes = self.source_nodes(piece)
+        if not any(node.may_draw or node.op in ambiguity.RANKING or ambiguity.overwrites(node) for node in nodes):
+            return self._break_ties(piece, nodes, actual) if not self.conversion.source.is_onnx else (actual, {})
+        expected, given = ({old: side[new] for new, old in twins.items()} for side in (self.expected, actual))
+        aligned, masks = self.open_in_source.align(Piece(nodes, tuple(given)), expected, given)
+        changed = {new: aligned[old] for new, old in twins.items() if aligned[old] is not given[old]}
+        return actual | changed, {new: masks[old] for new, old in twins.items() if old in masks}
+
+    def compare(self, piece: Piece, actual: Values) -> Difference:
+        difference = self._compare(piece, self.align(piece, actual)[0])
         if not (drawing := self.made_random(piece)) or difference.kind in ("shape", "dtype"):
             return difference
         message = f"The conversion made it random: {drawing[0].name} draws random numbers, and the source does not"
@@ -69,40 +92,43 @@ class Regions:
 
     def made_random(self, piece: Piece) -> list[Node]:
         """The nodes that draw random numbers where the source draws none. That is a fault whatever they drew."""
-        drawing = list(filter(self.scales.draws, piece.nodes))
-        return [] if not drawing or any(map(self._may_draw, self.source_nodes(piece))) else drawing
+        drawing = [node for node in piece.nodes if self._open_in_derived.draws(node)]
+        return [] if not drawing or any(map(self.open_in_source.draws, self.source_nodes(piece))) else drawing
 
     def is_added(self, piece: Piece) -> bool:
         """Whether it is randomness that stands for no node of the source."""
         reads = {self.anchors[name] for name in piece.inputs if name in self.anchors}
         return bool(self.made_random(piece)) and reads.issuperset(self.anchors[name] for name in piece.outputs)
 
-    def _may_draw(self, node: Node) -> bool:
-        if node.name in self.link.random or self.link.source.may_be_random(node):
-            return True
-        return node.op == "Dropout" and (not self._is_readable(node) or ambiguity.draws(node, self._read))
+    def _break_ties(self, piece: Piece, nodes: Sequence[Node], actual: Values) -> tuple[Values, Masks]:
+        """For a framework's ranking op, the node that it became tells how it ranks, and its own operand what."""
+        last = piece.nodes[-1] if piece.nodes else None
+        if not (last and nodes and nodes[-1].inputs and last.op in ambiguity.RANKING):
+            return actual, {}
+        data, theirs = self.source.get(nodes[-1].inputs[0]), self.feeds.get(last.operand(0))
+        if not (data and theirs and data.shape == theirs.shape):
+            return actual, {}
+        # A user's converter may have dropped the order. Where the framework's values have none, it was not asked for.
+        ranked, ordered = self.expected.get(last.outputs[0]), bool(last.attribute("sorted", 1))
+        if not ordered and ranked and self.conversion.stage != "export":
+            steps = np.diff(ranked.array().astype(np.float64), axis=last.attribute("axis", -1))
+            ordered = bool((steps <= 0).all() or (steps >= 0).all())
+        return self._open_in_derived.break_ties(last, data.array(), piece, self.expected, actual, ordered)
 
     def _compare(self, piece: Piece, actual: Values) -> Difference:
         if self.is_quantised(piece):
-            loose = Tolerance(absolute=float("inf"), same_dtype=False, masks_equal=True, finite_only=self.panel.probe)
+            loose = Tolerance(
+                absolute=float("inf"), same_dtype=False, masks_equal=True, finite_only=self.references.probe
+            )
             return max((compare(n, self.expected[n], actual[n], loose) for n in piece.outputs), key=lambda d: d.score)
-        return self.scales_for(piece).weigh(piece, self.expected, actual, self.source_ops(piece))
+        return self.comparator_for(piece).compare(piece, self.expected, actual, self.source_ops(piece))
 
-    def scales_for(self, piece: Piece) -> Scales:
-        source, nodes = self.link.source, self.source_nodes(piece)
-        is_open = any(
-            node.name in self.link.random or (self._is_readable(node) and ambiguity.why_open(source, node, self._read))
-            for node in nodes
+    def comparator_for(self, piece: Piece) -> Comparator:
+        return (
+            replace(self.comparator, noise=replace(self.comparator.noise, runners=[]))
+            if self._is_sharp(piece)
+            else self.comparator
         )
-        noise = replace(self.scales.noise, runners=[]) if self._is_sharp(piece) else self.scales.noise
-        return replace(self.scales, noise=noise, latitude=is_open)
-
-    def _is_readable(self, node: Node) -> bool:
-        return all(name in self.source or name in self.link.source.weights for name in node.inputs)
-
-    def _read(self, name: str) -> Array:
-        weights = self.link.source.weights
-        return weight_array(weights[name], self.space.folder) if name in weights else self.source[name].array()
 
     def _is_sharp(self, piece: Piece) -> bool:
         """Whether the source has no rounding that could tip a threshold, so that a jump is the conversion's own."""
@@ -110,38 +136,41 @@ class Regions:
         names = [name for node in nodes for name in (*node.inputs, *node.outputs)]
         if not any(floats.is_float(self.source[name].dtype) for name in names if name in self.source):
             return True
-        graph = self.link.derived
+        graph = self.conversion.derived
         casts = [
             n for n in piece.nodes if n.op == "Cast" and getattr(graph.dtype(n.outputs[0]), "kind", "") in ("i", "u")
         ]
         steps = [
             n for n in (*casts, *piece.nodes) if (n in casts or n.op in ops.STEPS) and n.outputs[0] not in graph.static
         ]
-        return bool(steps) and len(nodes) == 1 and len(piece.nodes) > 1 and not self.link.rounded
+        return bool(steps) and len(nodes) == 1 and len(piece.nodes) > 1 and not self.conversion.rounded
 
     def is_quantised(self, piece: Piece) -> bool:
-        return self.link.quantised and any(node.op in ops.QUANTISING for node in piece.nodes)
+        return self.conversion.quantised and any(node.op in ops.QUANTISING for node in piece.nodes)
 
     def source_nodes(self, piece: Piece) -> tuple[Node, ...]:
         """What the piece stands for."""
-        return self.link.source.closure((self.anchors[name] for name in piece.outputs), self._anchored).nodes
+        return self.conversion.source.closure((self.anchors[name] for name in piece.outputs), self._anchored).nodes
 
     def source_ops(self, piece: Piece) -> tuple[str, ...]:
         nodes = self.source_nodes(piece)
-        if self.link.source.is_onnx:
-            return tuple(proto.op_type for node in nodes for proto in self.link.source.inner_protos(node))
+        if self.conversion.source.is_onnx:
+            return tuple(node.op for node in with_inner(nodes))
         # One aten op rounds as often as the ONNX ops that it became, unless it became none that round.
         return tuple(node.op for node in nodes) if len(nodes) > 1 or not piece.nodes else ()
 
     def is_spoilt(self, piece: Piece) -> bool:
         """Whether an input did not survive the change of type, or holds a NaN that a probe has caused."""
-        names = [name for name in piece.inputs if name in self.link.derived.producer and name in self.fed]
-        return any(has_overflowed(self.fed[name]) if self.panel.probe else self.exceeds(name) for name in names)
+        names = [name for name in piece.inputs if name in self.conversion.derived.producer and name in self.fed]
+        return any(has_overflowed(self.fed[name]) if self.references.probe else self.exceeds(name) for name in names)
 
     def exceeds(self, name: str) -> bool:
         """Whether the source's tensor is too large for the type that it has in the derived graph."""
         fed, expected = self.fed[name], self.expected[name]
-        return fed is not expected and floats.exceeds(expected.array(), fed.dtype)
+        if fed is expected:
+            return False
+        # A huge number is clipped on the way, like a mask. Only a negative one still means the same.
+        return floats.exceeds(expected.array(), fed.dtype) or floats.clips_positive(expected.array(), fed.dtype)
 
     def run(self, pieces: Sequence[Piece]) -> None:
         """Each piece goes to the first reference that can run it. Its inner tensors come back too."""
@@ -151,12 +180,12 @@ class Regions:
                 names = [name for node in piece.nodes for name in node.outputs] or list(piece.outputs)
                 if self._is_traced(piece):
                     self.outcomes[piece] = Run(
-                        {name: self.panel.values[name] for name in names if name in self.panel.values}
+                        {name: self.references.values[name] for name in names if name in self.references.values}
                     )
-                    self.by[piece] = self.panel.trace.by[piece.nodes[-1]] if piece.nodes else ""
+                    self.by[piece] = self.references.trace.by[piece.nodes[-1]] if piece.nodes else ""
                 else:
                     pending.append(piece)
-        for runner in self.panel.runners:
+        for runner in self.references.runners:
             exposed = {self._exposed(piece): piece for piece in pending}
             pending = []
             for ran, outcome in runner.run_pieces(list(exposed), self.feeds):
@@ -174,7 +203,7 @@ class Regions:
                     pending.append(piece)
 
     def _exposed(self, piece: Piece) -> Piece:
-        graph = self.link.derived
+        graph = self.conversion.derived
         inner = [
             name
             for node in piece.nodes
@@ -185,8 +214,8 @@ class Regions:
 
     def _is_traced(self, piece: Piece) -> bool:
         """Whether the derived graph's own trace already ran the piece on these very inputs."""
-        values = self.panel.values
-        if not all(node in self.panel.trace.by for node in piece.nodes):
+        values = self.references.values
+        if not all(node in self.references.trace.by for node in piece.nodes):
             return False
         fed = [name for name in piece.inputs if name in self.fed]
         return all(
@@ -194,9 +223,9 @@ class Regions:
         )
 
     def _settle(self) -> None:
-        graph = self.link.derived
+        graph = self.conversion.derived
         live = [name for node in graph.nodes if node in graph.live for name in node.outputs]
-        self.matcher.match(self.panel.values, self.hints, live)
+        self.matcher.match(self.references.values, self.hints, live)
         for _ in range(ROUNDS):
             self._cut()
             if not (self._refine() or self._cut_out_dropouts() or self._dissolve()):
@@ -204,27 +233,29 @@ class Regions:
         self._cut()
 
     def _cut(self) -> None:
-        graph = self.link.derived
+        graph = self.conversion.derived
         self._anchored = set(self.anchors.values())
         for name in self.fed.keys() - self.anchors.keys():
             del self.fed[name], self.expected[name]
         for name in self.anchors.keys() - self.fed.keys():
             self.expected[name] = self._as_held(name, self.source[self.anchors[name]])
             own = self._seen[name].dtype if name in self._seen else graph.dtype(name)
-            self.fed[name] = retype(self.space, self.expected[name], own)
+            self.fed[name] = self.space.retype(self.expected[name], own)
         self.pieces = [piece for piece in graph.units(self.anchors) if piece.nodes[-1] in graph.live]
         self.pieces += [
-            Piece((), (name,)) for name in self.link.outputs if name in self.anchors and name not in graph.producer
+            Piece((), (name,))
+            for name in self.conversion.outputs
+            if name in self.anchors and name not in graph.producer
         ]
         self.run(self.pieces)
 
     def _as_held(self, name: str, tensor: Tensor) -> Tensor:
         """An exporter may hold a scalar as a vector of one, or the reverse. That is no fault if no output shows it."""
-        own, link = self._seen.get(name), self.link
-        if link.source.is_onnx or not own or {own.shape, tensor.shape} != {(), (1,)}:
+        own, conversion = self._seen.get(name), self.conversion
+        if conversion.source.is_onnx or not own or {own.shape, tensor.shape} != {(), (1,)}:
             return tensor
-        outputs = {new: old for new, old in link.outputs.items() if old in link.source.outputs}
-        shapes = [(self.panel.values.get(new), self.source.get(old)) for new, old in outputs.items()]
+        outputs = {new: old for new, old in conversion.outputs.items() if old in conversion.source.outputs}
+        shapes = [(self.references.values.get(new), self.source.get(old)) for new, old in outputs.items()]
         shows = any(got and want and got.size == want.size and got.shape != want.shape for got, want in shapes)
         return tensor if shows or name in outputs else replace(tensor, shape=own.shape)
 
@@ -236,7 +267,7 @@ class Regions:
                 inner |= {
                     name: tensor
                     for name, tensor in outcome.outputs.items()
-                    if tensor is not self.panel.values.get(name)
+                    if tensor is not self.references.values.get(name)
                 }
         return bool(inner) and self.matcher.match(ChainMap(inner, self._seen), {}, inner)
 
@@ -244,15 +275,15 @@ class Regions:
         changed = False
         for piece in self.pieces:
             for node in piece.nodes:
-                if node.op == "Dropout" and self.scales.draws(node):
+                if node.op == "Dropout" and self._open_in_derived.draws(node):
                     among = self.source_nodes(piece)
                     changed |= self.matcher.cut_out_dropout(node, among, bool(self.made_random(piece)))
         return changed
 
     def _dissolve(self) -> bool:
         """Drop the anchors that were wrongly guessed. Such a one fails the regions on both its sides."""
-        joiner = Joiner(self.link.derived, self.pieces)
-        fixed = self.link.inputs.keys() | self.link.outputs.keys()
+        joiner = Joiner(self.conversion.derived, self.pieces)
+        fixed = self.conversion.inputs.keys() | self.conversion.outputs.keys()
         wrong = []
         for piece in self.pieces:
             readers = joiner.after(piece)
@@ -275,18 +306,18 @@ class Regions:
 
     def _is_vouched_for(self, piece: Piece) -> bool:
         """Where an exporter has named the anchor and an output is wrong, two ops in a row may well both be."""
-        link, values = self.link, self.panel.values
-        if link.source.is_onnx or any(link.hints.get(name) != self.anchors[name] for name in piece.outputs):
+        conversion, values = self.conversion, self.references.values
+        if conversion.source.is_onnx or any(conversion.hints.get(name) != self.anchors[name] for name in piece.outputs):
             return False
-        pairs = [(self.source.get(old), values.get(new)) for new, old in link.outputs.items()]
+        pairs = [(self.source.get(old), values.get(new)) for new, old in conversion.outputs.items()]
         return self.difference(piece).kind == "values" and not all(
-            want and got and want.shape == got.shape and relative_noise(want, got) <= link.closeness
+            want and got and want.shape == got.shape and relative_noise(want, got) <= conversion.closeness
             for want, got in pairs
         )
 
     def _is_misplaced(self, piece: Piece) -> bool:
         """Whether the anchor only happens to have like values: the two sides compute it from different tensors."""
-        if any(self.link.hints.get(name) == self.anchors[name] for name in piece.outputs):
+        if any(self.conversion.hints.get(name) == self.anchors[name] for name in piece.outputs):
             return False
         reads = {self.anchors[name] for name in piece.inputs if name in self.anchors}
         return bool(reads) and reads.isdisjoint(
@@ -294,7 +325,7 @@ class Regions:
         )
 
     def _makes_no_difference(self, piece: Piece, readers: list[Piece], guessed: bool) -> bool:
-        """A rewrite may change a tensor in a way that its readers undo, as a shift before a Softmax."""
+        """A adapter may change a tensor in a way that its readers undo, as a shift before a Softmax."""
         outcome, twins = self.outcomes[piece], self.source_nodes(piece)
         if isinstance(outcome, Failure) or [node.op for node in piece.nodes] == [node.op for node in twins]:
             return False
@@ -305,18 +336,12 @@ class Regions:
             ):
                 return False
         known = self.anchors.keys() - set(piece.outputs)
-        merged = [self.link.derived.closure(reader.outputs, known) for reader in readers]
+        merged = [self.conversion.derived.closure(reader.outputs, known) for reader in readers]
         self.run(merged)
         if not all(self.difference(each).agrees for each in merged):
             return False
         # A fault could drown in the merged region's larger allowance, so the readers' own applies.
         results = [outcome.outputs for outcome in map(self.outcomes.get, merged) if isinstance(outcome, Run)]
-        strict = replace(self.scales, noise=replace(self.scales.noise, runners=[]))
+        strict = replace(self.comparator, noise=replace(self.comparator.noise, runners=[]))
         pairs = zip(readers, results, strict=True)
-        return not readers_agree or all(strict.weigh(reader, self.expected, got).agrees for reader, got in pairs)
-
-
-def retype(space: Workspace, tensor: Tensor, dtype: DType | None) -> Tensor:
-    if dtype is None or dtype == tensor.dtype or tensor.dtype.kind == "U":
-        return tensor
-    return space.store({"": floats.narrow(np.asarray(tensor.array()), dtype)})[""]
+        return not readers_agree or all(strict.compare(reader, self.expected, got).agrees for reader, got in pairs)

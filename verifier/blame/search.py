@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -9,9 +10,6 @@ from opblame.verifier.graph.structure import Graph, Piece, in_order
 
 T = TypeVar("T")
 Symptom = TypeVar("Symptom")
-
-UNFINISHED = "the time for searching ran out, so more faults may remain (--search-seconds)"
-OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be enough (--search-seconds)"
 
 
 @dataclass
@@ -21,6 +19,12 @@ class Budget:
     @property
     def spent(self) -> bool:
         return self.seconds <= 0
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds -= time.monotonic() - started
 
 
 @dataclass(frozen=True)
@@ -125,10 +129,8 @@ class Search(Generic[Symptom]):
     def _fails(self, units: Sequence[Piece]) -> bool:
         if self.budget.spent:
             return False
-        started = time.monotonic()
-        symptom = self._symptom(units)
-        self.budget.seconds -= time.monotonic() - started
-        return symptom is not None
+        with self.budget.spending():
+            return self._symptom(units) is not None
 
     def _symptom(self, units: Sequence[Piece]) -> Symptom | None:
         key = tuple(units)

@@ -3,15 +3,15 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 
-from opblame.converters.backend import UnavailableError
+from opblame.converters.backend import Array, UnavailableError
 from opblame.converters.process import tensors
 from opblame.converters.process.parent import START_SECONDS, Child, CrashError
-from opblame.converters.process.runtime import Failure, Run
+from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Values
+from opblame.converters.specs import GPU_PATIENCE
 from opblame.converters.torch_trt import custom
 from opblame.converters.torch_trt.messages import (
     AT_WORK,
@@ -34,23 +34,12 @@ STANDING_ALONE = ("internals", "provenance", "network", "compiling", "extensions
 """The modules of `converters/torch_trt` that a reproducer takes along."""
 
 
-@dataclass
-class AtenRun(Run):
-    """`layers` has each node that a converter was called for. `unavailable` says why we could not evaluate it."""
-
-    helpers: list[str] = field(default_factory=list)
-    """The nodes outside the piece that were compiled with it, since they compute its sizes."""
-
-
-Outcome = AtenRun | Failure
-
-
 class AtenRunner:
     """Each method raises UnavailableError where the child can't do its work at all."""
 
     def __init__(self, space: Workspace, target: str, graph: Graph) -> None:
         assert graph.path
-        self.space, self._graph, self._path = space, graph, graph.path
+        self.space, self.graph, self._path = space, graph, graph.path
         self.child: Child = space.program_child(target)
         self._settings = {**space.settings, "converters": custom.converters()}
         self.gpu = False
@@ -72,7 +61,7 @@ class AtenRunner:
         return outcome
 
     def _whole(self, feeds: Values, build: bool) -> Outcome:
-        seconds = self._patience(len(self._graph.nodes), feeds)
+        seconds = self._patience(len(self.graph.nodes), feeds)
         try:
             return self._outcomes(
                 self._host(seconds).whole(str(self._path), tensors.to_json(feeds), self._mode(build))
@@ -126,14 +115,15 @@ class AtenRunner:
             return None
         return None if reply is None else tensors.from_json(reply, owned_in=self.child.folder)
 
-    def ambiguity(self, node: Node, values: Values, actual: Values) -> str | None:
-        """Why any values will do for a node, '' if `actual` is another of its right answers, and else None."""
+    def ambiguity(self, node: Node, values: Values, actual: Values) -> dict[str, Array] | None:
+        """The elements of a node's results that are undefined. Empty if `actual` breaks ties otherwise; else None."""
         reads = tensors.to_json({name: values[name] for name in node.inputs if name in values})
         try:
             reply = self._host(START_SECONDS).ambiguity(str(self._path), node.name, reads, tensors.to_json(actual))
         except CrashError:
             return None
-        return None if reply is None else str(reply)
+        masks = None if reply is None else tensors.from_json(reply, owned_in=self.child.folder)
+        return None if masks is None else {name: mask.array() for name, mask in masks.items()}
 
     def write_reproducer(self, piece: Piece | None, values: Values, allowed: float | None, folder: Path) -> bool:
         """Of the untouched program where there is no piece. False if none could be made."""
@@ -195,10 +185,10 @@ class AtenRunner:
                 named = {entry["node"]: entry["message"]} if entry["node"] else {}
                 return Failure(entry["failed"], entry["message"], named, built=entry["failed"] == "run")
             if "unavailable" in entry:
-                return AtenRun({}, unavailable=entry["unavailable"])
+                return Run({}, unavailable=entry["unavailable"])
             if "again" in entry:
-                return AtenRun({})
-            return AtenRun(
+                return Run({})
+            return Run(
                 {name: taken[f"{at} {name}"] for name in entry["values"]},
                 warnings=[(node, text) for node, text in entry["warnings"]],
                 layers=entry["layers"],
@@ -233,19 +223,19 @@ class AtenRunner:
 
     def _reads(self, pieces: Sequence[Piece], values: Values) -> Values:
         """The program's inputs, which tell its sizes, and what the pieces and the arithmetic on their sizes read."""
-        names = {value.name for value in self._graph.inputs}
+        names = {value.name for value in self.graph.inputs}
         pending = [name for piece in pieces for node in piece.nodes for name in node.inputs]
         while pending:
             if (name := pending.pop()) not in names and name in values:
                 names.add(name)
-                if not values[name].shape and (maker := self._graph.producer.get(name)):
+                if not values[name].shape and (maker := self.graph.producer.get(name)):
                     pending += maker.inputs
         return {name: values[name] for name in names}
 
     def _patience(self, nodes: int, reads: Values) -> float:
         megabytes = (self._path.stat().st_size + sum(tensor.nbytes for tensor in reads.values())) / 2**20
         seconds = PATIENCE * (runner.PATIENCE_SECONDS + 0.2 * nodes + megabytes)
-        return seconds * (runner.GPU_PATIENCE if self.gpu else 1)
+        return seconds * (GPU_PATIENCE if self.gpu else 1)
 
 
 def _spelled(piece: Piece) -> PieceEntry:

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from opblame.converters.backend import Settings
 from opblame.converters.process.runtime import Failure, Outcome, Run, Runtime
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.execution.deployment import BuildSettings
 from opblame.verifier.execution.widening import widen
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats
-from opblame.verifier.graph.extraction import PIECE_MARK, Carving, Rewrite, mark
+from opblame.verifier.graph.extraction import PIECE_MARK, Adapter, Extraction, mark
 from opblame.verifier.graph.structure import Graph, Piece, weight_size
 
 SLICE_BYTES = 128 * 2**20
@@ -27,8 +27,6 @@ SLICE_NODES = 1000
 FILE_NAME = re.compile(r"\S+\.onnx")
 
 PATIENCE_SECONDS = 20.0
-GPU_PATIENCE = 30
-"""Building an engine times its kernels, which takes minutes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,29 +38,29 @@ class Runner:
     """Compute half-precision ops in float32, rounding after each."""
     dynamic: bool = False
     padded: bool = False
-    settings: Settings = field(default_factory=dict)
+    settings: BuildSettings = field(default_factory=BuildSettings)
 
-    def using(self, **settings: object) -> "Runner":
-        return replace(self, settings={**self.settings, **settings})
+    def using(self, **settings: Any) -> "Runner":
+        return replace(self, settings=replace(self.settings, **settings))
 
     @property
     def title(self) -> str:
-        spec = self.runtime.spec
-        return "TensorRT" if spec.family == "tensorrt" and not spec.plugin else spec.title
+        return self.runtime.spec.brand or self.runtime.spec.title
 
     @cached_property
-    def _rewrite(self) -> Rewrite | None:
+    def _adapter(self) -> Adapter | None:
         halves = self.wide and any(floats.is_half(self.graph.dtype(name)) for name in self.graph.types)
         return widen if halves else None
 
-    def carve(self, pieces: Sequence[Piece], values: Mapping[str, Tensor], rewrite: Rewrite | None = None) -> Carving:
-        return Carving(self.graph, values, self.space.folder, self.dynamic, self.padded).add_pieces(
-            pieces, rewrite or self._rewrite
+    def extract(
+        self, pieces: Sequence[Piece], values: Mapping[str, Tensor], adapter: Adapter | None = None
+    ) -> Extraction:
+        return Extraction(self.graph, values, self.space.folder, self.dynamic, self.padded).add_pieces(
+            pieces, adapter or self._adapter
         )
 
     def run_untouched(self, feeds: Values) -> Outcome:
-        assert self.graph.path
-        if self._rewrite:
+        if self._adapter or not self.graph.path:
             return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
         return self._run(self.graph.path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
 
@@ -70,20 +68,20 @@ class Runner:
         """Whether a trivial model of the same IR version and opsets fails with the same words, so no op is to blame."""
         if failure.built or failure.nodes:
             return False
-        control = Carving(self.graph, {}, self.space.folder)
+        control = Extraction(self.graph, {}, self.space.folder)
         del control.model.functions[:]
         value = control.feed("control", self.space.store({"": np.ones(2, np.float32)})[""])
         control.model.graph.output.add(name=control.emit("Abs", [value]), type=control.model.graph.input[0].type)
-        outcome = self.run_carving(control)
+        outcome = self.run_extraction(control)
         return isinstance(outcome, Failure) and FILE_NAME.sub("", outcome.message) == FILE_NAME.sub("", failure.message)
 
-    def run_carving(self, carving: Carving, feeds: Values | None = None, keep: bool = False) -> Outcome:
-        body = carving.model.graph
-        path = self.space.write_model(carving.model.SerializeToString())
-        return self._run(path, feeds or carving.feeds, len(body.node), sum(map(weight_size, body.initializer)), keep)
+    def run_extraction(self, extraction: Extraction, feeds: Values | None = None, keep: bool = False) -> Outcome:
+        body = extraction.model.graph
+        path = self.space.write_model(extraction.model.SerializeToString())
+        return self._run(path, feeds or extraction.feeds, len(body.node), sum(map(weight_size, body.initializer)), keep)
 
     def run_piece(self, piece: Piece, values: Mapping[str, Tensor]) -> Outcome:
-        return self.run_carving(self.carve([piece], values))
+        return self.run_extraction(self.extract([piece], values))
 
     def run_pieces(self, pieces: Sequence[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
         """Run each piece on its own inputs, many to a build. A Failure is always that of the piece alone."""
@@ -91,7 +89,7 @@ class Runner:
             yield from self._run_batch(batch, values)
 
     def _run_batch(self, pieces: list[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
-        outcome = self.run_carving(self.carve(pieces, values))
+        outcome = self.run_extraction(self.extract(pieces, values))
         if len(pieces) == 1:
             yield pieces[0], outcome
         elif isinstance(outcome, Run):
@@ -120,12 +118,9 @@ class Runner:
         # A hang is what takes far longer than any healthy model of this size could.
         megabytes = (weight_bytes + sum(tensor.nbytes for tensor in feeds.values())) / 2**20
         seconds = PATIENCE_SECONDS + 0.2 * nodes + 3 * megabytes + 50 * self.space.reference_seconds
-        seconds *= GPU_PATIENCE if self.runtime.spec.gpu or self.runtime.spec.family == "onnx" else 1
-        outcome = self.runtime.run(model, feeds, seconds, weight_bytes, keep or self.space.reuse_builds, self.settings)
-        if isinstance(outcome, Run):
-            outcome.warnings += [*outcome.renamed, *outcome.narrowed.items()]
-            outcome.warnings += [(node, f"fell back: {why}") for node, why in outcome.fallbacks.items()]
-        return outcome
+        seconds *= self.runtime.spec.patience
+        keep = keep or self.space.reuse_builds
+        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message())
 
 
 def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:
@@ -142,6 +137,8 @@ def _share(run: Run, piece: Piece, number: int, of: int) -> Run:
         [(nodes[marked], _unmark(text)) for marked, text in run.warnings if marked in nodes],
         {name: list(map(_unmark, run.layers[marked])) for marked, name in nodes.items() if marked in run.layers},
         run.unavailable,
+        fallbacks={name: run.fallbacks[marked] for marked, name in nodes.items() if marked in run.fallbacks},
+        narrowed={name: run.narrowed[marked] for marked, name in nodes.items() if marked in run.narrowed},
     )
 
 

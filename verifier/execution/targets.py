@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 from opblame.converters import specs, toolchains
 from opblame.converters.backend import Settings, UnavailableError
+from opblame.converters.process.messages import DeviceCommands
 from opblame.converters.process.parent import START_SECONDS, CrashError
 from opblame.converters.toolchains import Toolchain, ToolchainError
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import GPU_TARGETS, PROGRAM_TARGETS, Options, Target, base_of
+from opblame.verifier.schema.options import Options, Target, base_of
 
-NETWORK_NOTE = "This checks TensorRT's conversion of the model, evaluated on the CPU. It does not check GPU kernels."
 SURVEYED_AT_ONCE = 6
 
 
@@ -31,7 +31,7 @@ def survey(gpu: bool = True) -> list[TargetState]:
     """Every target of this machine and its toolchains. Without `gpu`, those that need one are not even started."""
 
     def state(name: Target) -> TargetState:
-        if base_of(name) in GPU_TARGETS and not gpu:
+        if specs.declared(name).gpu and not gpu:
             return TargetState(name, problem="it has no GPU of its own.")
         with Workspace(runtime_settings(Options())) as space:
             return state_of(space, name)
@@ -62,11 +62,11 @@ def state_of(space: Workspace, name: Target) -> TargetState:
     if problem := not_installed(name):
         return TargetState(name, problem=problem)
     try:
-        child = space.program_child(name) if base_of(name) in PROGRAM_TARGETS else space.runtime(name).child
+        child = space.child_of(name)
         child.describe()
         versions = child.labelled_versions()
-        if base_of(name) in PROGRAM_TARGETS and base_of(name) in GPU_TARGETS:
-            versions |= child.call("open_device", START_SECONDS, device="cuda", tf32=False)
+        if (spec := specs.declared(name)).takes == "program" and spec.gpu:
+            versions |= child.ask(DeviceCommands, START_SECONDS).open_device("cuda", False)
         return TargetState(name, versions)
     except (UnavailableError, CrashError) as error:
         return TargetState(name, problem=str(error))
@@ -74,7 +74,7 @@ def state_of(space: Workspace, name: Target) -> TargetState:
 
 def not_installed(name: Target) -> str:
     """Why the target can't even be started, and what to do about it."""
-    if name.startswith("torch-cuda@"):
+    if specs.declared(name).eager and "@" in name:
         return "it runs in the model's own PyTorch. Choose that with --source-toolchain."
     try:
         reference_only = specs.locate(name)[0].reference_only
@@ -102,7 +102,7 @@ def choose(space: Workspace, options: Options, is_program: bool) -> list[Target]
     """The targets asked for, or the default ones."""
     check(options.targets)
     for name in options.targets:
-        if base_of(name) in PROGRAM_TARGETS and not is_program:
+        if specs.declared(name).takes == "program" and not is_program:
             raise InputError(f"The target {name} runs exported PyTorch programs. Give a .pt2 file, or another target.")
     if options.targets:
         return list(dict.fromkeys(options.targets))

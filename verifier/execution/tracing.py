@@ -107,8 +107,8 @@ class _Tracer:
                 return
             failures[runner.runtime.spec.name] = failure
             # The last resort takes any index, so it must not decide what two others have rejected.
-            both_reject = "fails at" in failure.message and any(other.phase == "run" for other in failures.values())
-            if both_reject or (not self.patient and failure.phase != "build"):
+            both_reject = failure.phase == "reject" and any(other.phase == "run" for other in failures.values())
+            if both_reject or (not self.patient and failure.phase not in ("build", "reject")):
                 break
         self.trace.refusals[node] = failures
         if self.patient and not self.trace.rejects_inputs(node):
@@ -141,7 +141,7 @@ class _Tracer:
         if not isinstance(outcome, Run):
             return outcome
         if missing := [name for name in piece.outputs if name not in outcome.outputs]:
-            return Failure("build", outcome.why_missing(missing[0]))
+            return Failure("reject" if missing[0] in outcome.rejected else "build", outcome.why_missing(missing[0]))
         self.trace.values |= {name: outcome.outputs[name] for name in piece.outputs}
         self.trace.by |= dict.fromkeys(nodes, runner.runtime.spec.name)
         self.largest = max(self.largest, *(tensor.nbytes for tensor in outcome.outputs.values()))

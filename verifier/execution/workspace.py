@@ -13,9 +13,11 @@ from opblame.converters.backend import Array, Settings
 from opblame.converters.process import tensors
 from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.runtime import Runtime
-from opblame.converters.process.tensors import Values
-from opblame.converters.specs import locate
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.specs import declared, locate
 from opblame.converters.toolchains import Toolchain
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import DType
 
 T = TypeVar("T")
 
@@ -39,7 +41,7 @@ class Workspace(ExitStack):
         self._lock = threading.Lock()
 
     def runtime(self, name: str) -> Runtime:
-        """Of a judge, or of a target that `targets.check` has let through."""
+        """Of a reference, or of a target that `targets.check` has let through."""
         with self._lock:
             if name not in self.runtimes:
                 spec, toolchain = locate(name)
@@ -58,9 +60,9 @@ class Workspace(ExitStack):
 
     def version_of(self, target: str) -> str:
         """A backend describes its own runtime first. With no GPU, the target's network stands in for it."""
-        name, at, toolchain = target.partition("@")
+        _, at, toolchain = target.partition("@")
         children = {**self._program_children, **{key: runtime.child for key, runtime in self.runtimes.items()}}
-        started = (children[key] for key in (target, f"{name}-network{at}{toolchain}") if key in children)
+        started = (children[key] for key in (target, f"{declared(target).twin}{at}{toolchain}") if key in children)
         return next((version for child in started for version in child.versions.values()), "")
 
     def child(self, module: str, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
@@ -80,12 +82,20 @@ class Workspace(ExitStack):
                 self._program_children[target] = self.child(spec.module, target, True, toolchain)
             return self._program_children[target]
 
+    def child_of(self, target: str) -> Child:
+        return self.program_child(target) if declared(target).takes == "program" else self.runtime(target).child
+
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Do something meanwhile. The work is in the children, so threads are enough."""
         return self._threads.submit(work)
 
     def store(self, arrays: Mapping[str, Array]) -> Values:
         return tensors.store(self.folder, arrays, owned=True)
+
+    def retype(self, tensor: Tensor, dtype: DType | None) -> Tensor:
+        if dtype is None or dtype == tensor.dtype or tensor.dtype.kind == "U":
+            return tensor
+        return self.store({"": floats.narrow(tensor.array(), dtype)})[""]
 
     def write_model(self, data: bytes) -> Path:
         """The same model always gets the same path, by which a child knows a build that it has kept."""

@@ -15,8 +15,8 @@ from opblame.verifier.graph.weights import as_weight
 
 PIECE_MARK = re.compile(r"@piece(\d+)")
 
-Rewrite = Callable[["Carving", onnx.NodeProto, Node, Mapping[str, str]], None]
-"""Adds a node to a carving, with whatever should surround it. The mapping leads back to the graph's tensor names."""
+Adapter = Callable[["Extraction", onnx.NodeProto, Node, Mapping[str, str]], None]
+"""Adds a node to an extraction, with whatever should surround it. The mapping gives the graph's tensor names."""
 
 
 def mark(name: str, piece: int, of: int) -> str:
@@ -24,7 +24,7 @@ def mark(name: str, piece: int, of: int) -> str:
 
 
 @dataclass
-class Carving:
+class Extraction:
     graph: Graph
     values: Mapping[str, Tensor]
     """The tensors to feed, by the graph's names."""
@@ -42,9 +42,9 @@ class Carving:
         self.feeds: Values = {}
         self._weights: set[str] = set()
 
-    def add_pieces(self, pieces: Sequence[Piece], rewrite: Rewrite | None = None) -> "Carving":
+    def add_pieces(self, pieces: Sequence[Piece], adapter: Adapter | None = None) -> "Extraction":
         for number, piece in enumerate(pieces):
-            self._add_piece(piece, mark("", number, len(pieces)), rewrite)
+            self._add_piece(piece, mark("", number, len(pieces)), adapter)
         return self
 
     def dtype(self, name: str) -> DType | None:
@@ -63,7 +63,7 @@ class Carving:
             self.model.graph.input.append(helper.make_value_info(name, declared))
         return name
 
-    def _add_piece(self, piece: Piece, suffix: str, rewrite: Rewrite | None) -> None:
+    def _add_piece(self, piece: Piece, suffix: str, adapter: Adapter | None) -> None:
         names = {name: name + suffix for node in piece.nodes for name in node.outputs}
         operands = {name for node in piece.nodes for name in node.shape_operands}
         for name in piece.inputs:
@@ -83,8 +83,8 @@ class Carving:
             proto.input.extend(name and names[name] for name in node.proto.input)
             proto.output.extend(name and names[name] for name in node.proto.output)
             rename_captured(proto, names.__getitem__)
-            if rewrite:
-                rewrite(self, proto, node, originals)
+            if adapter:
+                adapter(self, proto, node, originals)
             else:
                 self.model.graph.node.append(proto)
         for name in piece.outputs:

@@ -64,3 +64,8 @@ def exceeds(array: Array, dtype: DType) -> bool:
         and is_float(dtype)
         and bool((np.isfinite(array) & ~np.isfinite(narrow(array, dtype))).any())
     )
+
+
+def clips_positive(array: Array, dtype: DType) -> bool:
+    """Whether narrowing would take a positive value for a mask, and clip it."""
+    return is_float(array.dtype) and is_half(dtype) and bool((np.isfinite(array) & (array > largest(dtype))).any())

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import fields
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from onnx import helper, shape_inference
 
 from opblame.converters.onnx_nodes import reads
 from opblame.verifier.graph import limits
+from opblame.verifier.graph.bodies import expanded_size, inner_models
 from opblame.verifier.graph.onnx_files import read_model
-from opblame.verifier.graph.structure import Axis, Graph, Input, Node
+from opblame.verifier.graph.structure import Axis, Body, Graph, Input, Node
 from opblame.verifier.schema.errors import InputError
 
 
@@ -20,19 +22,50 @@ def load_graph(path: Path, folder: Path) -> Graph:
 
 
 def make_graph(model: onnx.ModelProto, path: Path) -> Graph:
-    weights = {weight.name: weight for weight in model.graph.initializer}
-    inputs = [_input(value, path) for value in model.graph.input if value.name not in weights]
-    outputs = list(dict.fromkeys(value.name for value in model.graph.output))
-    nodes = _sorted(_nodes(model.graph), {*weights, *(value.name for value in inputs)}, outputs, path)
-    shell = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
-    graph = Graph(nodes, inputs, outputs, weights, shell, path=path)
-    graph.declared = {value.name: value.type for value in [*model.graph.value_info, *model.graph.output]}
-    graph.types = _infer_types(graph, model.graph)
+    if model.functions:
+        limits.check_nodes(path.name, expanded_size(model))
+    graph = _flat_graph(model, path, [_input(value, path) for value in _fed(model.graph)])
+    graph.path = path
     for name, declared in graph.types.items():
         if dtype := graph.dtype(name):
             dims = [max(dim.dim_value, 1) for dim in declared.tensor_type.shape.dim]
             limits.check_tensor(f"The tensor {name} of {path.name}", dims, dtype.itemsize)
+    _add_bodies(graph, path)
     return graph
+
+
+def _flat_graph(model: onnx.ModelProto, path: Path, inputs: list[Input]) -> Graph:
+    weights = {weight.name: weight for weight in model.graph.initializer}
+    outputs = list(dict.fromkeys(value.name for value in model.graph.output))
+    nodes = _sorted(_nodes(model.graph), {*weights, *(value.name for value in model.graph.input)}, outputs, path)
+    shell = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
+    graph = Graph(nodes, inputs, outputs, weights, shell)
+    graph.declared = {value.name: value.type for value in [*model.graph.value_info, *model.graph.output]}
+    graph.types = _infer_types(graph, model.graph)
+    return graph
+
+
+def _add_bodies(graph: Graph, path: Path) -> None:
+    for node in graph.nodes:
+        for name, model, passed in inner_models(graph, node):
+            fed = _fed(model.graph)
+            flat = _flat_graph(model, path, [_input(value, path) for value in fed if _is_tensor(value)])
+            formals = [value.name for value in fed if value.name not in passed]
+            parts = {part.name: getattr(flat, part.name) for part in fields(flat)}
+            body = Body(**parts, name=name, holder=node, outer=graph, formals=formals, passed=passed)
+            for inner in body.nodes:
+                inner.holder = node
+            node.bodies.append(body)
+            _add_bodies(body, path)
+
+
+def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    weights = {weight.name for weight in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def _is_tensor(value: onnx.ValueInfoProto) -> bool:
+    return value.type.tensor_type.elem_type in helper.get_all_tensor_dtypes()
 
 
 def _nodes(graph: onnx.GraphProto) -> list[Node]:
@@ -74,7 +107,7 @@ def _sorted(nodes: list[Node], given: set[str], outputs: list[str], path: Path) 
 
 def _input(value: onnx.ValueInfoProto, path: Path) -> Input:
     declared = value.type.tensor_type
-    if declared.elem_type not in helper.get_all_tensor_dtypes():
+    if not _is_tensor(value):
         raise InputError(f"The input {value.name} of {path.name} is not a tensor. opblame can only feed tensors.")
     dims = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else Axis(_symbol(dim.dim_param, axis))

@@ -13,6 +13,22 @@ MOVING = RESHAPING | _ops(
     SequenceConstruct SequenceInsert SequenceErase SequenceEmpty SequenceLength SplitToSequence ConcatFromSequence"""
 )
 
+COPYING = RESHAPING | _ops("Gather GatherElements GatherND Pad Trilu DepthToSpace SpaceToDepth ReverseSequence")
+"""Ops that only copy elements of their first input, or for Concat of all, to places that no value of it decides."""
+
+CUTTING = _ops("Slice Split Range Pad ConstantOfShape Expand Tile Resize TopK")
+"""Ops that can make an empty tensor of others that are not."""
+
+DATA_SIZED = _ops("NonZero NonMaxSuppression Compress Unique StringSplit StringNormalizer ImageDecoder")
+"""Ops whose results have a size that the values of their inputs decide."""
+
+ELEMENTWISE = _ops(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul
+    Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh
+    Where Xor"""
+)
+
 EXACT = MOVING | _ops(
     """Abs Neg Sign Relu Clip Max Min Floor Ceil Round Cast CastLike Equal Greater GreaterOrEqual Less LessOrEqual
     And Or Xor Not IsNaN IsInf NonZero ArgMax ArgMin TopK Hardmax ReduceMax ReduceMin MaxPool GlobalMaxPool

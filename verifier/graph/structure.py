@@ -1,4 +1,4 @@
-"""A model as nodes joined by named tensors. PyTorch programs use the same classes, with the ONNX parts empty."""
+"""A model as nodes joined by named tensors, and graphs inside nodes. Programs leave the ONNX parts empty."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from opblame.converters.onnx_nodes import nested
 from opblame.verifier.graph import ops
 
 DType = np.dtype[Any]
+BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,28 @@ class Node:
     source: str = ""
     condition: str = ""
     """The tensor that picks one of its two branches, if it has such."""
+    random: bool = False
+    """Its framework says that it draws random numbers."""
+    bodies: list["Body"] = field(default_factory=list, repr=False)
+    holder: "Node | None" = field(default=None, repr=False)
+    """The node whose body it is in."""
+
+    @property
+    def path(self) -> str:
+        return f"{self.holder.path}/{self.name}" if self.holder else self.name
+
+    @property
+    def outermost(self) -> "Node":
+        return self.holder.outermost if self.holder else self
+
+    @cached_property
+    def may_draw(self) -> bool:
+        """Whether it draws random numbers on some inputs."""
+        own = self.random or self.op in ops.RANDOM or (self.op == "Dropout" and bool(self.operand(2)))
+        return own or any(node.may_draw for body in self.bodies for node in body.nodes)
+
+    def branch(self, condition: bool) -> "Body":
+        return next(body for body in self.bodies if body.name == BRANCHES[condition])
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return next((helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name), default)
@@ -105,10 +127,16 @@ class Graph:
     """As the file gives them. They may be stale."""
     path: Path | None = None
     """The file, untouched."""
+    empty: set[str] = field(default_factory=set)
+    """The tensors of a program that its framework knows to be empty for every input."""
 
     @property
     def is_onnx(self) -> bool:
         return bool(self.shell.opset_import)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(value.dims is None or any(isinstance(dim, Axis) for dim in value.dims) for value in self.inputs)
 
     @cached_property
     def producer(self) -> dict[str, Node]:
@@ -135,7 +163,7 @@ class Graph:
     def _derived(self, roots: Container[str]) -> set[str]:
         names = set(self.weights)
         for node in self.nodes:
-            if node.op in roots or (names.issuperset(node.inputs) and not self.may_be_random(node)):
+            if node.op in roots or (names.issuperset(node.inputs) and not node.may_draw):
                 names.update(node.outputs)
         return names
 
@@ -149,21 +177,8 @@ class Graph:
         return sum(map(weight_size, self.weights.values()))
 
     @cached_property
-    def _functions(self) -> dict[tuple[str, str], onnx.FunctionProto]:
-        return {(function.domain, function.name): function for function in self.shell.functions}
-
-    def inner_protos(self, node: Node) -> Iterator[onnx.NodeProto]:
-        """The node, and those in its subgraphs and in the local functions that they call."""
-        pending, called = [node.proto], set()
-        while pending:
-            for proto in nested(pending.pop()):
-                yield proto
-                if (key := (proto.domain, proto.op_type)) in self._functions and key not in called:
-                    called.add(key)
-                    pending += self._functions[key].node
-
-    def may_be_random(self, node: Node) -> bool:
-        return any(proto.op_type in ops.RANDOM for proto in self.inner_protos(node))
+    def functions(self) -> dict[tuple[str, str, str], onnx.FunctionProto]:
+        return {(function.domain, function.name, function.overload): function for function in self.shell.functions}
 
     def dtype(self, name: str) -> DType | None:
         number = self.types[name].tensor_type.elem_type if name in self.types else 0
@@ -203,6 +218,28 @@ class Graph:
             found |= fresh
             pending += fresh
         return found
+
+
+@dataclass(eq=False, kw_only=True)
+class Body(Graph):
+    """A graph inside a node. What it captures counts among its inputs, so that it can be run on its own."""
+
+    name: str
+    """Of the attribute that holds it."""
+    holder: Node
+    outer: Graph
+    formals: list[str]
+    """The inputs that its holder sets, such as a loop's counter and carried values."""
+    passed: dict[str, str]
+    """Its other inputs and weights, to their names in the outer graph."""
+
+
+def with_inner(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and those in their bodies at any depth."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from with_inner(body.nodes)
 
 
 def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:

@@ -1,16 +1,18 @@
-"""Weighs what Torch-TensorRT gave for a piece of a program against what eager PyTorch gave."""
+"""Compares what Torch-TensorRT gave for a piece of a program with what eager PyTorch gave."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from opblame.converters.process.runtime import Run
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.execution.aten_runner import AtenRun, AtenRunner
+from opblame.verifier.execution.aten_runner import AtenRunner
 from opblame.verifier.graph import aten_ops, floats, ops
 from opblame.verifier.graph.structure import DType, Node, Piece
 from opblame.verifier.judging import noise
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare
+from opblame.verifier.numerics.compare import Difference, Tolerance
 from opblame.verifier.numerics.tolerance import tolerance_for
 
 MOVING_LAYERS = ("SHUFFLE", "SHAPE", "SLICE", "GATHER", "CONCATENATION", "IDENTITY", "UNSQUEEZE", "SQUEEZE", "CAST")
@@ -18,7 +20,7 @@ MOST_ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
-class AtenScales:
+class AtenComparator:
     runner: AtenRunner
     values: Values
     probe: bool
@@ -26,28 +28,26 @@ class AtenScales:
     whole: bool = False
     """A piece may give float32 for float64, or a shape that broadcasts. The untouched program may not."""
 
-    def weigh(self, piece: Piece, run: AtenRun, patient: bool = True) -> Difference:
-        """The worst output. If `patient`, what rounding alone could cause is measured, and excused."""
-        differences, wrong = [], {}
-        for name in filter(run.outputs.__contains__, piece.outputs):
-            tolerance = self.tolerance(piece, name, run)
-            actual = run.outputs[name]
-            actual = self._broadcast(name, actual) if self.is_misshapen(name, run) and not self.whole else actual
-            differences.append(compare(name, self.values[name], actual, tolerance))
-            if not differences[-1].agrees:
-                wrong[name] = noise.Mismatch(self.values[name], actual, tolerance)
-        worst = max(differences, key=lambda each: (each.kind in ("shape", "dtype"), each.score), default=Difference(0))
-        if wrong and patient and worst.kind not in ("shape", "dtype") and self._noise_explains(piece, wrong):
-            return worst.excused()
-        return worst
+    def compare(self, piece: Piece, run: Run, patient: bool = True) -> Difference:
+        return Difference.worst_of(self.differences(piece, run, self.values, patient).values())
 
-    def is_misshapen(self, name: str, run: AtenRun) -> bool:
+    def differences(
+        self, piece: Piece, run: Run, expected: Mapping[str, Tensor], patient: bool
+    ) -> dict[str, Difference]:
+        """If `patient`, what rounding alone could cause is measured, and excused."""
+        actual = {name: run.outputs[name] for name in piece.outputs if name in run.outputs}
+        if not self.whole:
+            actual |= {name: self._broadcast(name, actual[name]) for name in actual if self.is_misshapen(name, run)}
+        tolerances = {name: self.tolerance(piece, name, run) for name in actual}
+        return noise.compare_all(expected, actual, tolerances, partial(self._is_rounding, piece) if patient else None)
+
+    def is_misshapen(self, name: str, run: Run) -> bool:
         """Whether its shape is wrong in a way that most readers make up for, by broadcasting."""
         want, got = self.values[name].shape, run.outputs[name].shape
         fits = len(got) <= len(want) and all(a in (1, b) for a, b in zip(got[::-1], want[::-1], strict=False))
         return want != got and (fits or (want, got) == ((), (1,)))
 
-    def tolerance(self, piece: Piece, output: str, run: AtenRun) -> Tolerance:
+    def tolerance(self, piece: Piece, output: str, run: Run) -> Tolerance:
         dtype = self.values[output].dtype
         narrowed = dtype == floats.FLOAT64 and bool(run.layers)
         rounding = [node for node in piece.nodes if self._kind(node) not in ops.EXACT]
@@ -65,7 +65,7 @@ class AtenScales:
     def is_faithful(self, piece: Piece) -> bool:
         """Whether PyTorch itself gives the traced values for the piece, once that is cut out and in the toolchain."""
         results = self.runner.eager(piece, self.values, {})
-        return results is not None and self.weigh(piece, AtenRun(results)).agrees
+        return results is not None and self.compare(piece, Run(results)).agrees
 
     def _broadcast(self, name: str, actual: Tensor) -> Tensor:
         shape = self.values[name].shape
@@ -89,14 +89,14 @@ class AtenScales:
         each, summed = (noise.HALF_ULPS,) * 2 if tf32 or floats.is_half(dtype) else (noise.ULPS, noise.SUM_ULPS)
         return each * eps, 0 if kind in ops.ROUNDED_ONCE or kind in ops.SATURATING - ops.MATRIX else summed * eps
 
-    def _noise_explains(self, piece: Piece, wrong: dict[str, noise.Mismatch]) -> bool:
+    def _is_rounding(self, piece: Piece, wrong: Mapping[str, noise.Excess]) -> set[str]:
         shakes = {node.name: self._shake(node) for node in piece.nodes if self._kind(node) not in ops.EXACT}
         piece = replace(piece, outputs=tuple(wrong))
         clean = self.runner.eager(piece, self.values, {}) if shakes else None
         if not clean or clean.keys() != wrong.keys():
-            return False
+            return set()
         trials = (
             [clean, *(self.runner.eager(piece, self.values, shakes, draw, sign) or {} for sign in (1, -1))]
             for draw in noise.draws(piece)
         )
-        return noise.is_explained(wrong, trials)
+        return noise.explained(wrong, trials)

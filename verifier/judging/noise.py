@@ -4,7 +4,7 @@ The piece is run with a few units in the last place of noise wherever a kernel m
 functions and thresholds then show as they would between any two honest runtimes, and are not taken for faults.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,9 +18,10 @@ from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.execution.widening import widen
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.extraction import Carving
+from opblame.verifier.graph.extraction import Extraction
 from opblame.verifier.graph.structure import DType, Node, Piece
-from opblame.verifier.numerics.compare import Tolerance, chunks, compare, deviations, rms
+from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.numerics.compare import Difference, Tolerance, chunks, compare, deviations, rms
 
 ULPS = 4.0
 SUM_ULPS = 8.0
@@ -28,6 +29,9 @@ SUM_ULPS = 8.0
 HALF_ULPS = 0.5
 MARGIN = 3
 """How many times the measured movement is still taken for rounding."""
+STEP_MARGIN = 1.01
+"""A quantiser's step is exact, and already twice what skipping its rounding moves a value by."""
+INT8_STEPS = 127
 DRAWS = 4
 LARGE_PIECE_DRAWS = 2
 LARGE_PIECE = 20
@@ -43,24 +47,30 @@ class Noise:
     rounded: bool = False
     """The expected values come from a finer precision, so casts and inputs have rounded too."""
     tf32: bool = False
+    steps: bool = False
+    """Each quantiser may also round the other way, or not at all."""
 
-    def explains(self, piece: Piece, feeds: Mapping[str, Tensor], wrong: Mapping[str, "Mismatch"]) -> bool:
-        return is_explained(wrong, self._trials(replace(piece, outputs=tuple(wrong)), feeds))
+    def explained(self, piece: Piece, feeds: Mapping[str, Tensor], wrong: Mapping[str, "Excess"]) -> set[str]:
+        trials = self._trials(replace(piece, outputs=tuple(wrong)), feeds)
+        return explained(wrong, trials, STEP_MARGIN if self.steps else MARGIN)
 
     def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, ...]]:
         """For each draw of noise: the results without it, with it, and with its opposite."""
         for runner in self.runners:
             injector = _Injector(self, runner, piece)
-            carving = runner.carve([piece], feeds, injector)
+            extraction = runner.extract([piece], feeds, injector)
             if not injector.slots:
                 return
-            clean = runner.run_carving(carving, carving.feeds | injector.draw(0, 0), keep=True)
+            clean = runner.run_extraction(extraction, extraction.feeds | injector.draw(0, 0), keep=True)
             if not isinstance(clean, Run) or len(clean.outputs) < len(piece.outputs):
                 continue
-            if not _is_repeatable(runner, piece, carving, carving.feeds | injector.draw(0, 0), clean):
+            if not _is_repeatable(runner, piece, extraction, extraction.feeds | injector.draw(0, 0), clean):
                 return
             for draw in draws(piece):
-                runs = [runner.run_carving(carving, carving.feeds | injector.draw(draw, s), keep=True) for s in (1, -1)]
+                runs = [
+                    runner.run_extraction(extraction, extraction.feeds | injector.draw(draw, s), keep=True)
+                    for s in (1, -1)
+                ]
                 yield (
                     clean.outputs,
                     *(r.outputs for r in runs if isinstance(r, Run) and len(r.outputs) == len(clean.outputs)),
@@ -69,12 +79,14 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class Excess:
+    """Two tensors that differ by more than is allowed."""
+
     expected: Tensor
     actual: Tensor
     tolerance: Tolerance
 
-    def within(self, spread: Array, unstable: int) -> bool:
+    def within(self, spread: Array, unstable: int, margin: float = MARGIN) -> bool:
         """Whether the n-th largest excess error is within the n-th largest movement, for every n.
 
         Noise tips other elements over a threshold than the target's rounding did, so elements can't be paired.
@@ -91,7 +103,7 @@ class Mismatch:
                 scale = room + self.tolerance.relative * typical if self.tolerance.relative else np.ones_like(room)
                 lost += int(np.isinf(errors).sum())
                 excesses.append(((errors - room).astype(np.float64) / scale)[(errors > room) & np.isfinite(errors)])
-                movements.append((MARGIN * moved.astype(np.float64) / scale)[moved > 0])
+                movements.append((margin * moved.astype(np.float64) / scale)[moved > 0])
         if lost > unstable:
             return False
         excess, movement = np.sort(np.concatenate(excesses)), np.sort(np.concatenate(movements))
@@ -102,31 +114,50 @@ def draws(piece: Piece) -> range:
     return range(DRAWS if len(piece.nodes) < LARGE_PIECE else LARGE_PIECE_DRAWS)
 
 
-def is_explained(wrong: Mapping[str, Mismatch], trials: Iterable[Sequence[Values]]) -> bool:
-    """Each trial is the results without noise, then some with it. No more are taken than it needs."""
+def explained(wrong: Mapping[str, Excess], trials: Iterable[Sequence[Values]], margin: float = MARGIN) -> set[str]:
+    """The tensors that noise accounts for. Each trial is the results without it, then some with it.
+
+    No more trials are taken than it needs.
+    """
     spreads: dict[str, Array] = {}
     unstable: dict[str, Array] = {}
+    found: set[str] = set()
     for clean, *noisy in trials:
-        for name, mismatch in wrong.items():
+        for name in wrong.keys() - found:
             for run in noisy:
-                if name in run and run[name].shape == clean[name].shape == mismatch.expected.shape:
+                if name in run and run[name].shape == clean[name].shape == wrong[name].expected.shape:
                     moved = _movement(clean[name], run[name])
                     unstable[name] = unstable.get(name, False) | np.isinf(moved)
                     spreads[name] = np.maximum(spreads.get(name, 0), np.nan_to_num(moved, posinf=0))
-        if all(
-            name in spreads and mismatch.within(spreads[name], int(unstable[name].sum()))
-            for name, mismatch in wrong.items()
-        ):
-            return True
-    return False
+            if name in spreads and wrong[name].within(spreads[name], int(unstable[name].sum()), margin):
+                found.add(name)
+        if len(found) == len(wrong):
+            break
+    return found
 
 
-def _is_repeatable(runner: Runner, piece: Piece, carving: Carving, feeds: Values, first: Run) -> bool:
+def compare_all(
+    expected: Mapping[str, Tensor],
+    actual: Mapping[str, Tensor],
+    tolerances: Mapping[str, Tolerance],
+    is_rounding: Callable[[Mapping[str, Excess]], Collection[str]] | None,
+) -> dict[str, Difference]:
+    """Those beyond their tolerance in values are put to `is_rounding`, which names the ones to excuse."""
+    differences = {name: compare(name, expected[name], actual[name], each) for name, each in tolerances.items()}
+    wrong = {
+        name: Excess(expected[name], actual[name], tolerances[name])
+        for name, difference in differences.items()
+        if not difference.agrees and difference.kind not in ("shape", "dtype")
+    }
+    excused = is_rounding(wrong) if wrong and is_rounding else ()
+    return {name: difference.excused() if name in excused else difference for name, difference in differences.items()}
+
+
+def _is_repeatable(runner: Runner, piece: Piece, extraction: Extraction, feeds: Values, first: Run) -> bool:
     """What moves by chance must not be taken for moved by the noise."""
-    kinds = {proto.op_type for node in piece.nodes for proto in runner.graph.inner_protos(node)}
-    if kinds.isdisjoint({"Dropout", *ops.RANDOM}):
+    if not any(node.may_draw for node in piece.nodes):
         return True
-    again = runner.run_carving(carving, feeds, keep=True)
+    again = runner.run_extraction(extraction, feeds, keep=True)
     return isinstance(again, Run) and all(
         name in again.outputs and compare(name, tensor, again.outputs[name], Tolerance()).agrees
         for name, tensor in first.outputs.items()
@@ -139,7 +170,7 @@ def _movement(clean: Tensor, noisy: Tensor) -> Array:
 
 
 class _Injector:
-    """A `Rewrite` that adds the noise. Its signs are inputs, all read from one file, so that one build serves."""
+    """An `Adapter` that adds the noise. Its signs are inputs, all read from one file, so that one build serves."""
 
     def __init__(self, noise: Noise, runner: Runner, piece: Piece) -> None:
         self.noise = noise
@@ -164,27 +195,53 @@ class _Injector:
             for position, (name, slot) in enumerate(self.slots.items())
         }
 
-    def __call__(self, carving: Carving, proto: onnx.NodeProto, node: Node, originals: Mapping[str, str]) -> None:
+    def __call__(self, extraction: Extraction, proto: onnx.NodeProto, node: Node, originals: Mapping[str, str]) -> None:
         rounds = node.op not in ops.EXACT or (self.noise.rounded and node.op in ops.CASTS)
-        before = partial(self._before, carving, node) if rounds or self.noise.rounded else None
-        widen(carving, proto, node, originals, before, partial(self._after, carving, node) if rounds else None)
+        before = partial(self._before, extraction, node) if rounds or self.noise.rounded else None
+        widen(extraction, proto, node, originals, before, partial(self._after, extraction, node) if rounds else None)
 
-    def _before(self, carving: Carving, node: Node, value: str, name: str) -> str:
+    def _before(self, extraction: Extraction, node: Node, value: str, name: str) -> str:
         is_exponent = node.op == "Pow" and name == node.operand(1)  # Noise there makes a negative base's power NaN.
-        dtype = carving.dtype(name)
+        dtype = extraction.dtype(name)
+        if self.noise.steps and (step := self._step(extraction, node, name)):
+            return self._disturb(extraction, value, name, dtype, step / 2)
         # The other term of a sum may be a weight that was rounded as it was folded, and cancellation shows that.
         is_operand = name in self.boundary or (name in self.cast and node.op in ("Add", "Sub"))
         if not is_operand or is_exponent or (node.op in ops.EXACT and not floats.is_half(dtype)):
             return value
-        return self._disturb(carving, value, name, dtype, of_rms=False)
+        return self._disturb(extraction, value, name, dtype)
 
-    def _after(self, carving: Carving, node: Node, value: str, name: str) -> str:
+    def _step(self, extraction: Extraction, node: Node, name: str) -> float:
+        """Of the quantiser that takes this tensor. A product with quantised weights may be given one by a runtime."""
+        graph, like = self.graph, self.noise.shapes.get(name)
+        if name != node.operand(0) or not like or not floats.is_float(like.dtype):
+            return 0
+        if node.op == "QuantizeLinear":
+            weight, computed = graph.weights.get(node.operand(1)), self.noise.shapes.get(node.operand(1))
+            scale = weight_array(weight, extraction.folder) if weight else computed.array() if computed else np.zeros(1)
+            return float(np.abs(scale).min())
+        makers = [getattr(graph.producer.get(operand), "op", "") for operand in node.inputs[:2]]
+        if node.op == "DynamicQuantizeLinear" or (
+            node.op in ("MatMul", "Gemm") and makers[1:] == ["DequantizeLinear"] != makers[:1]
+        ):
+            return float(np.abs(like.array()).max(initial=0)) / INT8_STEPS
+        return 0
+
+    def _after(self, extraction: Extraction, node: Node, value: str, name: str) -> str:
         sums = node.op not in ops.ROUNDED_ONCE | ops.SATURATING | ops.CASTS and node.op != "Exp"
-        return self._disturb(carving, value, name, carving.dtype(name), sums, self.noise.tf32 and node.op in ops.MATRIX)
+        dtype, tf32 = extraction.dtype(name), self.noise.tf32 and node.op in ops.MATRIX
+        return self._disturb(extraction, value, name, dtype, None if sums else 0, tf32)
 
     def _disturb(
-        self, carving: Carving, value: str, name: str, dtype: DType | None, of_rms: bool, tf32: bool = False
+        self,
+        extraction: Extraction,
+        value: str,
+        name: str,
+        dtype: DType | None,
+        added: float | None = 0,
+        tf32: bool = False,
     ) -> str:
+        """`added` is the size of the noise that does not go with each element. None takes that of a long sum."""
         like = self.noise.shapes.get(name)
         if (
             dtype is None
@@ -202,19 +259,24 @@ class _Injector:
         self.slots[slot] = replace(self.pools["0"], shape=like.shape)
         to = onnx.helper.np_dtype_to_tensor_dtype(wide)
         # Reading the value's shape keeps the runtime from casting all the noise, at once, before it starts.
-        shaped = carving.emit("Reshape", [carving.feed(slot, self.slots[slot]), carving.emit("Shape", [value])])
-        signs = carving.emit("Cast", [shaped], to=to)
+        shaped = extraction.emit(
+            "Reshape", [extraction.feed(slot, self.slots[slot]), extraction.emit("Shape", [value])]
+        )
+        signs = extraction.emit("Cast", [shaped], to=to)
 
         def constant(label: str, number: float) -> str:
-            carving.model.graph.initializer.append(numpy_helper.from_array(np.array(number, wide), f"{slot}:{label}"))
+            extraction.model.graph.initializer.append(
+                numpy_helper.from_array(np.array(number, wide), f"{slot}:{label}")
+            )
             return f"{slot}:{label}"
 
-        step = carving.emit("Mul", [signs, constant("step", (HALF_ULPS if coarse else ULPS) * eps)])
-        moved = carving.emit("Mul", [value, carving.emit("Add", [step, constant("one", 1)])])
-        if of_rms:
-            size = (HALF_ULPS if coarse else SUM_ULPS) * eps * rms(like.array())
-            moved = carving.emit("Add", [moved, carving.emit("Mul", [signs, constant("sum", size)])])
+        step = extraction.emit("Mul", [signs, constant("step", (HALF_ULPS if coarse else ULPS) * eps)])
+        moved = extraction.emit("Mul", [value, extraction.emit("Add", [step, constant("one", 1)])])
+        if added is None:
+            added = (HALF_ULPS if coarse else SUM_ULPS) * eps * rms(like.array())
+        if added:
+            moved = extraction.emit("Add", [moved, extraction.emit("Mul", [signs, constant("sum", added)])])
         # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
         least_mask = constant("mask", min(1e30, floats.largest(dtype) / 2))
-        is_mask = carving.emit("Greater", [carving.emit("Abs", [value]), least_mask])
-        return carving.emit("Where", [is_mask, value, moved])
+        is_mask = extraction.emit("Greater", [extraction.emit("Abs", [value]), least_mask])
+        return extraction.emit("Where", [is_mask, value, moved])

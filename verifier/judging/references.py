@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import combinations
 
 from opblame.converters.process.tensors import Values
 from opblame.converters.specs import SPECS
@@ -9,50 +11,79 @@ from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.execution.tracing import Trace, trace
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import Graph, Node, Piece
-from opblame.verifier.judging.comparator import Scales
+from opblame.verifier.judging.ambiguity import Ambiguity
+from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.noise import Noise
 
-JUDGES = ("onnxruntime-plain", "onnx-reference", "openvino")
+REFERENCES = ("onnxruntime-plain", "onnx-reference", "openvino")
 """In the order in which they are asked: the fastest, the most independent, and a tie-break where installed."""
+TIE_BREAK = REFERENCES[-1]
+
+
+class Standing(Enum):
+    RIGHT = auto()
+    ADMISSIBLE = auto()
+    """The references disagree, and the target gives one of their answers."""
+    UNDECIDED = auto()
+    """They disagree, and what speaks for the target is its own code, or is outvoted."""
+    UNJUDGED = auto()
+    """Only the target's own code can compute it."""
+    WRONG = auto()
 
 
 @dataclass(frozen=True)
 class Ruling:
     """What the references say of a target's results for one piece."""
 
-    sides_with: list[str]
-    differs_from: list[str]
-    majority: Values | None
-    """The values on which most references agree, if the target's are others."""
-    independent: bool
-    """A reference that shares no code with the target has answered."""
-    backed: bool
-    """Such a reference sides with the target. The tie-break does not count, as it can't outweigh both others."""
+    standing: Standing
+    backers: list[str]
+    """Those that share no code with the target and side with it."""
+    critics: list[str]
 
 
-class Panel:
+def standing_of(backers: Sequence[str], critics: Sequence[str], own: bool | None, critics_agree: bool) -> Standing:
+    """`backers` and `critics` share no code with the target. `own` is the vote of one that does, if it has answered."""
+    if not (backers or own):
+        return Standing.WRONG
+    if not (backers or critics):
+        return Standing.UNJUDGED
+    if critics_agree:  # The tie-break can't outweigh both others. One of those may be right against two.
+        return Standing.UNDECIDED if set(backers) - {TIE_BREAK} else Standing.WRONG
+    if not backers:
+        return Standing.UNDECIDED
+    is_settled = list(critics) == [TIE_BREAK] and (len(backers) > 1 or own)
+    return Standing.RIGHT if is_settled or not (critics or own is False) else Standing.ADMISSIBLE
+
+
+class References:
     """The references' answers for one graph on one sample."""
 
     def __init__(self, space: Workspace, graph: Graph, feeds: Values, probe: bool, tf32: bool) -> None:
+        self.space = space
         self.graph = graph
         self.feeds = feeds
         self.probe = probe
         self.tf32 = tf32
-        installed = [name for name in JUDGES if SPECS[name].installed]
+        installed = [name for name in REFERENCES if SPECS[name].installed]
         self.runners = [Runner(space, space.runtime(name), graph, wide=True) for name in installed]
         self.vouched: set[Node] = set()
         """Nodes whose traced values the source framework has confirmed."""
         self._prefer: dict[Node, str] = {}
         self._trace()
 
+    def of(self, graph: Graph, feeds: Values) -> "References":
+        """The same references, on another graph."""
+        return References(self.space, graph, feeds, self.probe, self.tf32)
+
     def _trace(self) -> None:
         self.trace: Trace = trace(self.runners, self.feeds, self._prefer, patient=not self.probe)
         self.values = self.trace.values
         read = {name for name in self.values if name in self.graph.outputs or self.graph.consumers[name]}
         self.units = [unit for unit in self.graph.units(read) if unit.nodes[-1] in self.trace.by]
-        self.scales = Scales(
-            self.graph, self.values, Noise(self.runners, self.values), self.runners[0].space.folder, self.probe
+        self.comparator = Comparator(
+            self.graph, self.values, Noise(self.runners, self.values), self.space.folder, self.probe
         )
+        self.ambiguity = Ambiguity(self.graph, self.values, self.space.folder, self.runners[0])
         self._answers: dict[Piece, dict[str, Values | None]] = {
             unit: {self.trace.by[unit.nodes[-1]]: self.values} for unit in self.units
         }
@@ -88,34 +119,40 @@ class Panel:
 
     def rule(self, unit: Piece, actual: Values, family: str, agrees_with_trace: bool) -> Ruling:
         answers = {name: values for name, values in self._answers[unit].items() if values is not None}
-        sides = [
-            name
+        votes = {
+            name: agrees_with_trace if values is self.values else self._agree(unit, values, actual)
             for name, values in answers.items()
-            if (agrees_with_trace if values is self.values else self._agree(unit, values, actual))
-        ]
-        bloc = self._largest_bloc(unit)
-        against = 2 * len(bloc) > len(answers) and not set(bloc) & set(sides)
-        return Ruling(
-            sides,
-            [name for name in answers if name not in sides],
-            answers[bloc[0]] if against else None,
-            independent=any(SPECS[name].family != family for name in answers),
-            backed=any(SPECS[name].family != family for name in sides if name != JUDGES[-1]),
+        }
+        own = next((votes.pop(name) for name in answers if SPECS[name].family == family), None)
+        backers, critics = ([name for name in votes if votes[name] is side] for side in (True, False))
+        critics_agree = any(
+            answers[a] is answers[b] or self._agree(unit, answers[a], answers[b]) for a, b in combinations(critics, 2)
         )
+        standing = standing_of(backers, critics, own, critics_agree)
+        if unit.nodes[-1] in self.vouched:
+            standing = Standing.RIGHT if agrees_with_trace else Standing.WRONG
+        elif standing == Standing.WRONG and (agrees_with_trace or (self.probe and not self._has_majority(unit))):
+            standing = Standing.UNDECIDED
+        elif standing == Standing.RIGHT and not agrees_with_trace:
+            standing = Standing.ADMISSIBLE
+        return Ruling(standing, backers, critics + [name for name in answers if name not in votes and not own])
 
-    def answer(self, unit: Piece, judge: str) -> Values | None:
-        return self._answers[unit].get(judge)
+    def answer(self, unit: Piece, reference: str) -> Values | None:
+        return self._answers[unit].get(reference)
 
     def _ask(self, runner: Runner, units: Sequence[Piece]) -> None:
-        judge = runner.runtime.spec.name
-        for unit, outcome in runner.run_pieces([u for u in units if judge not in self._answers[u]], self.values):
+        asked = runner.runtime.spec.name
+        for unit, outcome in runner.run_pieces([u for u in units if asked not in self._answers[u]], self.values):
             answer = None
             if has_all(outcome, unit):
                 answer = self.values if self._agree(unit, self.values, outcome.outputs) else outcome.outputs
-            self._answers[unit][judge] = answer
+            self._answers[unit][asked] = answer
 
     def _agree(self, unit: Piece, expected: Values, actual: Values) -> bool:
-        return self.scales.weigh(unit, expected, actual).agrees
+        return self.comparator.compare(unit, expected, self.ambiguity.align(unit, expected, actual)[0]).agrees
+
+    def _has_majority(self, unit: Piece) -> bool:
+        return 2 * len(self._largest_bloc(unit)) > sum(answer is not None for answer in self._answers[unit].values())
 
     def _backers(self, unit: Piece, values: Values) -> list[str]:
         return [name for name, answer in self._answers[unit].items() if answer is values]

@@ -1,90 +1,104 @@
-"""Where the ONNX specification allows more than one answer."""
+"""Where the ONNX specification allows more than one answer. It does so for elements, never for a whole op."""
 
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.verifier.graph import ops
-from opblame.verifier.graph.structure import Graph, Node
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Node
 
 Read = Callable[[str], Array]
+RANKING = ("TopK", "MaxPool")
+"""Ops that give the positions of elements, which may tie."""
 
 
-def _overwrites(node: Node) -> bool:
+def overwrites(node: Node) -> bool:
     return node.op in ("ScatterND", "ScatterElements", "Scatter") and node.attribute("reduction", b"none") == b"none"
 
 
-def draws(node: Node, read: Read) -> bool:
-    """Whether the node itself draws random numbers. One in a subgraph may never run."""
-    training = node.op == "Dropout" and node.operand(2) and read(node.operand(2)).any()
-    return node.op in ops.RANDOM or bool(training and (not node.operand(1) or read(node.operand(1)).any()))
+def contested(node: Node, read: Read) -> Array:
+    """The elements of a scatter's result that are written more than once. Any of those writes may be the last."""
+    shape = read(node.operand(0)).shape
+    targets = _scatter_targets(node, shape, read(node.operand(1)))
+    return np.bincount(targets, minlength=int(np.prod(shape))).reshape(shape) > 1
 
 
-def why_open(graph: Graph, node: Node, read: Read) -> str:
-    """Why no particular values can be expected of this node; empty for nearly all."""
-    if graph.may_be_random(node) or draws(node, read):
-        return "it is random, so only its shape and type were checked"
-    if _overwrites(node):
-        targets = _scatter_targets(node, read(node.operand(0)).shape, read(node.operand(1)))
-        if len(np.unique(targets, axis=0)) < len(targets):
-            return "its indices repeat, which leaves the result undefined; only its shape and type were checked"
-    return ""
+def is_an_update(node: Node, read: Read, actual: Array) -> Array:
+    """The elements of a scatter's result that hold one of the values written there."""
+    targets, updates = _scatter_targets(node, actual.shape, read(node.operand(1))), read(node.operand(2)).reshape(-1)
+    found = np.zeros(actual.size, np.bool_)
+    held = actual.reshape(-1)[targets]
+    matches = same(held, updates)
+    if floats.is_float(actual.dtype):  # The updates may have been computed, or rounded, on the way.
+        with np.errstate(all="ignore"):
+            matches |= np.isclose(held.astype(float), updates.astype(float), floats.eps(actual.dtype) ** 0.5, 0)
+    found[targets[matches]] = True
+    return found.reshape(actual.shape)
 
 
-def is_another_tie_break(
-    node: Node, read: Read, expected: Mapping[str, Array], actual: Mapping[str, Array], free: bool
-) -> bool:
-    """Whether `actual` picks other elements than `expected`, of the same values.
+def break_ties_alike(
+    node: Node, data: Array, expected: Mapping[str, Array], actual: Mapping[str, Array], ordered: bool
+) -> dict[str, Array]:
+    """`actual`, with the choices of `expected` wherever both picked equal elements of `data`.
 
-    ONNX prescribes the tie-break of ArgMax, ArgMin and a sorted TopK. PyTorch does not for sort and topk, so with
-    `free` a TopK may break ties as it likes.
+    A TopK that is not `ordered` gets the order of `expected` too. What differs in any other way stays as it is.
     """
     values, indices = [*node.proto.output, ""][:2]
-    if node.op == "MaxPool" and indices in actual and not node.attribute("storage_order", 0):
-        flat = read(node.operand(0)).reshape(-1)
-        picks = [np.take(flat, side[indices], mode="clip") for side in (expected, actual)]
-        return (
-            _same(*picks)
-            and _in_same_plane(read(node.operand(0)), expected[indices], actual[indices])
-            and (values not in actual or _same(actual[values], picks[0]))
-        )
-    ordered = node.attribute("sorted", 1)
-    if node.op == "TopK" and (free or not ordered):
-        data, axis = read(node.operand(0)), node.attribute("axis", -1)
+    aligned = dict(actual)
+    if node.op == "MaxPool":
+        if indices in actual and not node.attribute("storage_order", 0):
+            ties = _pools_alike(node, data, expected[indices], actual[indices])
+            aligned[indices] = np.where(ties, expected[indices], actual[indices])
+        return aligned
+    axis = node.attribute("axis", -1)
+    if indices in actual and not _can_index(data, actual[indices], axis):
+        return aligned
 
-        def canonical(array: Array) -> Array:
-            return array if ordered else np.sort(array, axis)
+    def picked(side: Mapping[str, Array]) -> Array:
+        return np.take_along_axis(data, side[indices], axis) if indices in side else side[values]
 
-        if indices not in actual:
-            return _same(canonical(expected[values]), canonical(actual[values]))
-        if not ((actual[indices] >= 0) & (actual[indices] < data.shape[axis])).all():
-            return False
-        want, got = (np.take_along_axis(data, side[indices], axis) for side in (expected, actual))
-        distinct = np.diff(np.sort(actual[indices], axis), axis=axis).all()
-        return (
-            bool(distinct)
-            and _same(canonical(want), canonical(got))
-            and (values not in actual or _same(actual[values], got))
-        )
-    return False
+    if not ordered:
+        rank = np.argsort(np.argsort(picked(expected), axis), axis)
+        order = np.take_along_axis(np.argsort(picked(actual), axis), rank, axis)
+        aligned = {name: np.take_along_axis(array, order, axis) for name, array in actual.items()}
+    if indices in actual:
+        distinct = np.diff(np.sort(aligned[indices], axis), axis=axis).all(axis, keepdims=True)
+        ties = distinct & same(picked(expected), picked(aligned))
+        aligned[indices] = np.where(ties, expected[indices], aligned[indices]).astype(actual[indices].dtype)
+    return aligned
 
 
-def _same(a: Array, b: Array) -> bool:
-    return bool(np.array_equal(a, b, equal_nan=True))
+def same(a: Array, b: Array) -> Array:
+    """Element by element. NaN equals NaN."""
+    return np.asarray((a == b) | ((a != a) & (b != b)))
 
 
-def _in_same_plane(data: Array, expected: Array, actual: Array) -> bool:
-    plane = int(np.prod(data.shape[2:]))
-    return _same(expected // plane, actual // plane)
+def _can_index(data: Array, indices: Array, axis: int) -> bool:
+    fits = data.ndim == indices.ndim and np.array_equal(np.delete(data.shape, axis), np.delete(indices.shape, axis))
+    return fits and bool(((indices >= 0) & (indices < data.shape[axis])).all())
+
+
+def _pools_alike(node: Node, data: Array, expected: Array, actual: Array) -> Array:
+    """Where both positions hold the same value, and are near enough to share a window."""
+    want, got = (np.clip(side, 0, data.size - 1) for side in (expected, actual))
+    alike = (got == actual) & same(data.reshape(-1)[want], data.reshape(-1)[got])
+    kernel = node.attribute("kernel_shape")
+    spans = [0, 0, *((k - 1) * d for k, d in zip(kernel, node.attribute("dilations", [1] * len(kernel)), strict=True))]
+    for span, a, b in zip(spans, np.unravel_index(want, data.shape), np.unravel_index(got, data.shape), strict=False):
+        alike &= np.abs(a - b) <= span
+    return np.asarray(alike)
 
 
 def _scatter_targets(node: Node, shape: tuple[int, ...], indices: Array) -> Array:
+    """For each update, the flat position that it is written to."""
     if not indices.size:
-        return np.empty((0, 1))
+        return np.empty(0, np.int64)
     if node.op == "ScatterND":
-        return np.asarray(indices.reshape(-1, indices.shape[-1]) % np.array(shape[: indices.shape[-1]]))
-    axis = node.attribute("axis", 0)
+        depth = indices.shape[-1]
+        starts = np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), shape[:depth], mode="wrap")
+        block = int(np.prod(shape[depth:]))
+        return np.asarray(np.reshape(starts, (-1, 1)) * block + np.arange(block)).reshape(-1)
     coordinates = np.indices(indices.shape)
-    coordinates[axis] = indices % shape[axis]
-    return np.ravel_multi_index(tuple(coordinates), shape, mode="clip").reshape(-1, 1)
+    coordinates[node.attribute("axis", 0)] = indices
+    return np.ravel_multi_index(tuple(coordinates), shape, mode="wrap").reshape(-1)

@@ -1,7 +1,7 @@
 """Compares two tensors: shape and dtype first, integers exactly, then the worst element against what is allowed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,8 +41,11 @@ class Difference:
     allowed: float | None = None
     message: str = ""
     worst: Element | None = None
-    permitted: bool = False
-    """The values differ, in a way that the op's definition leaves open."""
+
+    @staticmethod
+    def worst_of(differences: Iterable["Difference"]) -> "Difference":
+        """A wrong shape or type comes before any wrong value."""
+        return max(differences, key=lambda each: (each.kind in ("shape", "dtype"), each.score), default=Difference(0))
 
     @property
     def agrees(self) -> bool:
@@ -152,6 +155,39 @@ def relative_noise(expected: Tensor, actual: Tensor) -> float:
 def largest_error(expected: Tensor, actual: Tensor) -> float:
     pairs = zip(chunks(expected.array().reshape(-1)), chunks(actual.array().reshape(-1)), strict=True)
     return max((float(deviations(a, b, Tolerance(masks_equal=True), 0)[0].max()) for a, b in pairs), default=0)
+
+
+def has_overflowed(tensor: Tensor) -> bool:
+    """NaN or +inf. Minus infinity is how masks are written."""
+    with np.errstate(invalid="ignore"):
+        return floats.is_float(tensor.dtype) and any(
+            not (chunk < np.inf).all() for chunk in chunks(tensor.array().reshape(-1))
+        )
+
+
+def is_all_nan(tensor: Tensor) -> bool:
+    if not floats.is_float(tensor.dtype) or not tensor.size or not np.isnan(replace(tensor, shape=()).array()):
+        return False
+    return all(np.isnan(chunk).all() for chunk in chunks(tensor.array().reshape(-1)))
+
+
+def needed_tolerance(expected: Tensor, actual: Tensor) -> tuple[Number, Number]:
+    """The least absolute tolerance that would pass, and the least relative one."""
+    atol = rtol = 0.0
+    for want, got in zip(chunks(expected.array().reshape(-1)), chunks(actual.array().reshape(-1)), strict=True):
+        errors, magnitudes = deviations(want, got, Tolerance(relative=1), 0)
+        with np.errstate(all="ignore"):
+            atol = max(atol, float(errors.max()))
+            rtol = max(rtol, float(np.where(errors > 0, errors / magnitudes, 0).max()))
+    return _round_up(atol), _round_up(rtol)
+
+
+def _round_up(value: float) -> Number:
+    """To two digits, so that the figure shown does pass."""
+    if not value or not math.isfinite(value):
+        return number_of(value)
+    digits, exponent = f"{value:e}".split("e")
+    return float(f"{math.floor(float(digits) * 10 + 1.001) / 10}e{exponent}")
 
 
 def chunks(flat: Array) -> Iterator[Array]:

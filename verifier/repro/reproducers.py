@@ -12,28 +12,31 @@ from onnx import helper, numpy_helper
 
 from opblame.converters import packing
 from opblame.converters.backend import Array
+from opblame.converters.specs import declared
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import weight_size
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.repro import scripts
-from opblame.verifier.results.findings import Evidence, Fault
-from opblame.verifier.schema.options import PROGRAM_TARGETS, base_of
-from opblame.verifier.schema.report import Finding
-from opblame.verifier.sources.conversions import Chain
+from opblame.verifier.results.findings import Evidence, Finding
+from opblame.verifier.schema import report
+from opblame.verifier.schema.options import base_of
+from opblame.verifier.sources.conversions import Conversions
 
 SINGLE_FILE_BYTES = 2**30
 
 
-def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, prefix: int | str) -> str:
+def write_reproducer(
+    conversions: Conversions, found: Finding, finding: report.Finding, root: Path, prefix: int | str
+) -> str:
     """Returns the folder's name, which is empty where nothing could be cut out."""
     label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
     folder = root / f"{prefix}-{finding.target}-{label}"
-    if not _write_files(chain, fault, folder):
+    if not _write_files(conversions, found, folder):
         return ""
-    versions = chain.space.versions() | (chain.program.versions if chain.program else {})
-    if fault.evidence:  # Of several versions of a runtime, only the one that showed it.
-        child = fault.evidence.runner.runtime.child
+    versions = conversions.space.versions() | (conversions.program.versions if conversions.program else {})
+    if found.evidence:  # Of several versions of a runtime, only the one that showed it.
+        child = found.evidence.runner.runtime.child
         others = {name: version for name, version in versions.items() if base_of(name) not in child.versions}
         versions = child.labelled_versions() | others
     lines = [
@@ -41,31 +44,35 @@ def write_reproducer(chain: Chain, fault: Fault, finding: Finding, root: Path, p
         f"Target {finding.target}, {finding.stage} stage: {finding.message}",
         *([f"Remedy: {finding.remedy}"] if finding.remedy else []),
         f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",
-        f"To see it: python repro.py{_where(chain, fault, finding)}",
+        f"To see it: python repro.py{_where(conversions, found, finding)}",
     ]
     (folder / "README.txt").write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
     return folder.name
 
 
-def _write_files(chain: Chain, fault: Fault, folder: Path) -> bool:
-    if fault.write:
-        return fault.write(folder)
-    nodes = [node.name for node in fault.among or fault.nodes or chain.model.nodes]
-    allowed = fault.worst.allowed if fault.worst else None
-    if chain.program and fault.eager and chain.program.write_reproducer(nodes, fault.eager, folder, allowed):
+def _write_files(conversions: Conversions, found: Finding, folder: Path) -> bool:
+    if found.write:
+        return found.write(folder)
+    nodes = [node.name for node in found.among or found.nodes or conversions.model.nodes]
+    allowed = found.worst.allowed if found.worst else None
+    if (
+        conversions.program
+        and found.eager
+        and conversions.program.write_reproducer(nodes, found.eager, folder, allowed)
+    ):
         return True
-    if fault.evidence:
+    if found.evidence:
         folder.mkdir(parents=True, exist_ok=True)
-        _write_onnx(fault.evidence, folder)
-    return bool(fault.evidence)
+        _write_onnx(found.evidence, folder)
+    return bool(found.evidence)
 
 
-def _where(chain: Chain, fault: Fault, finding: Finding) -> str:
+def _where(conversions: Conversions, found: Finding, finding: report.Finding) -> str:
     toolchain = None
-    if base_of(finding.target) in PROGRAM_TARGETS and fault.write:
-        toolchain = chain.space.program_child(finding.target).toolchain
-    elif fault.evidence:
-        toolchain = fault.evidence.runner.runtime.toolchain
+    if declared(finding.target).takes == "program" and found.write:
+        toolchain = conversions.space.program_child(finding.target).toolchain
+    elif found.evidence:
+        toolchain = found.evidence.runner.runtime.toolchain
     return f", in an environment like the toolchain {toolchain.name}" if toolchain else ""
 
 
@@ -81,8 +88,8 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
             value.name: evidence.feeds[value.name] for value in runner.graph.inputs if value.name in evidence.feeds
         }
     else:
-        carving = runner.carve([evidence.piece], evidence.feeds)
-        model, feeds = carving.model, carving.feeds
+        extraction = runner.extract([evidence.piece], evidence.feeds)
+        model, feeds = extraction.model, extraction.feeds
     large = sum(map(weight_size, model.graph.initializer)) > SINGLE_FILE_BYTES
     for weight in model.graph.initializer:
         if weight.data_location == onnx.TensorProto.EXTERNAL:

@@ -1,17 +1,29 @@
-"""A fault as a stage sees it: in the names of that stage's graph, with what is needed to show it again."""
+"""A finding as a stage sees it: in the names of that stage's graph, with what is needed to show it again."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opblame.converters.process.runtime import Failure
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.graph.structure import Node, Piece
-from opblame.verifier.numerics.compare import Tolerance
+from opblame.verifier.numerics.compare import Difference, Tolerance
+from opblame.verifier.schema.reasons import Caveat, Remedy
 from opblame.verifier.schema.report import Element, Kind, Severity, Stage
 
 MESSAGE_CHARACTERS = 600
+REFUSALS: tuple[Kind, ...] = ("unsupported", "crash")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a group of nodes is cut out."""
+
+    dynamic: bool = False
+    """With the model's own dynamic axes, and not the sizes at hand."""
+    padded: bool = False
+    """With harmless ops around it, for an optimiser that spares a graph's first and last nodes."""
 
 
 @dataclass(frozen=True)
@@ -25,28 +37,59 @@ class Evidence:
     """Only the whole file shows the fault."""
 
 
-@dataclass
-class Fault:
-    severity: Severity
+@dataclass(eq=False)
+class Finding:
     stage: Stage
     kind: Kind
     nodes: tuple[Node, ...]
     message: str
     worst: Element | None = None
     evidence: Evidence | None = None
+    caveat: Caveat | None = None
+    """Why it is only a warning."""
+    topic: object = None
+    """Findings with one caveat, or none, and one topic are reported as one."""
+    harms: tuple[Kind, ...] = ()
+    """The warning becomes an error if an output behind it is wrong in one of these ways."""
+    variant: Variant | None = None
+    """How its nodes were cut out, if they are right alone."""
     derived: tuple[Node, ...] = ()
     """What the nodes became, for a fault between two graphs."""
     layers: list[str] = field(default_factory=list)
-    remedy: str = ""
-    topic: str = ""
-    """Faults on one topic are reported as one."""
+    remedy: Remedy | None = None
     sample: str = ""
     eager: Values | None = None
-    """The tensors of the PyTorch program, for a fault in exporting it."""
+    """The tensors of the program, for a fault in exporting it."""
     among: tuple[Node, ...] = ()
     """The part of that program which shows the fault."""
     write: Callable[[Path], bool] | None = None
     """Writes a reproducer into the folder, where the target has a way of its own. False if it could not."""
+
+    @classmethod
+    def of(cls, stage: Stage, nodes: tuple[Node, ...], symptom: Difference | Failure, title: str = "") -> "Finding":
+        """An error. `title` is that of the runtime which failed."""
+        if isinstance(symptom, Difference):
+            return cls(stage, symptom.kind, nodes, symptom.message, symptom.worst)
+        reason = next((symptom.nodes[key] for n in nodes for key in (n.name, n.key) if key in symptom.nodes), "")
+        kind: Kind = "crash" if symptom.phase in ("crash", "hang") else "unsupported"
+        return cls(stage, kind, nodes, describe_failure(title, symptom, reason))
+
+    def escalate(self, consequence: str) -> None:
+        """Make an error of a warning that has turned out to do harm."""
+        if self.caveat in (Caveat.HARMLESS_LOSS, Caveat.NOISY):  # As errors, each has a remedy of its own.
+            self.topic = None
+        elif self.caveat:
+            self.message += f". {consequence}"
+        self.caveat = None
+
+    def as_float64(self) -> "Finding":
+        """As a warning that its node computes float64 in float32."""
+        harms: tuple[Kind, ...] = ("dtype", "values", "nan")
+        return replace(self, kind="dtype", caveat=Caveat.FLOAT64, topic=Caveat.FLOAT64, harms=harms)
+
+    @property
+    def severity(self) -> Severity:
+        return "warning" if self.caveat else "error"
 
 
 def describe_failure(title: str, failure: Failure, reason: str = "") -> str:
@@ -56,7 +99,3 @@ def describe_failure(title: str, failure: Failure, reason: str = "") -> str:
         return reason
     verb = {"build": "refuses it:", "run": "fails while running it:"}.get(failure.phase)
     return f"{title} {verb} {reason}" if verb else f"{title} {reason}"
-
-
-def kind_of(failure: Failure) -> Kind:
-    return "crash" if failure.phase in ("crash", "hang") else "unsupported"

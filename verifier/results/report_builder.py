@@ -1,30 +1,41 @@
-"""Turns the books, which speak of derived graphs, into a report's rows, which speak of the user's model."""
+"""Turns the stages' results, which speak of derived graphs, into a report's rows, which speak of the user's model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import onnx
-from onnx import helper
-
-from opblame.converters.process.tensors import Tensor, type_name
+from opblame.converters.process.tensors import Tensor
+from opblame.verifier.graph.signatures import signature
 from opblame.verifier.graph.structure import Graph, Node, in_order
 from opblame.verifier.numerics.compare import number_of
-from opblame.verifier.results.findings import Fault
-from opblame.verifier.results.target_results import Book, Gap
-from opblame.verifier.schema.report import Finding, OpResult, Status, TargetResult, Verdict
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.obligations import About, Branch, Obligation, Obligations, Output
+from opblame.verifier.results.target_results import TargetResults
+from opblame.verifier.results.verdict import verdict
+from opblame.verifier.schema import report
+from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.schema.report import (
+    ONNX,
+    NotChecked,
+    Number,
+    OpResult,
+    OutputResult,
+    Status,
+    TargetResult,
+    Verdict,
+)
 
 NAMES_SHOWN = 3
-ATTRIBUTE_CHARACTERS = 40
-DEAD = "no output depends on it"
-FOLDED = "it was checked as part of another node, into which it was folded"
-NOT_RUN = "no sample could be run"
+NOTHING_COMPARED = Gap(Reason.NOT_EVALUATED, "no op has values that can be checked")
+NOT_RUN = Gap(Reason.REJECTED, "no sample could be run")
+CONSEQUENCES = (Reason.NOT_COMPARED, Reason.BEHIND_UNCHECKED)
+"""These are only worth a line where nothing else says why the run is incomplete."""
 
 
 @dataclass
-class Ledger:
+class ReportBuilder:
     model: Graph
-    books: dict[str, Book] = field(default_factory=dict)
+    stages: list[TargetResults] = field(default_factory=list)
     origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
     """For a node of a derived graph, the nodes of the graph before it that it came from."""
     signatures: dict[Node, str] = field(default_factory=dict)
@@ -32,119 +43,209 @@ class Ledger:
     def __post_init__(self) -> None:
         self._own = set(self.model.nodes)
 
-    def book(self, target: str) -> Book:
-        return self.books.setdefault(target, Book(target))
+    def add_stage(self, target: str, obligations: Obligations | None = None) -> TargetResults:
+        self.stages.append(TargetResults(target, obligations or Obligations()))
+        return self.stages[-1]
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(stage.name for stage in self.stages))
+
+    def stages_of(self, target: str) -> list[TargetResults]:
+        return [stage for stage in self.stages if stage.name == target]
 
     def sign(self, values: Mapping[str, Tensor]) -> None:
-        self.signatures = self.signatures or {node: _signature(self.model, node, values) for node in self.model.nodes}
+        self.signatures = self.signatures or {node: signature(self.model, node, values) for node in self.model.nodes}
 
-    def own(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
-        """The user's nodes that these came from."""
+    def own(self, abouts: Iterable[About]) -> tuple[Node, ...]:
+        """The user's nodes that these came from, or are inside of."""
+        nodes = [(a.node if isinstance(a, Branch) else a).outermost for a in abouts if not isinstance(a, Output)]
         return in_order(
             n for node in nodes for n in ((node,) if node in self._own else self.own(self.origins.get(node, ())))
         )
 
-    def finding(self, book: Book, fault: Fault) -> Finding:
-        nodes = self.own(fault.nodes)
-        derived = [node for node in fault.nodes if node not in self._own] or list(fault.derived)
-        return Finding(
-            severity=fault.severity,
-            target=book.name,
-            stage=fault.stage,
-            kind=fault.kind,
+    def findings(self) -> list[tuple[str, Finding]]:
+        """Each with its target, errors first."""
+        found = [(stage.name, finding) for stage in self.stages for finding in stage.findings]
+        # That references dispute what a node became is beside the point once that is known to be wrong.
+        wrong = set(self._blamed(self.stages_of(ONNX), errors_only=True))
+        found = [
+            (t, f)
+            for t, f in found
+            if f.caveat != Caveat.DISPUTED or not wrong.issuperset(self.own(f.nodes) or f.nodes)
+        ]
+        # Several nodes of a derived graph may stand for one of the user's. Errors of two stages are two faults.
+        first: dict[object, tuple[str, Finding]] = {}
+        stages: defaultdict[object, set[str]] = defaultdict(set)
+        for target, finding in sorted(found, key=lambda each: each[1].severity != "error"):
+            key = target, finding.kind, self.own(finding.nodes) or (finding.nodes, finding.message)
+            if not stages[key] or (finding.severity == "error" and finding.stage not in stages[key]):
+                first[key, finding.stage] = target, finding
+                stages[key].add(finding.stage)
+        return list(first.values())
+
+    def finding(self, target: str, finding: Finding) -> report.Finding:
+        nodes, outer = self.own(finding.nodes), in_order(node.outermost for node in finding.nodes)
+        derived = [node for node in outer if node not in self._own] or in_order(n.outermost for n in finding.derived)
+        return report.Finding(
+            severity=finding.severity,
+            caveat=finding.caveat,
+            target=target,
+            stage=finding.stage,
+            kind=finding.kind,
             nodes=[node.name for node in nodes],
             ops=[node.op for node in nodes],
-            message=fault.message,
-            sample=fault.sample,
-            worst=fault.worst,
-            onnx_nodes=[] if fault.stage == "precision" and self.model.is_onnx else [node.name for node in derived],
-            layers=fault.layers,
+            inner_nodes=[node.path for node in finding.nodes if node.holder],
+            message=finding.message,
+            sample=finding.sample,
+            worst=finding.worst,
+            onnx_nodes=[] if finding.stage == "precision" and self.model.is_onnx else [node.name for node in derived],
+            layers=finding.layers,
             module=next((node.module for node in nodes if node.module), ""),
             source=next((node.source for node in nodes if node.source), ""),
-            remedy=fault.remedy,
+            remedy=str(finding.remedy or ""),
+            rewrite=finding.remedy,
         )
 
-    def gaps(self, book: Book) -> dict[Node, tuple[Gap, str]]:
-        """The nodes, of any graph, that stay unchecked."""
-        blamed = book.blamed(errors_only=True)
-        return {
-            node: (gap, reason)
-            for node, (gap, reason) in book.missed.items()
-            if node not in blamed and (gap == Gap.SERIOUS or node not in book.measured)
-        }
+    def verdict(self) -> Verdict:
+        """The worst of the targets'."""
+        order: list[Verdict] = ["fail", "incomplete", "pass"]
+        return min((self.result(target).verdict for target in self.targets), key=order.index, default="incomplete")
 
-    def result(self, book: Book) -> TargetResult:
-        by_reason = defaultdict(list)
-        for node, (gap, reason) in self.gaps(book).items():
-            if gap > Gap.HARMLESS:
-                by_reason[reason].append(node)
-        not_checked = list(dict.fromkeys(book.not_checked))
-        for reason, nodes in by_reason.items():
-            names = [node.name for node in self.own(nodes) or nodes]
-            more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-            not_checked.append(f"{', '.join(names[:NAMES_SHOWN])}{more}: {reason}")
-        failed = any(fault.severity == "error" for fault in book.faults)
-        if not (book.measured or book.outputs or failed or not_checked):
-            not_checked.append("no op has values that can be checked" if book.missed else NOT_RUN)
-        verdict: Verdict = "fail" if failed else "incomplete" if not_checked else "pass"
-        notes = list(dict.fromkeys(book.notes))
-        return TargetResult(name=book.name, verdict=verdict, builds=book.builds, not_checked=not_checked, notes=notes)
+    def result(self, target: str) -> TargetResult:
+        stages = self.stages_of(target)
+        obligations = [stage.obligations for stage in stages]
+        findings = [finding for stage in stages for finding in stage.findings]
+        gaps = self._not_checked(obligations)
+        if not gaps and verdict(obligations, findings) == "incomplete":
+            gaps = [_entry(NOTHING_COMPARED)]
+        return TargetResult(
+            name=target,
+            verdict=verdict(obligations, findings),
+            builds=sum(stage.builds for stage in stages),
+            not_checked=[gap.message for gap in gaps],
+            gaps=gaps,
+            notes=list(dict.fromkeys(note for stage in stages for note in stage.notes)),
+        )
 
-    def rows(self, book: Book) -> list[OpResult]:
-        guilty, doubted = (set(self.own(book.blamed(errors_only))) for errors_only in (True, False))
+    def outputs(self, target: str) -> list[OutputResult]:
+        """Each at its worst."""
+        by_name = defaultdict(list)
+        for row in (row for stage in self.stages_of(target) for row in stage.outputs):
+            by_name[row.name].append(row)
+        return [
+            OutputResult(
+                target=target,
+                name=name,
+                agrees=all(row.agrees for row in rows),
+                atol_needed=_largest([row.atol_needed for row in rows]),
+                rtol_needed=_largest([row.rtol_needed for row in rows]),
+            )
+            for name, rows in by_name.items()
+        ]
+
+    def obligations_by_node(self, target: str) -> dict[Node, list[Obligation]]:
+        """For each of the user's nodes, those of all that it became. What is inside counts only while it is open."""
+        found = defaultdict(list)
+        for stage in self.stages_of(target):
+            for about, obligation in stage.obligations.each.items():
+                if obligation.is_open or (isinstance(about, Node) and not about.holder):
+                    for node in self.own([about]):
+                        found[node].append(obligation)
+        return found
+
+    def rows(self, target: str) -> list[OpResult]:
+        stages, obligations = self.stages_of(target), self.obligations_by_node(target)
+        guilty, doubted = (set(self._blamed(stages, errors_only)) for errors_only in (True, False))
         victims = self.model.descendants(guilty)
-        by_score = sorted(book.measured.items(), key=lambda item: item[1].score)
-        measured = {own: difference for node, difference in by_score for own in self.own([node])}
-        by_gap = sorted(self.gaps(book).items(), key=lambda item: item[1][0])
-        missed = {own: reason for node, (_, reason) in by_gap for own in self.own([node])}
-        noise = {own: db for node, db in book.noise_db.items() for own in self.own([node])}
-        spread = {own: error for node, error in book.accumulated.items() for own in self.own([node])}
+        noise = {own: db for stage in stages for node, db in stage.noise_db.items() for own in self.own([node])}
+        spread = {own: e for stage in stages for node, e in stage.accumulated.items() for own in self.own([node])}
+        obstacle = next((gap for stage in stages for gap in stage.obligations.obstacles), None)
         rows = []
         for node in self.model.nodes:
-            reason = missed.get(node, "")
-            if node not in measured and not reason and node not in doubted:
-                reason = DEAD if node not in self.model.live else FOLDED if book.measured else NOT_RUN
-            status: Status = (
-                "not_checked" if reason not in ("", FOLDED) else "downstream" if node in victims else "agrees"
-            )
-            status = "guilty" if node in guilty else "disputed" if node in doubted else status
-            difference = measured.get(node)
+            gap = _gap_of(obligations[node]) if node in obligations else Gap(Reason.FOLDED)
+            if node not in self.model.live:
+                gap = Gap(Reason.UNUSED)
+            elif gap and (gap.reason == Reason.NOT_COMPARED or not obligations):
+                gap = obstacle or gap
+            status: Status = "not_checked" if gap else "downstream" if node in victims else "agrees"
+            if node in doubted:
+                status, gap = "guilty" if node in guilty else "disputed", None
+            measured = [each.worst for each in obligations.get(node, ()) if each.worst]
+            worst = max(measured, key=lambda difference: difference.score, default=None)
             rows.append(
                 OpResult(
-                    target=book.name,
+                    target=target,
                     node=node.name,
                     op=node.op,
                     status=status,
-                    error=number_of(difference.error) if difference and difference.error is not None else None,
-                    allowed=difference.allowed if difference else None,
+                    error=number_of(worst.error) if worst and worst.error is not None else None,
+                    allowed=worst.allowed if worst else None,
                     accumulated=number_of(spread[node]) if node in spread else None,
                     noise_db=noise.get(node),
-                    reason="" if node in doubted else reason,
+                    reason=str(gap or ""),
+                    reason_code=gap.reason if gap else None,
                     signature=self.signatures.get(node, ""),
                     inputs=list(dict.fromkeys(p.name for name in node.inputs if (p := self.model.producer.get(name)))),
                 )
             )
         return rows
 
+    def _blamed(self, stages: Iterable[TargetResults], errors_only: bool) -> tuple[Node, ...]:
+        findings = (finding for stage in stages for finding in stage.known(probe=not errors_only))
+        return self.own(node for finding in findings for node in finding.nodes)
 
-def _signature(graph: Graph, node: Node, values: Mapping[str, Tensor]) -> str:
-    def operand(name: str) -> str:
-        if weight := graph.weights.get(name):
-            dtype = type_name(helper.tensor_dtype_to_np_dtype(weight.data_type))
-            return f"const {dtype}[{','.join(map(str, weight.dims))}]"
-        return values[name].describe() if name in values else "?"
+    def _not_checked(self, stages: Sequence[Obligations]) -> list[NotChecked]:
+        """Empty exactly where nothing is open, since the gate tells from it what a waived error leaves."""
+        obstacles = list(dict.fromkeys(gap for stage in stages for gap in stage.obstacles))
+        by_gap = defaultdict(list)
+        for about, gap in (each for stage in stages for each in stage.open.items()):
+            if gap not in obstacles:
+                by_gap[gap].append(about)
+        causes = {gap: abouts for gap, abouts in by_gap.items() if gap.reason not in CONSEQUENCES}
+        if not (self.signatures or obstacles or causes) and by_gap:
+            obstacles.append(NOT_RUN)
+        listed = causes if causes or obstacles else by_gap
+        return [*map(_entry, obstacles), *(self._open(gap, abouts) for gap, abouts in listed.items())]
 
-    attributes = []
-    for attribute in node.proto.attribute:
-        if attribute.type not in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.TENSOR) and attribute.type:
-            value = helper.get_attribute_value(attribute)
-            text = (
-                value.decode(errors="replace")
-                if isinstance(value, bytes)
-                else f"{value:g}"
-                if isinstance(value, float)
-                else str(value)
-            )
-            attributes.append(f"{attribute.name}={text[:ATTRIBUTE_CHARACTERS]}")
-    operands = ", ".join(operand(name) for name in node.proto.input or node.inputs if name)
-    return " ".join([f"({operands})", *attributes])
+    def _open(self, gap: Gap, abouts: list[About]) -> NotChecked:
+        """A body stands for the nodes in it."""
+        bodies = {(about.node, about.name) for about in abouts if isinstance(about, Branch)}
+        inner = {node for holder, name in bodies for body in holder.bodies if body.name == name for node in body.nodes}
+        names = []
+        for about in abouts:
+            if isinstance(about, Output):
+                names.append(f"the output {about.name}")
+            elif isinstance(about, Branch):
+                place = about.node.path if about.node.holder else self._names([about.node])[0]
+                names += [] if about.node in inner else [f"the {about.name} of {place}"]
+            elif about not in inner:
+                names += [about.path] if about.holder else self._names([about])
+        entry = _entry(gap, list(dict.fromkeys(names)))
+        entry.nodes = [node.name for node in self.own(abouts)]
+        entry.outputs = list(dict.fromkeys(about.name for about in abouts if isinstance(about, Output)))
+        return entry
+
+    def _names(self, nodes: list[Node]) -> list[str]:
+        return [node.name for node in self.own(nodes) or nodes]
+
+
+def _entry(gap: Gap, names: Sequence[str] = ()) -> NotChecked:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    lead = f"{', '.join(names[:NAMES_SHOWN])}{more}: " if names else ""
+    return NotChecked(reason=gap.reason, message=f"{lead}{gap}")
+
+
+def _gap_of(obligations: Sequence[Obligation]) -> Gap | None:
+    """None where values of the node were compared, and nothing of it is open or random."""
+    unsettled = [
+        each.gap for each in obligations if each.is_open or (each.gap.reason == Reason.RANDOM and not each.compared)
+    ]
+    if unsettled or not any(each.compared for each in obligations):
+        return max(unsettled or [each.gap for each in obligations], key=lambda gap: gap.effect)
+    return None
+
+
+def _largest(numbers: list[Number | None]) -> Number | None:
+    known = [number for number in numbers if number is not None]
+    return max(known, key=float) if len(known) == len(numbers) else None

@@ -1,116 +1,92 @@
-"""What has been learnt about one target, over all samples."""
+"""What one stage has shown of a target: on one sample, and over all of them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.graph.structure import Node, in_order
-from opblame.verifier.numerics.compare import Difference, largest_error
-from opblame.verifier.results.findings import Fault
+from opblame.verifier.numerics.compare import largest_error
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.obligations import About, Obligations, Proof
+from opblame.verifier.schema.reasons import Caveat, Gap
 from opblame.verifier.schema.report import OutputResult
 
 
-class Gap(IntEnum):
-    """How much it matters that a node was not checked on a sample."""
+@dataclass
+class SampleResults:
+    findings: list[Finding] = field(default_factory=list)
+    proofs: list[tuple[About, Proof]] = field(default_factory=list)
+    obstacles: list[Gap] = field(default_factory=list)
+    outputs: list[OutputResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """Clauses that hold for this sample only."""
+    noise_db: dict[Node, float] = field(default_factory=dict)
+    cleared: set[Node] = field(default_factory=set)
+    """The nodes that were run and gave the expected values."""
 
-    HARMLESS = 0
-    """There is nothing to check, as with a random op."""
-    UNLESS_CHECKED = 1
-    """Another sample can make up for it."""
-    SERIOUS = 2
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
 
 
 @dataclass
-class Book:
+class TargetResults:
     name: str
-    faults: list[Fault] = field(default_factory=list)
-    measured: dict[Node, Difference] = field(default_factory=dict)
-    missed: dict[Node, tuple[Gap, str]] = field(default_factory=dict)
+    """Of the target. `onnx` has one of these for each stage."""
+    obligations: Obligations = field(default_factory=Obligations)
+    findings: list[Finding] = field(default_factory=list)
+    outputs: list[OutputResult] = field(default_factory=list)
     accumulated: dict[Node, float] = field(default_factory=dict)
     noise_db: dict[Node, float] = field(default_factory=dict)
-    outputs: dict[str, OutputResult] = field(default_factory=dict)
-    not_checked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     builds: int = 0
 
-    def blamed(self, errors_only: bool) -> set[Node]:
-        faults = [fault for fault in self.faults if fault.severity == "error" or not errors_only]
-        return {node for fault in faults for node in fault.nodes}
+    def known(self, probe: bool) -> list[Finding]:
+        """The findings of earlier samples, about whose nodes this one can tell nothing new."""
+        return [finding for finding in self.findings if probe or finding.severity == "error"]
 
-    def add(self, fault: Fault) -> None:
-        """A fault that another sample has shown is not added again, though an error replaces a warning."""
-        for known in list(self.faults):
-            if fault.topic and (known.topic, known.severity) == (fault.topic, fault.severity):
-                known.nodes = in_order((*known.nodes, *fault.nodes))
-                known.derived = in_order((*known.derived, *fault.derived))
-                return
-            if fault.nodes and known.severity == "warning" and fault.severity == "error":
-                if known.nodes and set(known.nodes) <= set(fault.nodes):
-                    self.faults.remove(known)
-            elif _repeats(fault, known):
-                return
-        self.faults.append(fault)
-
-
-def _repeats(fault: Fault, known: Fault) -> bool:
-    if not fault.nodes:
-        return not known.nodes and known.severity in ("error", fault.severity) and known.kind == fault.kind
-    return set(fault.nodes) <= set(known.nodes)
-
-
-@dataclass
-class Page:
-    """One sample's entries in a book. A probe can only add warnings."""
-
-    book: Book
-    sample: str
-    probe: bool
-    faults: list[Fault] = field(default_factory=list)
-    tolerated: bool = False
-    """The outputs are within the tolerance that the user set."""
-
-    def measure(self, nodes: Iterable[Node], difference: Difference) -> None:
-        for node in () if self.probe else nodes:
-            known = self.book.measured.get(node)
-            if not known or difference.score > known.score:
-                self.book.measured[node] = difference
+    def enter(self, results: SampleResults, sample: str, probe: bool) -> None:
+        """A probe can only add warnings. So it settles no obligation, or a fault that it alone reached would pass."""
+        for finding in results.findings:
+            finding = replace(finding, sample=sample)
+            if probe:
+                ops = () if finding.stage == "precision" else tuple(sorted({node.op for node in finding.nodes}))
+                finding = replace(finding, caveat=Caveat.PROBE, topic=(finding.stage, ops))
+            self._add(finding)
+        if not probe:
+            for about, proof in results.proofs:
+                self.obligations.enter(about, proof)
+            self.obligations.obstacles += results.obstacles
+            self.outputs += results.outputs
+            self.notes += [*results.notes, *(f"On {sample}, {remark}." for remark in results.remarks)]
+            self.noise_db |= {node: min(db, self.noise_db.get(node, db)) for node, db in results.noise_db.items()}
 
     def spread(self, nodes: Iterable[Node], expected: Tensor, actual: Tensor | None) -> None:
         """Record the error of a tensor that was computed from the model's inputs, with nothing put right on the way."""
-        if actual and actual.shape == expected.shape and not self.probe:
+        if actual and actual.shape == expected.shape:
             error = largest_error(expected, actual)
             for node in nodes:
-                self.book.accumulated[node] = max(error, self.book.accumulated.get(node, 0))
+                self.accumulated[node] = max(error, self.accumulated.get(node, 0))
 
-    def miss(self, nodes: Iterable[Node], reason: str, gap: Gap = Gap.SERIOUS) -> None:
-        for node in () if self.probe else nodes:
-            if node not in self.book.missed or gap > self.book.missed[node][0]:
-                self.book.missed[node] = (gap, reason)
+    def _add(self, finding: Finding) -> None:
+        """What another sample has shown is not added again, though an error replaces a warning."""
+        for known in list(self.findings):
+            if finding.topic is not None and (known.caveat, known.topic) == (finding.caveat, finding.topic):
+                known.nodes = in_order((*known.nodes, *finding.nodes))
+                known.derived = in_order((*known.derived, *finding.derived))
+                return
+            if known.caveat and not finding.caveat:
+                if set(known.nodes) <= set(finding.nodes) and (known.nodes or _repeats(finding, known)):
+                    self.findings.remove(known)
+            elif _repeats(finding, known):
+                return
+        self.findings.append(finding)
 
-    def not_checked(self, reason: str) -> None:
-        if not self.probe:
-            self.book.not_checked.append(reason)
 
-    @property
-    def known(self) -> set[Node]:
-        """The nodes at fault on earlier samples, of which this one can tell nothing new."""
-        return self.book.blamed(errors_only=not self.probe)
-
-    @property
-    def has_error(self) -> bool:
-        return any(fault.severity == "error" for fault in self.faults)
-
-    def close(self) -> None:
-        for fault in self.faults:
-            fault = replace(fault, sample=self.sample)
-            if self.probe:
-                ops = sorted({node.op for node in fault.nodes})
-                fault = replace(
-                    fault, severity="warning", topic=f"probe {fault.stage} {fault.stage == 'precision' or ops}"
-                )
-            elif self.tolerated and fault.severity == "error" and fault.kind in ("values", "nan"):
-                message = f"{fault.message}; the outputs are within the tolerance that you set"
-                fault = replace(fault, severity="warning", message=message)
-            self.book.add(fault)
-        self.faults = []
+def _repeats(finding: Finding, known: Finding) -> bool:
+    if not finding.nodes:
+        return not known.nodes and known.kind == finding.kind
+    # An op that is wrong alone is another fault than a group that it is part of. A waiver for one must not cover both.
+    is_new_error = not finding.caveat and known.variant and not finding.variant
+    return set(finding.nodes) <= set(known.nodes) and not is_new_error

@@ -1,15 +1,17 @@
 """Converts a float32 graph to a lower precision. Tensors keep their names, and inputs and outputs their types."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper, version_converter
 
-from opblame.converters.onnx_nodes import reads, rename_captured, subgraphs
+from opblame.converters.onnx_nodes import reads, rename_captured
 from opblame.converters.process.tensors import Tensor, Writer
+from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.onnx_files import lift_constants
@@ -17,7 +19,7 @@ from opblame.verifier.graph.onnx_graph import make_graph
 from opblame.verifier.graph.structure import DType, Graph, Node
 from opblame.verifier.graph.weights import as_weight, weight_array
 from opblame.verifier.schema.options import Precision
-from opblame.verifier.sources.conversion import Link
+from opblame.verifier.schema.reasons import Remedy
 
 BF16_OPSET = 22
 """The first in which convolutions, pools and most element-wise ops take bfloat16."""
@@ -26,24 +28,63 @@ TF32_SPLIT = 2.0**13 + 1
 """Veltkamp's constant: with c = x * this, c - (c - x) is x rounded to TF32's 11 significant bits."""
 
 
-def lower(space: Workspace, graph: Graph, precision: Precision, keep: Collection[str] = ()) -> tuple[Link, list[str]]:
-    """Also returns the ops that stay in float32 for lack of a lower form. `keep` names nodes that are to stay."""
-    source = _upgraded(space, graph) if precision == "bf16" else graph
-    with Writer(space.folder) as writer:
-        lowering = _Lowering(source, space.folder, writer, floats.HALVES.get(precision, floats.FLOAT32))
-        for node in source.nodes:
-            lowering.add_tf32(node) if precision == "tf32" else lowering.add(node, node.name in keep)
-        model = lowering.finish()
-    for name, tensor in lowering.narrowed.items():
-        model.graph.initializer.append(as_weight(name, tensor, space.folder))
-    derived = make_graph(model, space.write_model(model.SerializeToString()))
-    by_name = {node.name: node for node in graph.nodes}
-    origins: dict[Node, tuple[Node, ...]] = {
-        node: (by_name[name],) for node in derived.nodes if (name := lowering.causes.get(node.name, "")) in by_name
-    }
-    same = {value.name: value.name for value in graph.inputs}, {name: name for name in graph.outputs}
-    hints = {name: name for name in derived.producer if name in graph.producer}
-    return Link("precision", graph, derived, *same, hints, origins, precision == "tf32"), sorted(lowering.unable)
+@dataclass(frozen=True)
+class Lower:
+    precision: Precision
+    keep: tuple[str, ...] = ()
+    """The nodes that are to stay in float32."""
+
+    @property
+    def remedy(self) -> Remedy:
+        return Remedy(action="keep_float32", values=self.keep)
+
+    def apply(self, space: Workspace, deployment: Deployment) -> Deployment:
+        graph, precision = deployment.graph, self.precision
+        source = _upgraded(space, graph) if precision == "bf16" else graph
+        deliberate = _between_casts(source) if precision != "tf32" else set()
+        with Writer(space.folder) as writer:
+            lowering = _Lowering(source, space.folder, writer, floats.HALVES.get(precision, floats.FLOAT32))
+            for node in source.nodes:
+                if precision == "tf32":
+                    lowering.add_tf32(node)
+                else:
+                    lowering.add(node, node.name in self.keep or node in deliberate)
+            model = lowering.finish()
+        for name, tensor in lowering.narrowed.items():
+            model.graph.initializer.append(as_weight(name, tensor, space.folder))
+        derived = make_graph(model, space.write_model(model.SerializeToString()))
+        by_name = {node.name: node for node in graph.nodes}
+        origins: dict[Node, tuple[Node, ...]] = {
+            node: (by_name[name],) for node in derived.nodes if (name := lowering.causes.get(node.name, "")) in by_name
+        }
+        stay = {
+            f"they have no {precision} form here": lowering.unable,
+            "the model casts them up and back": {node.op for node in deliberate} - ops.CASTS,
+        }
+        notes = [
+            f"These ops stay in float32, since {why}: {', '.join(sorted(kept))}." for why, kept in stay.items() if kept
+        ]
+        return Deployment(derived, deployment.settings, deployment, origins, tuple(notes))
+
+
+def _between_casts(graph: Graph) -> set[Node]:
+    """The float32 nodes between a cast up from half precision and one back. The model's author chose those."""
+
+    def is_cast(node: Node, half: tuple[str, ...]) -> bool:
+        return node.op in ops.CASTS and floats.is_half(graph.dtype(half[0]))
+
+    def grow(nodes: Sequence[Node], sides: Callable[[Node], tuple[tuple[str, ...], tuple[str, ...]]]) -> set[Node]:
+        found: set[Node] = set()
+        singles: set[str] = set()
+        for node in nodes:
+            near, far = sides(node)
+            if is_cast(node, near) or not singles.isdisjoint(near):
+                found.add(node)
+                singles.update(name for name in far if graph.dtype(name) == floats.FLOAT32)
+        return found
+
+    forward = grow(graph.nodes, lambda node: (node.inputs, node.outputs))
+    return forward & grow(graph.nodes[::-1], lambda node: (node.outputs, node.inputs))
 
 
 def _model_of(graph: Graph) -> onnx.ModelProto:
@@ -151,7 +192,7 @@ class _Lowering:
         known = all(self.graph.dtype(name) for name in (*node.inputs, *node.outputs))
         if (
             not known
-            or subgraphs(node.proto)
+            or node.bodies
             or node.op in ops.QUANTISING | ops.RANDOM
             or node.proto.domain not in ("", "ai.onnx")
         ):

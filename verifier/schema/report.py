@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from opblame.verifier.schema.fingerprints import fingerprints
 from opblame.verifier.schema.options import Precision
+from opblame.verifier.schema.reasons import Caveat, Reason, Remedy
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Severity = Literal["error", "warning"]
@@ -38,6 +39,8 @@ class Element(BaseModel):
 
 class Finding(BaseModel):
     severity: Severity
+    caveat: Caveat | None = None
+    """Why it is only a warning."""
     target: str
     stage: Stage
     kind: Kind
@@ -45,6 +48,8 @@ class Finding(BaseModel):
     """In the names of the model as the user gave it. Empty where no node could be singled out."""
     ops: list[str]
     """The op of each of `nodes`."""
+    inner_nodes: list[str] = []
+    """The paths of the nodes at fault inside their bodies, where those are known."""
     message: str
     sample: str = ""
     """The name of the inputs that showed it; see `Report.samples`."""
@@ -57,6 +62,8 @@ class Finding(BaseModel):
     """File, line and code, for a PyTorch program that was saved with stack traces."""
     remedy: str = ""
     """A change that was tried and cured the fault."""
+    rewrite: Remedy | None = None
+    """The same, for a program to read."""
     reproducer: str = ""
     """The name of its folder, where reproducers were written."""
     fingerprint: str = Field(default="", pattern=r"^[0-9a-f]{0,64}$")
@@ -81,6 +88,7 @@ class OpResult(BaseModel):
     noise_db: float | None = None
     """Signal to quantisation noise that this op adds, for a quantised `converted` file. Lower is worse."""
     reason: str = ""
+    reason_code: Reason | None = None
     signature: str = ""
     """Input types and shapes, and attributes."""
     inputs: list[str] = []
@@ -98,6 +106,15 @@ class OutputResult(BaseModel):
     rtol_needed: Number | None = None
 
 
+class NotChecked(BaseModel):
+    """Obligations that are open for one reason. With neither nodes nor outputs, it is about the whole target."""
+
+    reason: Reason
+    message: str
+    nodes: list[str] = []
+    outputs: list[str] = []
+
+
 class TargetResult(BaseModel):
     name: str
     verdict: Verdict
@@ -106,6 +123,8 @@ class TargetResult(BaseModel):
     builds: int = 0
     not_checked: list[str] = []
     """What was asked for and could not be checked. Anything here rules out `pass`."""
+    gaps: list[NotChecked] = []
+    """The same, for a program to read."""
     notes: list[str] = []
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Axis, Graph, Input, Node
 from opblame.verifier.schema.errors import InputError
@@ -11,7 +12,7 @@ from opblame.verifier.schema.report import Stage
 
 
 @dataclass(eq=False)
-class Link:
+class Conversion:
     stage: Stage
     source: Graph
     derived: Graph
@@ -24,10 +25,19 @@ class Link:
     origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
     """The source nodes of a derived node, as far as the converter recorded them."""
     tf32: bool = False
-    random: set[str] = field(default_factory=set)
-    """The nodes of a program that draw random numbers."""
     merged: set[Node] = field(default_factory=set)
     """The nodes of a program of which the exporter leaves no ONNX node of their own."""
+    branching: set[Node] = field(default_factory=set)
+    """Those whose choice of a branch is not known to be fixed by the declared shapes."""
+
+    @classmethod
+    def of_lowering(cls, lowered: Deployment, tf32: bool) -> "Conversion":
+        """Tensors keep their names there."""
+        assert lowered.source
+        source, derived = lowered.source.graph, lowered.graph
+        inputs, outputs = {value.name: value.name for value in source.inputs}, {name: name for name in source.outputs}
+        hints = {name: name for name in derived.producer if name in source.producer}
+        return cls("precision", source, derived, inputs, outputs, hints, dict(lowered.origins), tf32)
 
     @cached_property
     def rounded(self) -> bool:
@@ -54,7 +64,7 @@ def _count_halves(graph: Graph) -> int:
     return sum(floats.is_half(graph.dtype(name)) for name in graph.types)
 
 
-def link_converted(source: Graph, converted: Graph, name: str) -> Link:
+def pair_converted(source: Graph, converted: Graph, name: str) -> Conversion:
     """Inputs and outputs are paired by name, or where they were renamed, by position."""
     inputs = _pair([value.name for value in converted.inputs], [value.name for value in source.inputs])
     if inputs is None:
@@ -66,7 +76,7 @@ def link_converted(source: Graph, converted: Graph, name: str) -> Link:
     if not outputs:
         gives = [", ".join(graph.outputs) for graph in (converted, source)]
         raise InputError(f"{name} gives other outputs than the model: {gives[0]}. The model gives {gives[1]}.")
-    return Link(
+    return Conversion(
         "convert", source, converted, inputs, {new: old for old, new in outputs.items()}, name_hints(source, converted)
     )
 
@@ -88,11 +98,11 @@ def _pair(names: Sequence[str], others: Sequence[str]) -> dict[str, str] | None:
     return {name: name for name in names} | dict(zip(renamed, spare, strict=True))
 
 
-def narrowed_inputs(link: Link) -> list[Input]:
+def narrowed_inputs(conversion: Conversion) -> list[Input]:
     """The source's inputs, with the sizes that the derived graph has fixed."""
     fixed: dict[str, int] = {}
-    theirs = {link.inputs[value.name]: value for value in link.derived.inputs}
-    for value in link.source.inputs:
+    theirs = {conversion.inputs[value.name]: value for value in conversion.derived.inputs}
+    for value in conversion.source.inputs:
         other = theirs[value.name].dims if value.name in theirs else None
         for own, size in zip(value.dims or (), other or (), strict=False):
             if isinstance(own, Axis) and isinstance(size, int) and (own.scale, own.shift) == (1, 0):
@@ -102,5 +112,6 @@ def narrowed_inputs(link: Link) -> list[Input]:
         return dim.size(fixed[dim.symbol]) if isinstance(dim, Axis) and dim.symbol in fixed else dim
 
     return [
-        Input(value.name, value.dtype, value.dims and tuple(map(narrow, value.dims))) for value in link.source.inputs
+        Input(value.name, value.dtype, value.dims and tuple(map(narrow, value.dims)))
+        for value in conversion.source.inputs
     ]

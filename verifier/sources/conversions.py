@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opblame.converters.process.tensors import Values
-from opblame.verifier.blame.regions import retype
+from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.declared import Declared
 from opblame.verifier.graph.onnx_graph import load_graph
-from opblame.verifier.graph.structure import Graph, Input, in_order
+from opblame.verifier.graph.structure import DType, Graph, Input, Node, in_order
 from opblame.verifier.inputs.given import Given
-from opblame.verifier.results.findings import Fault
-from opblame.verifier.rewrites.lowering import lower
+from opblame.verifier.rewrites.lowering import Lower
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Precision
-from opblame.verifier.sources.conversion import Link, has_halves, link_converted, narrowed_inputs
+from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.sources.conversion import Conversion, narrowed_inputs, pair_converted
 from opblame.verifier.sources.formats import model_format
 from opblame.verifier.sources.paddle_model import PaddleModel
 from opblame.verifier.sources.program import Program
@@ -23,65 +25,84 @@ from opblame.verifier.sources.source import Source
 
 
 @dataclass
-class Chain:
+class Conversions:
     space: Workspace
     model: Graph
     program: Source | None = None
     """The model in its framework, unless it is ONNX."""
-    links: list[Link] = field(default_factory=list)
-    bridge: Link | None = None
+    steps: list[Conversion] = field(default_factory=list)
+    bridge: Conversion | None = None
     """Our own export of a program that the user has converted. It only helps to match their tensors."""
-    faults: list[Fault] = field(default_factory=list)
-    """What went wrong in making the graphs."""
+    deployment: Deployment | None = None
+    """What the targets get. TF32 is a setting of theirs, so its graph only serves to judge the precision."""
+    converted: str = ""
+    """The name of the user's converted file."""
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """A program's nodes that the exporter can't translate, by name, and why."""
+    export_failure: str = ""
     notes: list[str] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
+    obstacles: list[Gap] = field(default_factory=list)
 
-    @property
-    def deployed(self) -> Graph | None:
-        """What the targets get. TF32 is a setting of theirs, so its graph only serves to judge the precision."""
-        graphs = [self.model, *(link.derived for link in self.links if not link.tf32)]
-        return graphs[-1] if graphs[-1].is_onnx else None
+    def add(self, conversion: Conversion) -> None:
+        self.steps.append(conversion)
+        self.deployment = Deployment(conversion.derived, source=self.deployment, origins=conversion.origins)
+
+    def add_export(self) -> None:
+        assert self.program
+        conversion, self.export_failure = export(self.space, self.program)
+        self.unsupported = self.program.export().unsupported
+        if conversion:
+            self.add(conversion)
 
     @property
     def inputs(self) -> list[Input]:
-        return narrowed_inputs(self.links[0]) if self.links and self.links[0].stage == "convert" else self.model.inputs
+        return narrowed_inputs(self.steps[0]) if self.steps and self.steps[0].stage == "convert" else self.model.inputs
 
     @property
     def as_onnx(self) -> Graph | None:
         """The model in ONNX, with its inputs under their own names, from which to learn what values they take."""
-        exports = (link.derived for link in (*self.links, self.bridge) if link and link.stage == "export")
+        exports = (
+            conversion.derived
+            for conversion in (*self.steps, self.bridge)
+            if conversion and conversion.stage == "export"
+        )
         return self.model if self.model.is_onnx else next(exports, None)
 
     @property
     def has_holes(self) -> bool:
         """The export lacks some nodes, and takes their results as inputs."""
-        return any(not set(link.inputs.values()).isdisjoint(link.source.producer) for link in self.links)
+        return any(
+            not set(conversion.inputs.values()).isdisjoint(conversion.source.producer) for conversion in self.steps
+        )
 
     def feeds(self, values: Values) -> dict[Graph, Values]:
         """The inputs of each graph, from the model's tensors."""
         feeds = {self.model: {value.name: values[value.name] for value in self.model.inputs}}
-        for link in self.links:
-            feeds[link.derived] = feeds_across(
-                self.space, link, values if link.source is self.model else feeds[link.source]
+        for conversion in self.steps:
+            feeds[conversion.derived] = feeds_across(
+                self.space, conversion, values if conversion.source is self.model else feeds[conversion.source]
             )
         return feeds
 
 
-def feeds_across(space: Workspace, link: Link, values: Values) -> Values:
-    return {value.name: retype(space, values[link.inputs[value.name]], value.dtype) for value in link.derived.inputs}
+def feeds_across(space: Workspace, conversion: Conversion, values: Values) -> Values:
+    return {
+        value.name: space.retype(values[conversion.inputs[value.name]], value.dtype)
+        for value in conversion.derived.inputs
+    }
 
 
-def build_chain(
+def make_conversions(
     space: Workspace,
     model: Path,
     converted: Path | None,
     precision: Precision,
-    export: bool = True,
+    to_onnx: bool = True,
     toolchain: str = "",
     inputs: Given = (),
     shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
-) -> Chain:
-    """Without `export`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
+) -> Conversions:
+    """Without `to_onnx`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
 
     TorchScript does not declare what it takes, which is learnt from the user's `inputs` and `shapes`.
     """
@@ -96,85 +117,88 @@ def build_chain(
         program = Script(space, model, toolchain, inputs, shapes or {})
     elif kind != "onnx":
         program = (PaddleModel if kind == "paddle" else Program)(space, model, toolchain)
-    chain = Chain(space, program.graph if program else load_graph(model, space.folder), program)
-    chain.notes += program.notes if program else []
+    conversions = Conversions(space, program.graph if program else load_graph(model, space.folder), program)
+    conversions.notes += program.notes if program else []
+    conversions.deployment = None if program else Deployment(conversions.model)
     if theirs and converted:
-        _add_converted(chain, theirs.result(), converted.name)
-        chain.bridge = link_export(space, program)[0] if program else None
-        chain.links[0].merged = chain.bridge.merged if chain.bridge else set()
-    elif program and export:
-        link, chain.faults = link_export(space, program)
-        chain.links += [link] if link else []
-    if precision != "fp32" and chain.deployed:
-        _add_lowered(chain, chain.deployed, precision)
-    return chain
+        _add_converted(conversions, theirs.result(), converted.name)
+    elif program and to_onnx:
+        conversions.add_export()
+    if precision != "fp32" and conversions.deployment:
+        _add_lowered(conversions, conversions.deployment, precision)
+    return conversions
 
 
-def link_export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Link | None, list[Fault]]:
-    export = program.export(optimize)
+def export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Conversion | None, str]:
+    """The conversion, or why there is none."""
+    made = program.export(optimize)
     nodes = {node.name: node for node in program.graph.nodes}
-    faults = [
-        Fault("error", "export", "unsupported", (nodes[name],) if name in nodes else (), reason)
-        for name, reason in export.unsupported.items()
-    ]
     try:
-        if not export.path:
-            raise InputError(export.failure)
-        graph = load_graph(export.path, space.folder)
+        if not made.path:
+            raise InputError(made.failure)
+        graph = load_graph(made.path, space.folder)
     except InputError as error:
-        return None, faults or [Fault("error", "export", "crash", (), f"The export fails: {error}")]
+        return None, str(error)
     origins = {
-        node: in_order(nodes[name] for name in export.origins.get(node.name, ()) if name in nodes)
-        for node in graph.nodes
+        node: in_order(nodes[name] for name in made.origins.get(node.name, ()) if name in nodes) for node in graph.nodes
     }
     origins = {node: sources for node, sources in origins.items() if sources}
-    outputs = {name: tensor for tensor, name in export.outputs}
-    link = Link("export", program.graph, graph, export.inputs, outputs, export.tensors, origins, random=program.random)
-    link.merged = set(program.graph.nodes).difference(*origins.values())
-    return link, faults
+    outputs = {name: tensor for tensor, name in made.outputs}
+    conversion = Conversion("export", program.graph, graph, made.inputs, outputs, made.tensors, origins)
+    conversion.merged = set(program.graph.nodes).difference(*origins.values())
+    return conversion, ""
 
 
-def _add_converted(chain: Chain, graph: Graph, name: str) -> None:
-    link = link_converted(chain.model, graph, name)
-    link.random = chain.program.random if chain.program else set()
-    chain.links.append(link)
-    if link.rounded:
-        chain.notes.append(f"{name} computes in half precision, so those ops were judged at that precision.")
-    changes = [
-        f"takes {theirs.describe()} for {ours.describe()}"
-        for ours, theirs in zip(chain.model.inputs, chain.inputs, strict=True)
-        if ours != theirs
-    ]
-    changes += [
-        f"lacks the input {value.name}" for value in chain.model.inputs if value.name not in link.inputs.values()
-    ]
-    types = {output: (chain.model.dtype(twin), graph.dtype(output)) for output, twin in link.outputs.items()}
-    chain.notes += [
+def _add_converted(conversions: Conversions, graph: Graph, name: str) -> None:
+    model, conversion = conversions.model, pair_converted(conversions.model, graph, name)
+    conversions.add(conversion)
+    conversions.converted = name
+    if conversions.program:
+        conversions.bridge = bridge = export(conversions.space, conversions.program)[0]
+        conversion.merged = bridge.merged if bridge else set()
+        conversion.branching = {node for node in model.nodes if node.condition} - _never_branching(bridge)
+    if conversion.rounded:
+        conversions.notes.append(f"{name} computes in half precision, so those ops were judged at that precision.")
+    types = {output: (model.dtype(twin), graph.dtype(output)) for output, twin in conversion.outputs.items()}
+    conversions.notes += [
         f"{name} gives {output} as {new}, not {old}."
         for output, (old, new) in types.items()
         if old and new and old != new
     ]
-    if changes:
-        chain.faults.append(
-            Fault("warning", "convert", "shape", (), f"{name} {', and '.join(changes)}. It was checked as it is")
-        )
-    for output in chain.model.outputs:
-        if output not in link.outputs.values():
-            maker = chain.model.producer.get(output)
-            chain.faults.append(
-                Fault("error", "convert", "shape", (maker,) if maker else (), f"{name} lacks the output {output}")
-            )
 
 
-def _add_lowered(chain: Chain, graph: Graph, precision: Precision) -> None:
-    if precision != "tf32" and has_halves(graph):
-        chain.notes.append("The graph already computes in half precision, so it was not converted again.")
+def _never_branching(bridge: Conversion | None) -> set[Node]:
+    """The nodes of a program of which its own export keeps no choice between branches."""
+    if not (bridge and any(node.condition for node in bridge.source.nodes)):
+        return set()
+    fixed = Declared(bridge.derived).fixed
+    choices = [node for node in bridge.derived.nodes if node.condition and node.condition not in fixed]
+    if not all(node in bridge.origins for node in choices):
+        return set()
+    return set(bridge.source.nodes).difference(*(bridge.origins[node] for node in choices))
+
+
+def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Precision) -> None:
+    lowered = Lower(precision).apply(conversions.space, deployment)
+    conversion = Conversion.of_lowering(lowered, tf32=precision == "tf32")
+    conversions.notes += lowered.notes
+    if conversion.tf32:
+        conversions.steps.append(conversion)
         return
-    link, unable = lower(chain.space, graph, precision)
-    if precision != "tf32" and not has_halves(link.derived):
-        chain.notes.append(f"The graph has no float32 op that could be computed in {precision}.")
-        chain.not_checked += [f"{precision}: no op of the model has such a form at its opset"] if unable else []
-        return
-    if unable:
-        chain.notes.append(f"These ops stay in float32, since they have no {precision} form here: {', '.join(unable)}.")
-    chain.links.append(link)
+    half = floats.HALVES[precision]
+    before, after = (_computing_in(graph, half) for graph in (deployment.graph, lowered.graph))
+    if after > before:
+        conversions.steps.append(conversion)
+        conversions.deployment = lowered
+    elif before:
+        conversions.notes.append(f"The graph already computes in {precision}, so it was not converted again.")
+    elif any(floats.is_float(dtype) for dtype in map(deployment.graph.dtype, deployment.graph.producer) if dtype):
+        conversions.obstacles.append(Gap(Reason.PRECISION, f"{precision}: no op of the model could be converted to it"))
+    else:
+        conversions.notes.append(f"The graph has no float32 op that could be computed in {precision}.")
+
+
+def _computing_in(graph: Graph, dtype: DType) -> int:
+    """How many of its nodes take or give this type, casts aside."""
+    nodes = (node for node in graph.nodes if node.op not in ops.CASTS)
+    return sum(any(graph.dtype(name) == dtype for name in (*node.inputs, *node.outputs)) for node in nodes)

@@ -60,8 +60,6 @@ class Source:
     """How a user exports without the exporter's optimiser, if it has one."""
 
     graph: Graph
-    random: set[str]
-    """The nodes that draw random numbers."""
 
     def __init__(self, space: Workspace, path: Path, toolchain: Toolchain | None) -> None:
         self._space = space
@@ -120,7 +118,9 @@ class Source:
             )
         nodes = [_node(entry, index) for index, entry in enumerate(reply["nodes"])]
         self.graph = Graph(nodes, [_input(entry, name) for entry in reply["inputs"]], reply["outputs"], path=self._path)
-        self.random = set(reply["random"])
+        self.graph.empty = {name for entry in reply["nodes"] for name in entry.get("empty", ())}
+        for node in nodes:
+            node.random = node.name in reply["random"]
         self.notes += reply.get("notes", [])
 
     def _new_child(self) -> Child:

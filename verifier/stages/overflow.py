@@ -5,40 +5,52 @@ import onnx
 from opblame.converters.process.runtime import Run
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Piece
-from opblame.verifier.judging.comparator import has_overflowed
-from opblame.verifier.judging.references import Panel
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare
-from opblame.verifier.results.findings import Evidence, Fault
-from opblame.verifier.results.target_results import Page
+from opblame.verifier.judging.references import References
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed
+from opblame.verifier.results.findings import Evidence, Finding
+from opblame.verifier.results.obligations import Proof
+from opblame.verifier.results.target_results import SampleResults
+from opblame.verifier.schema.reasons import Gap, Reason
+
+FITS = Proof(Difference(0, error=0))
 
 
-def check_overflows(panel: Panel, page: Page) -> None:
-    values = panel.values
-    spoilt = {name for name, tensor in values.items() if floats.is_half(tensor.dtype) and has_overflowed(tensor)}
-    for unit in panel.units:
-        page.measure(unit.nodes, Difference(0))
-        if spoilt.isdisjoint(unit.inputs):
-            for name in spoilt.intersection(unit.outputs):
-                _check(panel, page, Piece(unit.nodes, (name,)))
+def check_overflows(references: References) -> SampleResults:
+    """Every op is run on right inputs by the trace itself, so there is nothing to search for."""
+    values, found = references.values, SampleResults()
+    halves = {name for name, tensor in values.items() if floats.is_half(tensor.dtype)}
+    spoilt = {name for name in halves if has_overflowed(values[name])}
+    overflowed: set[str] = set()
+    for unit in references.units:
+        proof = Proof(gap=Gap(Reason.FULL_PRECISION)) if halves.isdisjoint(unit.outputs) else FITS
+        if not overflowed.isdisjoint(unit.inputs):
+            overflowed |= spoilt.intersection(unit.outputs)
+            proof = Proof(gap=Gap(Reason.AFTER_FAULT))
+        for name in spoilt.intersection(unit.outputs) if spoilt.isdisjoint(unit.inputs) else ():
+            if finding := _overflow(references, Piece(unit.nodes, (name,))):
+                overflowed.add(name)
+                found.findings.append(finding)
+                proof = Proof(gap=Gap(Reason.AT_FAULT))
+        found.proofs += [(node, proof) for node in unit.nodes]
+    return found
 
 
-def _check(panel: Panel, page: Page, piece: Piece) -> None:
+def _overflow(references: References, piece: Piece) -> Finding | None:
     """Read the op's result before it is rounded. If that is finite, the type is too small."""
-    (name,), runner = piece.outputs, panel.runners[0]
-    carving = runner.carve([piece], panel.values)
-    body = carving.model.graph
+    (name,), runner, values = piece.outputs, references.runners[0], references.values
+    extraction = runner.extract([piece], values)
+    body = extraction.model.graph
     if body.node[-1].op_type != "Cast" or body.node[-1].input[0] != f"{name}:wide":
-        return
+        return None
     body.node[-1].attribute[0].i = body.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     if piece.nodes[-1].op == "Cast":
         next(attribute for attribute in body.node[-2].attribute if attribute.name == "to").i = onnx.TensorProto.FLOAT
-    outcome = runner.run_carving(carving)
-    if isinstance(outcome, Run) and name in outcome.outputs and not has_overflowed(outcome.outputs[name]):
-        tolerance = Tolerance(
-            relative=floats.eps(panel.values[name].dtype), absolute=1, same_dtype=False, masks_equal=True
-        )
-        difference = compare(name, outcome.outputs[name], panel.values[name], tolerance)
-        feeds = {each: panel.values[each] for each in piece.inputs if each in panel.values}
-        evidence = Evidence(runner, piece, feeds, outcome.outputs, {name: tolerance})
-        message = f"It overflows {panel.values[name].dtype.name}: {difference.message}"
-        page.faults.append(Fault("error", "precision", "nan", piece.nodes[-1:], message, difference.worst, evidence))
+    outcome = runner.run_extraction(extraction)
+    if not isinstance(outcome, Run) or name not in outcome.outputs or has_overflowed(outcome.outputs[name]):
+        return None
+    tolerance = Tolerance(relative=floats.eps(values[name].dtype), absolute=1, same_dtype=False, masks_equal=True)
+    difference = compare(name, outcome.outputs[name], values[name], tolerance)
+    feeds = {each: values[each] for each in piece.inputs if each in values}
+    evidence = Evidence(runner, piece, feeds, outcome.outputs, {name: tolerance})
+    message = f"It overflows {values[name].dtype.name}: {difference.message}"
+    return Finding("precision", "nan", piece.nodes[-1:], message, difference.worst, evidence)

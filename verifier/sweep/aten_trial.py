@@ -11,25 +11,28 @@ from opblame.converters.process.messages import Stored
 from opblame.converters.process.parent import Child, CrashError
 from opblame.converters.process.tensors import Values
 from opblame.converters.pytorch.messages import ProbeCommands, ProbeEntry
-from opblame.verifier.blame.aten_check import FALLS_BACK
+from opblame.converters.specs import declared
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import Node, in_order
 from opblame.verifier.inputs import Sample
-from opblame.verifier.results.findings import Fault
-from opblame.verifier.results.target_results import Book, Gap
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.obligations import Output
+from opblame.verifier.results.report_builder import ReportBuilder
+from opblame.verifier.results.target_results import TargetResults
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.reasons import Reason
 from opblame.verifier.schema.report import ONNX
-from opblame.verifier.sources.conversion import Link
-from opblame.verifier.sources.conversions import Chain, link_export
+from opblame.verifier.sources.conversion import Conversion
+from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.sources.program import Program
 from opblame.verifier.sources.source import SECONDS
+from opblame.verifier.stages.verification import Verification
 from opblame.verifier.sweep.cases import Authority, OnnxCase
 from opblame.verifier.sweep.onnx_probes import why_invalid
 from opblame.verifier.sweep.onnx_trial import Trial
 from opblame.verifier.sweep.probes import TYPES, Probe
-from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest
-from opblame.verifier.verification import Verification
+from opblame.verifier.sweep.tally import Judgement, Tally, gravest, judgement_of, unchecked
 
 HOST = "opblame.converters.pytorch.probe_host"
 BATCH = 64
@@ -63,7 +66,7 @@ class AtenTrial:
     tally: Tally
 
     def run(self, probes: Sequence[Probe], targets: list[str]) -> None:
-        direct = [target for target in targets if base_of(target) in PROGRAM_TARGETS]
+        direct = [target for target in targets if declared(target).takes == "program"]
         through_onnx = [target for target in targets if target not in direct]
         for start in range(0, len(probes), BATCH):
             batch = probes[start : start + BATCH]
@@ -91,7 +94,7 @@ class AtenTrial:
         except InputError as error:
             return str(error)
         taken = [probe for probe in probes if probe.label.name not in rejected]
-        if program and (trouble := self._judge(Chain(self.space, program.graph, program), taken, targets)):
+        if program and (trouble := self._judge(Conversions(self.space, program.graph, program), taken, targets)):
             return trouble
         for probe in probes:
             if why := rejected.get(probe.label.name):
@@ -123,34 +126,32 @@ class AtenTrial:
             raise InputError(reply["failure"])
         return Path(reply["path"]) if "path" in reply else None, reply["rejected"]
 
-    def _judge(self, chain: Chain, probes: Sequence[Probe], targets: list[str]) -> str:
-        assert chain.program
+    def _judge(self, conversions: Conversions, probes: Sequence[Probe], targets: list[str]) -> str:
+        assert conversions.program
         if ONNX in targets:
-            link, chain.faults = link_export(self.space, chain.program)
-            chain.links += [link] if link else []
-            if not link and len(probes) > 1:
+            conversions.add_export()
+            if not conversions.steps and len(probes) > 1:
                 return "the export fails"
         arrays = [probe.array(each) for probe in probes for each in probe.operands if not each.constant]
-        draw = Sample(
-            "the probe", "given", dict(zip((value.name for value in chain.model.inputs), arrays, strict=True))
-        )
-        verification = Verification(chain, [] if ONNX in targets else targets, Options(), lambda _: None)
-        if rejected := verification.check(draw):
-            return f"PyTorch rejects it: {rejected}"
-        shares, ledger = _shares(chain, probes), verification.ledger
-        books = [ledger.books[target] for target in targets if target in ledger.books]
-        blamed = [set(ledger.own(fault.nodes)) for book in books for fault in book.faults]
-        if len(probes) > 1 and (any(book.not_checked for book in books) or not all(blamed)):
+        names = [value.name for value in conversions.model.inputs]
+        sample = Sample("the probe", "given", dict(zip(names, arrays, strict=True)))
+        verification = Verification(conversions, [] if ONNX in targets else targets, Options(), lambda _: None)
+        if verification.check(sample) is None:
+            return f"PyTorch rejects it: {verification.rejected[sample.name]}"
+        shares, builder = _shares(conversions, probes), verification.builder
+        stages = [stage for stage in builder.stages if stage.name in targets]
+        blamed = [set(builder.own(finding.nodes)) for stage in stages for finding in stage.findings]
+        if len(probes) > 1 and (any(map(_is_obstructed, stages)) or not all(blamed)):
             return "a fault belongs to no probe"
-        eager = chain.program.trace(self.space.store(draw.arrays), outputs_only=True)
+        eager = conversions.program.trace(self.space.store(sample.arrays), outputs_only=True)
         if isinstance(eager, str):
             return eager
         again = []
         for share in shares:
-            judgements = {book.name: _judgement(verification, book, share) for book in books}
+            judgements = {stage.name: _judgement(builder, stage.name, share) for stage in stages}
             trial = None
             if ONNX in judgements and judgements[ONNX].outcome in ("right", "disputed"):
-                trial, judgements[ONNX] = self._cut_out(chain, share, eager, judgements[ONNX])
+                trial, judgements[ONNX] = self._cut_out(conversions, share, eager, judgements[ONNX])
             # The exporter sees the batch as one program. A target that takes programs tries a suspect alone itself.
             in_doubt = ONNX in judgements and (
                 judgements[ONNX].outcome in ("wrong", "crashed") or (trial and not trial.confirmed)
@@ -160,7 +161,7 @@ class AtenTrial:
                 again.append(share.probe)
                 continue
             for target, judgement in judgements.items():
-                self.tally.add(share.probe.label, target, judgement, chain)
+                self.tally.add(share.probe.label, target, judgement, conversions)
             if trial:
                 trial.run(targets[1:], self.tally)
             elif ONNX in judgements:
@@ -170,12 +171,14 @@ class AtenTrial:
             self._try([probe], targets)
         return ""
 
-    def _cut_out(self, chain: Chain, share: Share, eager: Values, export: Judgement) -> tuple[Trial | None, Judgement]:
+    def _cut_out(
+        self, conversions: Conversions, share: Share, eager: Values, export: Judgement
+    ) -> tuple[Trial | None, Judgement]:
         """What the probe became, as a model of its own. A target can't be blamed for refusing an invalid one."""
-        case = _exported(chain.links[0], share, eager)
+        case = _exported(conversions.steps[0], share, eager)
         if why := why_invalid(case.model):
             message = f"What it became is not valid ONNX: {why}"
-            return None, gravest([Fault("error", "export", "dtype", in_order(share.nodes), message, eager=eager)])
+            return None, gravest([Finding("export", "dtype", in_order(share.nodes), message, eager=eager)])
         return Trial(self.space, case), export
 
     def _skip(self, probe: Probe, targets: list[str], judgement: Judgement) -> None:
@@ -183,8 +186,8 @@ class AtenTrial:
             self.tally.add(probe.label, target, judgement)
 
 
-def _shares(chain: Chain, probes: Sequence[Probe]) -> list[Share]:
-    graph, inputs, shares = chain.model, iter(chain.model.inputs), []
+def _shares(conversions: Conversions, probes: Sequence[Probe]) -> list[Share]:
+    graph, inputs, shares = conversions.model, iter(conversions.model.inputs), []
     for probe in probes:
         own = {next(inputs).name for operand in probe.operands if not operand.constant}
         reached = own | graph.tainted(node for name in own for node in graph.consumers[name])
@@ -194,24 +197,27 @@ def _shares(chain: Chain, probes: Sequence[Probe]) -> list[Share]:
     return shares
 
 
-def _judgement(verification: Verification, book: Book, share: Share) -> Judgement:
-    ledger = verification.ledger
-    if faults := [fault for fault in book.faults if share.nodes.issuperset(ledger.own(fault.nodes))]:
-        return gravest(faults)
-    if book.not_checked:
-        return Judgement("not_checked", book.not_checked[0], is_gap=True)
-    gaps = [gap for node, gap in ledger.gaps(book).items() if not share.nodes.isdisjoint(ledger.own([node]))]
-    if fallback := next((reason for _, reason in gaps if reason.startswith(FALLS_BACK)), ""):
-        return Judgement("refused", fallback)
-    gap, reason = max(gaps, default=(Gap.HARMLESS, "nothing of it was compared"))
-    if gap == Gap.HARMLESS and not share.nodes.isdisjoint(ledger.own(book.measured)):
-        return RIGHT
-    return Judgement("not_checked", reason, is_gap=gap == Gap.SERIOUS)
+def _is_obstructed(stage: TargetResults) -> bool:
+    """Whether something was left unchecked that is no single node's, such as the outputs."""
+    outputs = [gap for about, gap in stage.obligations.open.items() if isinstance(about, Output)]
+    return bool(stage.obligations.obstacles) or any(gap.reason == Reason.NOT_EVALUATED for gap in outputs)
 
 
-def _exported(link: Link, share: Share, eager: Values) -> OnnxCase:
-    graph = link.derived
-    outputs = {name: tensor for name, tensor in link.outputs.items() if tensor in share.outputs}
+def _judgement(builder: ReportBuilder, target: str, share: Share) -> Judgement:
+    stages = builder.stages_of(target)
+    if findings := [
+        each for stage in stages for each in stage.findings if share.nodes.issuperset(builder.own(each.nodes))
+    ]:
+        return gravest(findings)
+    for obstacle in (gap for stage in stages for gap in stage.obligations.obstacles):
+        return unchecked(obstacle)
+    obligations = builder.obligations_by_node(target)
+    return judgement_of([each for node in share.nodes for each in obligations.get(node, ())])
+
+
+def _exported(conversion: Conversion, share: Share, eager: Values) -> OnnxCase:
+    graph = conversion.derived
+    outputs = {name: tensor for name, tensor in conversion.outputs.items() if tensor in share.outputs}
     piece = graph.closure(outputs, ())
     read = {*piece.inputs, *outputs}
     model = onnx.ModelProto()
@@ -222,6 +228,6 @@ def _exported(link: Link, share: Share, eager: Values) -> OnnxCase:
     inputs = [value.name for value in graph.inputs if value.name in read]
     model.graph.input.extend(onnx.helper.make_value_info(name, graph.types[name]) for name in inputs)
     model.graph.output.extend(onnx.helper.make_value_info(name, graph.declared[name]) for name in outputs)
-    feeds = {name: eager[link.inputs[name]].array() for name in inputs}
+    feeds = {name: eager[conversion.inputs[name]].array() for name in inputs}
     authority = Authority("PyTorch", {name: eager[tensor].array() for name, tensor in outputs.items()})
     return OnnxCase(share.probe.label, model, feeds, authority)

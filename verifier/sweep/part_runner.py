@@ -11,15 +11,14 @@ from pathlib import Path
 from opblame import __version__
 from opblame.converters.backend import UnavailableError
 from opblame.converters.process.parent import Child
-from opblame.converters.specs import SPECS
+from opblame.converters.specs import SPECS, declared
 from opblame.verifier.execution import targets
 from opblame.verifier.execution.workspace import Workspace
-from opblame.verifier.judging.references import JUDGES
+from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import ONNX
 from opblame.verifier.schema.sweep import Suite, SweepOptions, SweepReport, SweptTarget, part_of, suite_of
-from opblame.verifier.stages import aten_stage
 from opblame.verifier.sweep.aten_trial import HOST, AtenTrial
 from opblame.verifier.sweep.cases import Label, OnnxCase
 from opblame.verifier.sweep.node_suite import node_cases, node_ops
@@ -28,10 +27,8 @@ from opblame.verifier.sweep.onnx_trial import try_case
 from opblame.verifier.sweep.probes import Probe, probes
 from opblame.verifier.sweep.tally import Judgement, Tally
 
-NOTES = {"tensorrt-network": [targets.NETWORK_NOTE], "torch-tensorrt-network": [aten_stage.NETWORK_NOTE]}
 
-
-class Lane(ExitStack):
+class PartRunner(ExitStack):
     def __init__(self, options: SweepOptions, repro: Path | None, verbose: bool) -> None:
         super().__init__()
         self.options, self.repro = options, repro
@@ -46,15 +43,15 @@ class Lane(ExitStack):
                 version=self.space.version_of(state.name),
                 versions=state.versions,
                 not_checked=[f"every case: {state.problem}"] if state.problem else [],
-                notes=NOTES.get(base_of(state.name), []),
+                notes=[note] if (note := declared(state.name).note) else [],
             )
             for state in (each.result() for each in states)
         }
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        judges = [self.space.runtime(name).child for name in JUDGES if SPECS[name].installed]
-        started = [self.space.start(child.describe) for child in judges]
+        children = [self.space.runtime(name).child for name in REFERENCES if SPECS[name].installed]
+        started = [self.space.start(child.describe) for child in children]
         versions = {name: version for each in started for name, version in each.result().items()}
         machine = {"machine": f"{platform.system()} {platform.machine()}", "cpus": str(os.cpu_count())}
         return {"opblame": __version__, "python": platform.python_version()} | versions | machine
@@ -76,7 +73,7 @@ class Lane(ExitStack):
     def run(self, part: int, advance: Callable[[Label, float], None]) -> SweepReport:
         """`advance` is told of each case that is finished, and of the share of the part that is."""
         started, suite, done = time.monotonic(), suite_of(part), 0
-        asked = [name for name in self.options.targets if suite == "aten" or base_of(name) not in PROGRAM_TARGETS]
+        asked = [name for name in self.options.targets if suite == "aten" or declared(name).takes == "onnx"]
         able = [name for name in asked if not self.entries[name].not_checked]
 
         def wanted(op: str) -> bool:
@@ -95,7 +92,7 @@ class Lane(ExitStack):
             count(case.label)
         if batched:
             self._try_aten(batched, able, tally)
-        return tally.report(part, self.environment if tally.rows else {}, time.monotonic() - started)
+        return tally.document(part, self.environment if tally.rows else {}, time.monotonic() - started)
 
     def _try_aten(self, batched: list[Probe], able: list[str], tally: Tally) -> None:
         if isinstance(child := self.torch, str):
@@ -104,7 +101,7 @@ class Lane(ExitStack):
                 for probe in batched:
                     tally.add(probe.label, target, Judgement("not_checked", "PyTorch is not at hand"))
             return
-        if any(base_of(name) not in PROGRAM_TARGETS for name in able):
+        if any(declared(name).takes == "onnx" for name in able):
             tally.targets[ONNX] = SweptTarget(
                 name=ONNX, version=child.versions["torch"], versions=child.labelled_versions()
             )

@@ -12,19 +12,20 @@ from functools import partial
 from pathlib import Path
 
 from opblame.converters import specs
+from opblame.converters.specs import declared
 from opblame.converters.torch_trt import custom
 from opblame.verifier.execution import targets
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.options import PROGRAM_TARGETS, Options, base_of
+from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.sweep import SUITES, SweepOptions, SweepReport, merge, parts_of
-from opblame.verifier.stages.graph_stages import Progress
+from opblame.verifier.stages.stage import Progress
 from opblame.verifier.sweep.cases import Label
 from opblame.verifier.sweep.journal import Journal
 from opblame.verifier.sweep.node_suite import node_ops
-from opblame.verifier.sweep.part_runner import Lane
+from opblame.verifier.sweep.part_runner import PartRunner
 from opblame.verifier.sweep.probes import probes
 
-MOST_LANES = 4
+MOST_RUNNERS = 4
 """Each holds PyTorch and every runtime, in over a gigabyte."""
 
 
@@ -38,8 +39,8 @@ def run_part(
 ) -> SweepReport:
     """Raises InputError for a target that this machine lacks."""
     targets.check(options.targets)
-    with Lane(options, repro, verbose) as lane:
-        return lane.run(part, partial(_Meter([part], progress).advance, part))
+    with PartRunner(options, repro, verbose) as runner:
+        return runner.run(part, partial(_Meter([part], progress).advance, part))
 
 
 def run_sweep(
@@ -52,17 +53,17 @@ def run_sweep(
     meter = _Meter(parts, progress)
     meter.say("Starting the targets")
     stopped = threading.Event()
-    # The lanes close first, which ends their children and so the threads' work.
-    with ThreadPoolExecutor(MOST_LANES) as threads, ExitStack() as stack:
-        lanes = [stack.enter_context(Lane(options, repro, verbose))]
-        journal = Journal(_circumstances(lanes[0], "aten" in parts_of(options).values()), repro)
+    # The runners close first, which ends their children and so the threads' work.
+    with ThreadPoolExecutor(MOST_RUNNERS) as threads, ExitStack() as stack:
+        runners = [stack.enter_context(PartRunner(options, repro, verbose))]
+        journal = Journal(_circumstances(runners[0], "aten" in parts_of(options).values()), repro)
         reports = {part: report for part in parts if (report := journal.read(part))}
         if reports:
             meter.say(f"Going on with an interrupted sweep: {len(reports)} of {len(parts)} parts are done")
             meter.shares |= dict.fromkeys(reports, 1)
         pending = deque(part for part in parts if part not in reports)
-        count = 1 if _uses_gpu(options) else min(os.cpu_count() or 1, MOST_LANES, len(pending))
-        lanes += [stack.enter_context(Lane(options, repro, verbose)) for _ in range(count - 1)]
+        count = 1 if _uses_gpu(options) else min(os.cpu_count() or 1, MOST_RUNNERS, len(pending))
+        runners += [stack.enter_context(PartRunner(options, repro, verbose)) for _ in range(count - 1)]
         stack.callback(stopped.set)
 
         def advance(part: int, label: Label, share: float) -> None:
@@ -70,13 +71,13 @@ def run_sweep(
                 raise InterruptedError
             meter.advance(part, label, share)
 
-        def work(lane: Lane) -> None:
+        def work(runner: PartRunner) -> None:
             while (part := _take(pending)) is not None:
-                reports[part] = lane.run(part, partial(advance, part))
+                reports[part] = runner.run(part, partial(advance, part))
                 if not stopped.is_set():
                     journal.write(part, reports[part])
 
-        for finished in as_completed(threads.submit(work, lane) for lane in lanes):
+        for finished in as_completed(threads.submit(work, runner) for runner in runners):
             finished.result()
     journal.discard()
     return merge(reports[part] for part in parts).model_copy(update={"seconds": round(time.monotonic() - started, 2)})
@@ -92,7 +93,7 @@ def _take(pending: deque[int]) -> int | None:
 def _parts(options: SweepOptions) -> list[int]:
     """Raises InputError where a filter leaves nothing, since that must not look like a pass."""
     suites = options.suites or SUITES
-    takes_onnx = any(base_of(name) not in PROGRAM_TARGETS for name in options.targets)
+    takes_onnx = any(declared(name).takes == "onnx" for name in options.targets)
     known = {op for suite in suites for op in (node_ops() if suite == "node" else (p.op for p in probes(suite)))}
     spelt = {op.lower(): op for op in known}
     for op in options.ops:
@@ -106,14 +107,14 @@ def _parts(options: SweepOptions) -> list[int]:
     return parts
 
 
-def _circumstances(lane: Lane, with_torch: bool) -> object:
-    torch = lane.space.start(lambda: lane.torch if with_torch else "")
-    entries = [entry.model_dump() for entry in lane.entries.values()]
+def _circumstances(runner: PartRunner, with_torch: bool) -> object:
+    torch = runner.space.start(lambda: runner.torch if with_torch else "")
+    entries = [entry.model_dump() for entry in runner.entries.values()]
     exporter = child if isinstance(child := torch.result(), str) else child.versions
     settings = {**targets.runtime_settings(Options()), "converters": custom.converters()}
     loaded = filter(Path.exists, [*map(Path, settings["plugins"]), *custom.files()])
     contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in loaded]
-    return [lane.options.model_dump(), entries, lane.environment, exporter, settings, contents]
+    return [runner.options.model_dump(), entries, runner.environment, exporter, settings, contents]
 
 
 def _uses_gpu(options: SweepOptions) -> bool:

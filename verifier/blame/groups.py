@@ -1,0 +1,122 @@
+"""Looks among the units that are right alone for groups that are wrong together, until the rest is clean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opblame.converters.process.runtime import Failure
+from opblame.verifier.blame.inquiry import Inquiry
+from opblame.verifier.blame.search import Group, Search, shrink
+from opblame.verifier.blame.subject import Mismatch, Symptom
+from opblame.verifier.graph.structure import Piece
+from opblame.verifier.results.findings import Variant
+from opblame.verifier.schema.reasons import Gap, Reason
+
+OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be enough (--search-seconds)"
+
+
+def check_groups(inquiry: Inquiry) -> None:
+    subject = inquiry.subject
+    if not subject.variants:
+        inquiry.rest_doubt = Gap(Reason.HIDDEN_BY_ERROR, f"{subject.title} can't run the rest of the model apart")
+    # Open elements may spread over all that follows, so the units that leave some are first left out.
+    partly_open = {
+        unit
+        for unit, proof in inquiry.proofs.items()
+        if proof.compares and unit not in inquiry.settled and subject.ambiguity.seeds(unit.nodes)
+    }
+    for variant in subject.variants:
+        for also in (set(), partly_open) if partly_open else (set(),):
+            # A warning that has done no harm so far leaves its unit in the search, where it may.
+            found = (each for each in inquiry.deviations if inquiry.is_error(each.finding) or each.finding.variant)
+            chosen = (inquiry.settled | also).difference(*(each.units for each in found))
+            if rest := [unit for unit in inquiry.units if unit in chosen and unit.nodes]:
+                _GroupCheck(inquiry, variant).run(rest)
+
+
+@dataclass
+class _GroupCheck:
+    inquiry: Inquiry
+    variant: Variant
+
+    def __post_init__(self) -> None:
+        # A piece with dynamic axes may be refused only because it was cut out of what sets them.
+        is_explained = self.variant.dynamic and bool(self.inquiry.errors)
+        self._blames_failures = not (self.inquiry.builds or self.inquiry.subject.composed or is_explained)
+        self._unproved: set[Piece] = set()
+        """The pieces that gave no symptom because they gave no result."""
+
+    def run(self, rest: list[Piece]) -> None:
+        inquiry, joiner = self.inquiry, self.inquiry.joiner
+        if not inquiry.subject.narrows:
+            if inquiry.errors and (self._symptom(joiner.join(rest)) or self._unproved):
+                inquiry.rest_doubt = Gap(Reason.HIDDEN_BY_ERROR, "the rest of the model is not right on its own")
+            return
+        search = Search(joiner, self._symptom, inquiry.budget)
+        for group in search.groups(rest):
+            self._report(group)
+            rest = [unit for unit in rest if unit not in set(group.units)]
+            if not group.smallest or search.unfinished:
+                break
+        else:
+            # Where the untouched model runs, it tells of dynamic shapes itself, by whether a replay accounts for it.
+            if rest and joiner.join(rest) in self._unproved and not (self.variant.dynamic and inquiry.builds):
+                detail = f"{inquiry.subject.title} does not run the rest of the model apart"
+                inquiry.rest_doubt = Gap(Reason.HIDDEN_BY_ERROR, detail)
+            if not search.unfinished:
+                return
+        inquiry.rest_doubt = Gap(Reason.OUT_OF_TIME)
+        inquiry.results.obstacles.append(inquiry.rest_doubt)
+
+    def _symptom(self, piece: Piece, variant: Variant | None = None) -> Symptom | None:
+        subject = self.inquiry.subject
+        outcome = subject.together(piece, variant or self.variant, subject.values)
+        if isinstance(outcome, Failure) and self._blames_failures:
+            return outcome
+        given = () if isinstance(outcome, Failure) else tuple(filter(outcome.outputs.__contains__, piece.outputs))
+        if len(given) < len(piece.outputs):
+            self._unproved.add(piece)
+        if isinstance(outcome, Failure) or not given:
+            return None
+        comparison = subject.compare(replace(piece, outputs=given), outcome)
+        if comparison.gap:
+            self._unproved.add(piece)
+        return None if comparison.gap or comparison.difference.agrees else Mismatch(outcome, comparison.difference)
+
+    def _report(self, group: Group[Symptom]) -> None:
+        inquiry = self.inquiry
+        variant, group = self._without_bystanders(group)
+        finding = inquiry.subject.accuse(group.piece, group.symptom, variant)
+        lead = (
+            "Each is right alone, but together" if len(group.units) > 1 else "It is right alone, but between other ops"
+        )
+        lead = "With dynamic shapes" if variant.dynamic else lead
+        finding.message = f"{lead}{',' if isinstance(group.symptom, Failure) else ':'} {finding.message}"
+        if not group.smallest:
+            finding.message += OUT_OF_TIME
+        finding.variant = variant
+        # A shape that was wrong but harmless so far is the cause, and the ops that trip over it are its victims.
+        causes = [
+            each.finding
+            for each in inquiry.deviations
+            if finding.kind in ("shape", "unsupported") and each.finding.kind == "shape" and each.finding.harms
+            if set(each.units) <= set(group.units)
+        ]
+        for cause in causes:
+            cause.escalate(f"With {', '.join(node.name for node in finding.nodes)}: {finding.message}")
+        if not causes:
+            inquiry.report(finding, group.units)
+
+    def _without_bystanders(self, group: Group[Symptom]) -> tuple[Variant, Group[Symptom]]:
+        """Drop the nodes that are only needed because the fault needs some node there."""
+        if not (self.inquiry.subject.spares_edges and group.smallest):
+            return self.variant, group
+        padded, joiner = replace(self.variant, padded=True), self.inquiry.joiner
+
+        def symptom(units: Sequence[Piece]) -> Symptom | None:
+            found = self._symptom(joiner.join(units), padded)
+            return found if type(found) is type(group.symptom) else None
+
+        units = tuple(shrink(group.units, lambda units: symptom(units) is not None))
+        if len(units) < len(group.units) and (found := symptom(units)):
+            return padded, Group(units, joiner.join(units), found, smallest=True)
+        return self.variant, group

@@ -1,0 +1,189 @@
+"""The stages before any target: the capture of a module, the export, the user's conversion and the lower precision."""
+
+from dataclasses import dataclass, field
+
+from opblame.converters.process.tensors import Values
+from opblame.verifier.blame.culprits import origins_of
+from opblame.verifier.blame.matching import Matcher, Skeleton
+from opblame.verifier.execution.deployment import Deployment
+from opblame.verifier.graph.structure import Graph, Node
+from opblame.verifier.inputs import Sample
+from opblame.verifier.judging.references import References
+from opblame.verifier.results.obligations import Obligations
+from opblame.verifier.results.report_builder import ReportBuilder
+from opblame.verifier.results.target_results import SampleResults, TargetResults
+from opblame.verifier.rewrites.lowering import Lower
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.reasons import Gap, Reason, Remedy
+from opblame.verifier.schema.report import ONNX
+from opblame.verifier.sources.conversion import Conversion, has_halves, name_hints
+from opblame.verifier.sources.conversions import Conversions, export, feeds_across
+from opblame.verifier.stages import remedies
+from opblame.verifier.stages.eager import CaptureSubject, Module
+from opblame.verifier.stages.interface import interface_findings
+from opblame.verifier.stages.overflow import check_overflows
+from opblame.verifier.stages.pair import PairSubject, settle_regions
+from opblame.verifier.stages.quantised import QuantisedSubject
+from opblame.verifier.stages.stage import Progress, Stage
+
+
+@dataclass
+class PairStage(Stage):
+    conversion: Conversion
+    origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
+    """Filled in with the source nodes of each derived node."""
+    _anchors: dict[str, str] = field(default_factory=dict)
+    _skeletons: tuple[Skeleton, Skeleton] | None = None
+
+    def check(self, source: References | Values, references: References) -> SampleResults:
+        conversion, folder = self.conversion, references.space.folder
+        self._skeletons = self._skeletons or (Skeleton(conversion.source, folder), Skeleton(conversion.derived, folder))
+        regions = settle_regions(conversion, self._skeletons, source, references, self._anchors | conversion.hints)
+        kind = QuantisedSubject if conversion.quantised else PairSubject
+        subject = kind(regions, source if isinstance(source, References) else None, self.tolerance)
+        found = self.localise(subject)
+        if not isinstance(source, References):
+            references.vouched |= found.cleared
+        if not references.probe:
+            self._anchors = dict(regions.anchors)
+            for piece in regions.pieces:
+                if any(node not in self.origins for node in piece.nodes):
+                    self.origins.update(
+                        {n: own for n, own in origins_of(regions, piece).items() if n not in self.origins}
+                    )
+                for name in piece.outputs:
+                    self.results.spread(
+                        regions.source_nodes(piece)[-1:], regions.expected[name], references.values.get(name)
+                    )
+        return found
+
+
+def obligations_of(conversion: Conversion) -> Obligations:
+    """Up to the holes where the exporter left a node out, and to the outputs that the derived graph has."""
+    outputs = list(conversion.outputs.values())
+    return Obligations.of(conversion.source.closure(outputs, set(conversion.inputs.values())).nodes, outputs)
+
+
+class ConversionStages:
+    def __init__(
+        self,
+        conversions: Conversions,
+        builder: ReportBuilder,
+        options: Options,
+        module: Module | None,
+        progress: Progress,
+    ) -> None:
+        self.conversions, self.space, self.options, self.progress = conversions, conversions.space, options, progress
+        self.interface = interface_findings(conversions)
+        if self.interface or conversions.obstacles:
+            builder.add_stage(ONNX, Obligations(obstacles=conversions.obstacles)).findings += self.interface
+        self.module = module
+        self.capture = module and Stage(builder.add_stage(ONNX, Obligations.of((), conversions.model.outputs)), options)
+        self.overflows = builder.add_stage(ONNX) if not conversions.program and has_halves(conversions.model) else None
+        self.pairs = [
+            PairStage(builder.add_stage(ONNX, obligations_of(step)), options, step, builder.origins)
+            for step in conversions.steps
+        ]
+        for step in conversions.steps:
+            builder.origins |= step.origins
+        self._unoptimised: Conversion | None = None
+
+    def references(self, graph: Graph, feeds: Values, probe: bool) -> References:
+        return References(self.space, graph, feeds, probe, self.options.precision == "tf32")
+
+    def check(
+        self, sample: Sample, values: Values, feeds: dict[Graph, Values], traced: dict[Graph, References]
+    ) -> bool:
+        """`values` are the model's tensors. Adds each derived graph to `traced`. True if an error was found."""
+        conversions, probe = self.conversions, sample.origin == "probe"
+        erred = False
+        for finding in self.interface:
+            finding.eager = finding.eager or (values if finding.stage == "export" else None)
+        if self.capture:
+            self.capture.results.enter(self._check_capture(self.capture, sample, values), sample.name, probe)
+        if self.overflows:
+            found = check_overflows(traced[conversions.model])
+            erred |= bool(found.errors)
+            self.overflows.enter(found, sample.name, probe)
+        for stage in self.pairs:
+            conversion = stage.conversion
+            self.progress(f"Checking the {conversion.stage} stage on {sample.name}")
+            references = traced[conversion.derived] = self.references(
+                conversion.derived, feeds[conversion.derived], probe
+            )
+            source = traced.get(conversion.source)
+            if conversions.bridge and not source:
+                conversion.hints |= self._hints_across(conversions.bridge, conversion, values, references)
+                conversions.bridge = None
+            found = stage.check(source or values, references)
+            if conversion.stage == "export":
+                self._try_unoptimised(stage, found, values, probe)
+            elif conversion.stage == "precision" and source and not conversion.tf32 and not probe:
+                self._try_keeping(stage, found, source)
+            erred |= bool(found.errors or stage.results.known(probe=False))
+            stage.results.enter(found, sample.name, probe)
+        return erred
+
+    def _check_capture(self, stage: Stage, sample: Sample, traced: Values) -> SampleResults:
+        assert self.module
+        graph = self.conversions.model
+        if isinstance(outputs := self.module([sample.arrays[value.name] for value in graph.inputs]), str):
+            return SampleResults(obstacles=[Gap(Reason.REJECTED, f"{sample.name}: the module itself {outputs}")])
+        expected = traced | self.space.store(dict(zip(graph.outputs, outputs, strict=True)))
+        probe = sample.origin == "probe"
+        return stage.localise(CaptureSubject(graph, traced, expected, self.space.folder, probe, stage.tolerance))
+
+    def _hints_across(
+        self, bridge: Conversion, conversion: Conversion, values: Values, references: References
+    ) -> dict[str, str]:
+        """A program has no structure in common with an ONNX graph, but its export does."""
+        if not values.keys() >= set(bridge.inputs.values()):
+            return {}
+        ours = self.references(bridge.derived, feeds_across(self.space, bridge, values), probe=False).values
+        to_ours = {tensor: name for name, tensor in (bridge.inputs | bridge.outputs).items() if name in ours}
+        ends = conversion.inputs | conversion.outputs
+        fixed = {name: to_ours[tensor] for name, tensor in ends.items() if tensor in to_ours}
+        theirs = conversion.derived
+        source, derived = (Skeleton(graph, self.space.folder) for graph in (bridge.derived, theirs))
+        matcher = Matcher(source, derived, ours, conversion.closeness, fixed)
+        # An exporter names a tensor after the op that it stands for. Its other names are only counted, so may mislead.
+        same = {name: name for name in theirs.producer if name in bridge.hints}
+        matcher.match(references.values, same or name_hints(bridge.derived, theirs), list(theirs.producer))
+        anchors = {name: twin for name, twin in matcher.anchors.items() if twin not in same or name in same}
+        anchors |= {name: name for name in same if anchors.get(name) not in bridge.hints}
+        return {name: bridge.hints[twin] for name, twin in anchors.items() if twin in bridge.hints}
+
+    def _try(self, conversion: Conversion, source: References | Values, probe: bool) -> SampleResults:
+        """The same check on another conversion, of which nothing goes into the report."""
+        feeds = feeds_across(self.space, conversion, source.values if isinstance(source, References) else source)
+        stage = PairStage(TargetResults(ONNX), self.options, conversion)
+        return stage.check(source, self.references(conversion.derived, feeds, probe))
+
+    def _try_unoptimised(self, stage: PairStage, found: SampleResults, values: Values, probe: bool) -> None:
+        """The exporter's optimiser has faults of its own, and it blurs which node another fault comes from."""
+        findings, program = [each for each in stage.news(found, probe) if each.nodes], self.conversions.program
+        if not (findings and program and program.unoptimised):
+            return
+        self._unoptimised = self._unoptimised or export(self.space, program, optimize=False)[0]
+        if not (self._unoptimised and values.keys() >= set(self._unoptimised.inputs.values())):
+            return
+        trial = self._try(self._unoptimised, values, probe)
+        for finding in findings:
+            again = [other for other in trial.findings if not other.nodes or set(other.nodes) & set(finding.among)]
+            if not again:
+                finding.remedy = Remedy(action="export_option", values=(program.unoptimised,))
+            elif len(again) == 1 and again[0].nodes and set(again[0].nodes) < set(finding.among):
+                finding.nodes = min(again[0].nodes, finding.nodes, key=len)
+
+    def _try_keeping(self, stage: PairStage, found: SampleResults, source: References) -> None:
+        if not any(finding.severity == "error" for finding in stage.news(found, probe=False)):
+            return
+
+        def cures(rewrite: Lower) -> bool:
+            lowered = Conversion.of_lowering(rewrite.apply(self.space, Deployment(source.graph)), tf32=False)
+            return not self._try(lowered, source, probe=False).errors
+
+        blamed = [node.outermost for finding in found.errors for node in finding.nodes]
+        remedy = remedies.for_precision(source, self.options.precision, blamed, cures)
+        for finding in found.errors:
+            finding.remedy = remedy

@@ -1,0 +1,275 @@
+"""A derived graph against its source: an export, a user's converted file, or a lower precision."""
+
+import math
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opblame.converters.process.runtime import Failure, Outcome, Run
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.blame.culprits import culprits, principals
+from opblame.verifier.blame.matching import Skeleton
+from opblame.verifier.blame.regions import Regions
+from opblame.verifier.blame.subject import STATIC, Comparison, Reach, Subject, Symptom
+from opblame.verifier.execution.runner import has_all
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.declared import Declared
+from opblame.verifier.graph.structure import Node, Piece, with_inner
+from opblame.verifier.judging.ambiguity import Ambiguity, is_all_open
+from opblame.verifier.judging.references import References
+from opblame.verifier.judging.visits import Visit, Visits
+from opblame.verifier.numerics.compare import Difference, Tolerance, has_overflowed
+from opblame.verifier.results.findings import Evidence, Finding, Variant, describe_failure
+from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.sources.conversion import Conversion, name_hints
+
+STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+
+
+def settle_regions(
+    conversion: Conversion,
+    skeletons: tuple[Skeleton, Skeleton],
+    source: References | Values,
+    references: References,
+    hints: Mapping[str, str],
+) -> Regions:
+    """Cut the derived graph. Where a region fails, no single reference is trusted on either side of it.
+
+    A `source` that is only values comes from a framework, whose word is final.
+    """
+    while True:
+        values = source.values if isinstance(source, References) else source
+        regions = Regions(conversion, skeletons, values, references, hints)
+        failing = [p for p in regions.pieces if not (regions.is_spoilt(p) or regions.difference(p).agrees)]
+        suspects = [node for piece in failing for node in regions.source_nodes(piece)]
+        if not (isinstance(source, References) and suspects and source.audit(suspects)):
+            break
+    backed = {piece: backer for piece in failing if (backer := _backer(regions, piece, source))}
+    for piece, (name, run) in backed.items():
+        regions.overrule(piece, name, run)
+    references.overrule({node: name for piece, (name, _) in backed.items() for node in piece.nodes})
+    return regions
+
+
+def _backer(regions: Regions, piece: Piece, source: References | Values) -> tuple[str, Run] | None:
+    """A reference that gets from the piece what the source gives, unless more get something else."""
+    if not piece.nodes or isinstance(regions.outcomes[piece], Failure):
+        return None
+    for runner in regions.references.runners:
+        name = runner.runtime.spec.name
+        if name != regions.by[piece] and has_all(run := runner.run_piece(piece, regions.feeds), piece):
+            if not regions.compare(piece, run.outputs).agrees:
+                return None
+            # A reference that ignores an attribute also passes a conversion that has that attribute wrong.
+            is_sound = not isinstance(source, References) or _confirms_source(regions, piece, source, name)
+            return (name, run) if is_sound else None
+    return None
+
+
+def _confirms_source(regions: Regions, piece: Piece, source: References, reference: str) -> bool:
+    nodes = set(regions.source_nodes(piece))
+    units = [unit for unit in source.units if unit.nodes[-1] in nodes]
+    source.consult(units)
+    ours, theirs = ({node.op for node in side} for side in (piece.nodes, nodes))
+    return ours != theirs and all(source.answer(unit, reference) is source.values for unit in units)
+
+
+@dataclass(eq=False)
+class PairSubject(Subject):
+    """The units are regions of the derived graph. The obligations, and so the blame, are on the source's nodes."""
+
+    regions: Regions
+    source: References | None
+    """None for a framework."""
+    tolerance: Tolerance | None = None
+    variants = (STATIC,)
+    composed = True
+
+    def __post_init__(self) -> None:
+        regions = self.regions
+        self.conversion, self.references = regions.conversion, regions.references
+        self.graph, self.values, self.probe = self.conversion.derived, regions.expected, self.references.probe
+        self.folder, self.title = regions.space.folder, self.references.runners[0].title
+        self.ambiguity = Ambiguity(self.graph, regions.feeds, self.folder, self.references.runners[0])
+        # A framework may not say which tensors are empty by construction. Its export does.
+        any_empty = not self.source and not all(tensor.size for tensor in regions.expected.values())
+        empty = Declared(self.graph).always_empty(regions.feeds) if any_empty else set()
+        self.reach = Reach(
+            self.conversion.source, regions.source, [regions.anchors[n] for n in empty & self.values.keys()]
+        )
+
+    @property
+    def outputs(self) -> Mapping[str, str]:
+        return self.conversion.outputs
+
+    def whole(self) -> Outcome:
+        trace = self.references.trace
+        made_up = self.graph.tainted(trace.refusals)
+        why = next((trace.why_stuck(node) for node in trace.refusals), "")
+        return Run(
+            {name: tensor for name, tensor in trace.values.items() if name not in made_up}, dict.fromkeys(made_up, why)
+        )
+
+    def units(self) -> Sequence[Piece]:
+        return self.regions.pieces
+
+    def nodes(self, piece: Piece) -> Sequence[Node]:
+        return self.regions.source_nodes(piece)
+
+    def unchecked(self) -> Mapping[Piece, Gap]:
+        gaps, trace = {}, self.source.trace if self.source else None
+        for piece in self.regions.pieces:
+            if trace and (unknown := [node for node in self.nodes(piece) if node in trace.refusals]):
+                gaps[piece] = Gap(Reason.NO_REFERENCE, trace.why_stuck(unknown[0]))
+            elif self.regions.is_spoilt(piece):
+                gaps[piece] = Gap(Reason.LEFT_TO_OUTPUTS, "its input does not fit the lower precision")
+        return gaps
+
+    def alone(self, pieces: Sequence[Piece]) -> Iterable[tuple[Piece, Outcome]]:
+        return ((piece, self.regions.outcomes[piece]) for piece in pieces)
+
+    def together(self, piece: Piece, variant: Variant, values: Mapping[str, Tensor]) -> Outcome:
+        """By the first reference that can run it."""
+        for runner in self.references.runners:
+            if has_all(outcome := runner.run_piece(piece, self.regions.feeds), piece):
+                break
+        return outcome
+
+    def compare(self, piece: Piece, run: Run) -> Comparison:
+        regions = self.regions
+        difference = (
+            regions.difference(piece) if run is regions.outcomes.get(piece) else regions.compare(piece, run.outputs)
+        )
+        masks = regions.align(piece, run.outputs)[1]
+        if difference.agrees and any(is_all_open(name, masks) for name in piece.outputs):
+            source = self.conversion.source
+            acting = [
+                n for n in self.nodes(piece) if n.op not in ops.RESHAPING and not source.static.issuperset(n.outputs)
+            ]
+            if len(principals(regions, piece, acting) if not source.is_onnx else acting) > 1:
+                return Comparison(difference, masks, Gap(Reason.BESIDE_RANDOM))
+        return Comparison(difference, masks)
+
+    def compare_outputs(
+        self, piece: Piece, run: Run, expected: Mapping[str, Tensor], patient: bool
+    ) -> dict[str, Difference]:
+        comparator, own = self.regions.comparator, self.references.values
+        comparator = replace(comparator, feeds=own, noise=replace(comparator.noise, shapes=own))
+        also = tuple(node.op for node in with_inner(self.conversion.source.nodes))
+        return comparator.differences(piece, expected, run.outputs, also, patient)
+
+    def excuse(self, unit: Piece, outcome: Outcome, guilty: Collection[Node]) -> Gap | None:
+        custom = next((node for node in unit.nodes if node.proto.domain not in STANDARD_DOMAINS), None)
+        return Gap(Reason.NO_REFERENCE, f"no reference can compute the {custom.op} that it became") if custom else None
+
+    def accuse(self, piece: Piece | None, symptom: Symptom, variant: Variant | None = None) -> Finding:
+        regions = self.regions
+        if isinstance(symptom, Failure):
+            message = f"No reference can run what it became. {describe_failure(self.title, symptom)}"
+            difference = Difference(math.inf, "crash", message=message)
+        else:
+            difference = symptom.difference
+        if piece is None:
+            return self.finding(self.whole_piece, (), difference)
+        if variant:
+            nodes = principals(regions, piece, self.nodes(piece))
+        else:
+            nodes = culprits(regions, piece) or tuple(regions.made_random(piece))
+        finding = self.finding(piece, nodes, difference)
+        if not isinstance(symptom, Failure) and (cause := self._loss(piece, symptom.run, finding)):
+            finding.stage, finding.message = "precision", f"{cause} in the lower precision: {finding.message}"
+            if not variant:  # It is an error only if it reaches the outputs.
+                finding.caveat = finding.topic = Caveat.HARMLESS_LOSS
+                finding.harms = ("values", "nan")
+        return finding
+
+    def branching(self) -> Iterable[tuple[Node, bool]]:
+        """Where a branch has become one of the derived graph, that has obligations of its own."""
+        source = self.regions.source
+        for piece in self.regions.pieces if self.conversion.branching else ():
+            for node in () if any(node.bodies for node in piece.nodes) else self.nodes(piece):
+                if node in self.conversion.branching and node.condition in source:
+                    yield node, bool(source[node.condition].array().all())
+
+    def enclosing(self) -> Iterable[tuple[Node, References]]:
+        twins = self._twins()
+        ours = [(node, self.references) for node in self.graph.nodes if node.bodies and node not in twins.values()]
+        return [*((n, self.source) for n in self.conversion.source.nodes if n.bodies and self.source), *ours]
+
+    def inside(self, visit: Visit, references: References) -> Subject | None:
+        regions, body = self.regions, visit.body
+        if not (twin := self._twins().get(body.holder)):
+            return None
+        others = Visits(regions.space, twin, regions.feeds).first()
+        other = next((each for each in others if each.taken == visit.taken), None)
+        if not other or other.feeds is None:
+            return None
+        inputs = dict(zip(other.body.formals, body.formals, strict=True))
+        inner = {outer: name for name, outer in body.passed.items() if name in references.feeds}
+        inputs |= {
+            name: inner[old]
+            for name, new in other.body.passed.items()
+            if (old := regions.anchors.get(new)) in inner and old
+        }
+        carried = {
+            n: regions.space.retype(references.feeds[inputs[n]], other.feeds[n].dtype) for n in other.body.formals
+        }
+        derived = references.of(other.body, other.feeds | carried)
+        outputs = dict(zip(other.body.outputs, body.outputs, strict=True))
+        conversion = Conversion(self.conversion.stage, body, other.body, inputs, outputs, name_hints(body, other.body))
+        skeletons = Skeleton(body, self.folder), Skeleton(other.body, self.folder)
+        return type(self)(
+            settle_regions(conversion, skeletons, references, derived, conversion.hints), references, self.tolerance
+        )
+
+    @property
+    def whole_piece(self) -> Piece:
+        return self.graph.closure([name for name in self.outputs if name in self.values], ())
+
+    def finding(self, piece: Piece, nodes: tuple[Node, ...], difference: Difference) -> Finding:
+        regions, runners = self.regions, self.references.runners
+        expected, also = {name: self.values[name] for name in piece.outputs}, regions.source_ops(piece)
+        tolerances = {
+            name: regions.comparator.tolerance(piece, name, each.dtype, also) for name, each in expected.items()
+        }
+        runner = next((r for r in runners if r.runtime.spec.name == regions.by.get(piece)), runners[0])
+        fed = ChainMap(regions.fed, self.references.feeds)
+        feeds = {name: fed[name] for name in piece.inputs if name in fed} if piece.nodes else self.references.feeds
+        finding = Finding.of(self.conversion.stage, nodes, difference)
+        finding.evidence = Evidence(runner, piece, feeds, expected, tolerances, untouched=not piece.nodes)
+        finding.derived, finding.among = piece.nodes, regions.source_nodes(piece)
+        finding.eager = regions.source if self.conversion.stage == "export" else None
+        return finding
+
+    def _loss(self, piece: Piece, run: Run, finding: Finding) -> str:
+        """What the lower precision does, if that is the cause and not a mistake in converting."""
+        regions = self.regions
+        if not self.conversion.rounded or finding.kind not in ("values", "nan") or regions.made_random(piece):
+            return ""
+        overflows = any(has_overflowed(tensor) for tensor in run.outputs.values() if floats.is_half(tensor.dtype))
+        too_large = any(map(regions.exceeds, piece.outputs))
+        rounding = replace(regions.comparator, noise_limit=math.inf)
+        is_sure = self.conversion.stage == "precision" or overflows or too_large
+        if not (is_sure or rounding.compare(piece, self.values, run.outputs, regions.source_ops(piece)).agrees):
+            return ""
+        if too_large or (overflows and finding.worst and finding.worst.actual != "nan"):
+            return "It overflows"
+        return "It makes a NaN or an infinity" if finding.kind == "nan" else "It loses its accuracy"
+
+    def _twins(self) -> dict[Node, Node]:
+        """A source node with bodies, to the derived one whose bodies take and give the same, place by place."""
+        twins, anchors = {}, self.regions.anchors
+        for piece in self.regions.pieces if self.source else ():
+            ours, theirs = ([node for node in side if node.bodies] for side in (self.nodes(piece), piece.nodes))
+            if len(ours) == len(theirs) == 1 and _form(ours[0]) == _form(theirs[0]):
+                pairs = zip(theirs[0].outputs, ours[0].outputs, strict=True)
+                if all(anchors.get(new) == old or not self._is_read(new) for new, old in pairs):
+                    twins[ours[0]] = theirs[0]
+        return twins
+
+    def _is_read(self, name: str) -> bool:
+        return name in self.graph.outputs or bool(self.graph.consumers[name])
+
+
+def _form(node: Node) -> object:
+    return node.op, len(node.outputs), sorted((len(body.formals), len(body.outputs)) for body in node.bodies)

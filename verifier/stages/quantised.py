@@ -1,0 +1,103 @@
+"""A quantised graph against its source in floats. An op's noise is an error only if the outputs suffer too."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from opblame.converters.process.runtime import Failure, Run
+from opblame.converters.process.tensors import Tensor
+from opblame.verifier.blame import ratings
+from opblame.verifier.blame.culprits import principals
+from opblame.verifier.blame.subject import Comparison, Symptom
+from opblame.verifier.graph.structure import Node, Piece
+from opblame.verifier.numerics import fidelity
+from opblame.verifier.numerics.compare import Difference
+from opblame.verifier.numerics.fidelity import NOISY_DB, RUINED_DB, Grade, Rating
+from opblame.verifier.results.findings import Finding, Variant
+from opblame.verifier.results.target_results import SampleResults
+from opblame.verifier.schema.reasons import Caveat
+from opblame.verifier.stages.pair import PairSubject
+
+
+class QuantisedSubject(PairSubject):
+    """Nothing is rated on a probe: a quantiser is only meant for the range that it was calibrated on."""
+
+    narrows = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._noise_db: dict[Node, float] = {}
+        self._ruined: set[Node] = set()
+        """The derived nodes whose own noise is half as large as their signal."""
+        self._ratings: dict[str, Rating] = {}
+
+    def compare(self, piece: Piece, run: Run) -> Comparison:
+        comparison = super().compare(piece, run)
+        if self.probe or not (comparison.difference.agrees and self.regions.is_quantised(piece)):
+            return comparison
+        if run is self.regions.outcomes.get(piece):
+            difference = ratings.before_quantiser(self.regions, piece, run)
+        else:
+            rating = fidelity.worst(ratings.rate(self.regions, name, run.outputs) for name in piece.outputs)
+            difference = Difference(math.inf if rating.grade is Grade.RUINED else 0, message=rating.loss)
+        allowing_noise = replace(comparison.difference, allowed=None)
+        return replace(comparison, difference=allowing_noise if difference.agrees else difference)
+
+    def review(self, unit: Piece, run: Run, comparison: Comparison, guilty: Collection[Node]) -> Comparison:
+        if self.probe or comparison.masks or not (comparison.difference.agrees and self.regions.is_quantised(unit)):
+            return comparison
+        db = min(ratings.own_db(self.regions, name, run.outputs) for name in unit.outputs)
+        nodes = principals(self.regions, unit, self.nodes(unit))
+        self._noise_db |= {node: min(db, self._noise_db.get(node, db)) for node in nodes}
+        if db >= NOISY_DB:
+            return comparison
+        warning = self._noisy(unit, nodes, f"Quantising it leaves a signal to noise ratio of only {db} dB")
+        if db < RUINED_DB:
+            warning.harms = ("values", "nan")
+            self._ruined.update(unit.nodes[-1:])
+        return replace(comparison, warnings=[warning])
+
+    def compare_outputs(
+        self, piece: Piece, run: Run, expected: Mapping[str, Tensor], patient: bool
+    ) -> dict[str, Difference]:
+        if self.probe:
+            return dict.fromkeys(piece.outputs, Difference(0))
+        behind_ruin = self.graph.tainted(self._ruined)
+        differences = {}
+        for name in piece.outputs:
+            rating = self._ratings[name] = ratings.rate(self.regions, name, run.outputs)
+            is_wrong = rating.grade is Grade.RUINED or (rating.grade is Grade.NOISY and name in behind_ruin)
+            differences[name] = Difference(math.inf if is_wrong else 0, message=rating.loss)
+        return differences
+
+    def accuse(self, piece: Piece | None, symptom: Symptom, variant: Variant | None = None) -> Finding:
+        if piece is None and self._ratings:
+            return replace(self._on_worst_output(), caveat=None, topic=None)
+        is_rated = piece and self.regions.is_quantised(piece) and self.regions.difference(piece).agrees
+        if piece and is_rated and not isinstance(symptom, Failure):  # The op before the quantiser is wrong.
+            return self.finding(piece, principals(self.regions, piece, self.nodes(piece)), symptom.difference)
+        return super().accuse(piece, symptom, variant)
+
+    def conclude(self, results: SampleResults) -> None:
+        results.noise_db |= self._noise_db
+        if self._ratings:
+            results.remarks.append(f"the worst {self._summary()}")
+            if self._ratings[self._worst_output].grade is Grade.NOISY and not results.errors:
+                results.findings.append(self._on_worst_output())
+
+    @property
+    def _worst_output(self) -> str:
+        return max(self._ratings, key=lambda name: fidelity.severity(self._ratings[name]))
+
+    def _summary(self) -> str:
+        rating = self._ratings[self._worst_output]
+        return f"output {self.outputs[self._worst_output]} is {rating.grade.name.lower()}: {rating.loss}"
+
+    def _on_worst_output(self) -> Finding:
+        nodes = ratings.noisiest(self.regions, self._worst_output)
+        message = f"The {self._summary()}. This op loses the most" if nodes else f"The {self._summary()}"
+        return replace(self._noisy(self.whole_piece, nodes, message), derived=())
+
+    def _noisy(self, piece: Piece, nodes: tuple[Node, ...], message: str) -> Finding:
+        finding = self.finding(piece, nodes, Difference(math.inf, message=message))
+        return replace(finding, stage="precision", caveat=Caveat.NOISY, topic=Caveat.NOISY)

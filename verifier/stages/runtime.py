@@ -1,0 +1,352 @@
+"""A deployment on a runtime that takes ONNX, against the references."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from opblame.converters.process.runtime import Failure, Outcome, Run
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.specs import SPECS
+from opblame.verifier.blame.subject import STATIC, Comparison, Subject, Symptom, variants_of
+from opblame.verifier.execution.deployment import Deployment
+from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.tracing import trace
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.structure import Node, Piece, in_order
+from opblame.verifier.judging.comparator import Comparator
+from opblame.verifier.judging.references import REFERENCES, References, Ruling, Standing
+from opblame.verifier.judging.visits import Visit
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed
+from opblame.verifier.results.findings import Evidence, Finding, Variant
+from opblame.verifier.results.target_results import SampleResults
+from opblame.verifier.rewrites.rewrite import Rewrite
+from opblame.verifier.schema import report
+from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.stages import remedies
+from opblame.verifier.stages.stage import Stage
+
+FLOAT32_SHARE = 1e-5
+"""Of an op's largest operand: the error that passing it through float32 explains."""
+
+
+@dataclass
+class RuntimeStage(Stage):
+    runner: Runner
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment(self.runner.graph, self.runner.settings)
+
+    def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
+        return (_without_builder(self.runner) if probe else self.runner).run_untouched(feeds)
+
+    def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
+        """Run the units while the references are still being asked."""
+        outcome = whole.result()
+        runs = isinstance(outcome, Run) and not outcome.unavailable
+        return dict(_without_builder(self.runner).run_pieces(units, values)) if runs else {}
+
+    def on(self, references: References, whole: Outcome) -> "RuntimeSubject":
+        asked_for_halves = self.options.precision in floats.HALVES
+        return RuntimeSubject(self.runner, references, whole, self.tolerance, asked_for_halves)
+
+    def check(self, subject: "RuntimeSubject") -> SampleResults:
+        found, spec, references = self.localise(subject), self.runner.runtime.spec, subject.references
+        if (
+            isinstance(subject.untouched, Run)
+            and found.errors
+            and not (subject.probe or spec.gpu or self.results.accumulated)
+        ):
+            spread = trace([subject.piece_runner], references.feeds, {}, patient=False).values
+            for unit in references.units:
+                self.results.spread(unit.nodes[-1:], references.values[unit.outputs[0]], spread.get(unit.outputs[0]))
+        for finding in self.news(found, subject.probe) if spec.optimiser else ():
+            if finding.stage == "optimize" and finding.evidence and finding.evidence.runner.graph is subject.graph:
+                finding.remedy = remedies.for_optimiser(lambda rewrite: self._cures(rewrite, subject, finding))  # noqa: B023
+        return found
+
+    def _cures(self, rewrite: Rewrite, subject: "RuntimeSubject", finding: Finding) -> bool:
+        assert finding.evidence
+        settings, piece = rewrite.apply(self.runner.space, self.deployment).settings, finding.evidence.piece
+        cured = replace(subject, runner=replace(self.runner, settings=settings))
+        outcome = cured.together(piece, finding.variant or STATIC, subject.values)
+        return has_all(outcome, piece) and cured.compare(piece, outcome).difference.agrees
+
+
+@dataclass(eq=False)
+class RuntimeSubject(Subject):
+    runner: Runner
+    references: References
+    untouched: Outcome
+    tolerance: Tolerance | None = None
+    asked_for_halves: bool = False
+    """The user asked for the precision, and not for each of our casts, so a target may leave those out."""
+    ready: Mapping[Piece, Outcome] = field(default_factory=dict)
+    """The outcomes of units that were run ahead."""
+    after_fault: bool = False
+    """The reference's tensors may hold NaN or infinity that the model is not meant to see."""
+
+    def __post_init__(self) -> None:
+        references, self.spec = self.references, self.runner.runtime.spec
+        self.graph, self.values, self.probe = references.graph, references.values, references.probe
+        self.folder, self.title, self.ambiguity = references.space.folder, self.runner.title, references.ambiguity
+        self.variants, self.spares_edges = variants_of(self.graph), self.spec.spares_edges
+        noise = replace(references.comparator.noise, tf32=self.spec.gpu and references.tf32)
+        self.comparator = replace(references.comparator, gpu=self.spec.gpu, noise=noise)
+        self._warned: list[Run] = []
+
+    @cached_property
+    def piece_runner(self) -> Runner:
+        return _without_builder(self.runner) if isinstance(self.untouched, Run) else self.runner
+
+    @cached_property
+    def refuses_any_file(self) -> bool:
+        return isinstance(self.untouched, Failure) and self.runner.refuses_any_file(self.untouched)
+
+    def obstacle(self) -> Gap | None:
+        unavailable = isinstance(self.untouched, Run) and self.untouched.unavailable
+        return Gap(Reason.UNAVAILABLE, unavailable) if unavailable else None
+
+    def whole(self) -> Outcome:
+        trace = self.references.trace
+        if isinstance(self.untouched, Failure) and self.untouched.phase == "run":
+            for node in filter(trace.rejects_inputs, trace.refusals):
+                return Run({}, unavailable=trace.why_stuck(node))
+        return self.untouched
+
+    def units(self) -> Sequence[Piece]:
+        return () if self.refuses_any_file else self.references.units
+
+    def unchecked(self) -> Mapping[Piece, Gap]:
+        graph, trace, values = self.graph, self.references.trace, self.values
+        if self.refuses_any_file:
+            gap = Gap(Reason.UNAVAILABLE, f"{self.title} takes no model of this IR version and opset")
+            return {Piece(in_order(graph.live), ()): gap}
+        gaps = {}
+        for node in trace.refusals:
+            piece = graph.closure(filter(graph.is_tensor, node.outputs), {*values} - {*node.outputs})
+            gaps[piece] = Gap(
+                Reason.REJECTED if trace.rejects_inputs(node) else Reason.NO_REFERENCE, trace.why_stuck(node)
+            )
+        for unit in self.references.units if self.probe or self.after_fault else ():
+            if any(has_overflowed(values[name]) for name in unit.inputs if name in values):
+                gaps[unit] = Gap(Reason.AFTER_FAULT)
+        if untraced := graph.live.difference(trace.refusals, *(unit.nodes for unit in self.references.units)):
+            why = "the reference gave no inputs for it" if trace.refusals else "it gives no tensor"
+            gaps[Piece(in_order(untraced), ())] = Gap(Reason.NOT_EVALUATED, why)
+        return gaps
+
+    def alone(self, pieces: Sequence[Piece]) -> Iterable[tuple[Piece, Outcome]]:
+        fresh = self.piece_runner.run_pieces([piece for piece in pieces if piece not in self.ready], self.values)
+        return chain(((piece, self.ready[piece]) for piece in pieces if piece in self.ready), fresh)
+
+    def together(self, piece: Piece, variant: Variant, values: Mapping[str, Tensor]) -> Outcome:
+        return self._runner_for(variant).run_piece(piece, values)
+
+    def compare(self, piece: Piece, run: Run) -> Comparison:
+        actual, masks = self.ambiguity.align(piece, self.values, run.outputs)
+        is_unit = sum(node in self.references.trace.by for node in piece.nodes) == 1
+        comparator = self.comparator if is_unit else self._joined_comparator
+        return Comparison(comparator.compare(piece, self.values, actual), masks)
+
+    def compare_outputs(
+        self, piece: Piece, run: Run, expected: Mapping[str, Tensor], patient: bool
+    ) -> dict[str, Difference]:
+        return self._joined_comparator.differences(piece, expected, run.outputs, patient=patient)
+
+    def consult(self, suspects: Sequence[Piece]) -> None:
+        self.references.consult(suspects)
+
+    def review(self, unit: Piece, run: Run, comparison: Comparison, guilty: Collection[Node]) -> Comparison:
+        if run.warnings or run.narrowed:
+            self._warned.append(replace(run, outputs={}))
+        agrees, is_static = comparison.difference.agrees, self.graph.static.issuperset(unit.outputs)
+        for why in run.fallbacks.values():
+            # GPU runtimes keep arithmetic on shapes on the CPU, by design.
+            return replace(comparison, gap=Gap(Reason.LEFT_TO_OUTPUTS if is_static else Reason.FELL_BACK, why))
+        if not agrees:
+            large = [n for n in (*unit.inputs, *unit.outputs) if n in self.values and _is_past_int32(self.values[n])]
+            if large and is_static:  # A slice's "to the end" is such a number. Inside the model it is folded.
+                return Comparison(Difference(0), gap=Gap(Reason.LEFT_TO_OUTPUTS, "it is arithmetic on a huge size"))
+            if any(self.graph.producer.get(name) in guilty for name in large):
+                lost = Gap(Reason.HIDDEN_BY_ERROR, "its input is an integer that the target lost upstream")
+                return replace(comparison, gap=lost)
+            if self._is_narrowed(unit, run):
+                return comparison
+        ruling = self.references.rule(unit, run.outputs, self.spec.family, agrees)
+        if ruling.standing in (Standing.RIGHT, Standing.WRONG):
+            return comparison
+        if ruling.standing == Standing.UNJUDGED:
+            return replace(comparison, gap=Gap(Reason.OWN_JUDGE, self.title))
+        gap = None if agrees else Gap(Reason.ADMISSIBLE)
+        if ruling.standing == Standing.UNDECIDED or (self.probe and not agrees):
+            why = f"two agree against {self.title}" if ruling.backers else f"only its own code sides with {self.title}"
+            gap = Gap(Reason.DISPUTED, why)
+        return replace(comparison, gap=gap, warnings=() if self.probe else [self._dispute(unit, run, ruling, agrees)])
+
+    def accuse(self, piece: Piece | None, symptom: Symptom, variant: Variant | None = None) -> Finding:
+        if piece is None:
+            nodes = tuple(self.named_in(symptom)) if isinstance(symptom, Failure) else ()
+            is_built = not isinstance(symptom, Failure) or (symptom.built and not nodes)
+            finding = self._finding("execute" if is_built else "convert", nodes, symptom)
+            return replace(finding, evidence=self.evidence_of_whole())
+        if variant:
+            finding = self._on_group(piece, symptom)
+        elif isinstance(symptom, Failure):
+            nodes = in_order(node for node in piece.nodes if node.name in symptom.nodes) or piece.nodes[-1:]
+            finding = self._finding(
+                "execute" if symptom.built and not self.spec.simulated else "convert", nodes, symptom
+            )
+        else:
+            finding = self._finding(self._stage(piece, symptom.run), piece.nodes[-1:], symptom)
+            if self._is_narrowed(piece, symptom.run):
+                message = f"{self.title} computes float64 in float32: {finding.message}"
+                finding = replace(finding, message=message).as_float64()
+        return replace(finding, evidence=self._evidence(piece, self.values, variant))
+
+    def warnings(self, results: SampleResults) -> Iterable[Finding]:
+        """The untouched model's are preferred, as cutting a graph gives a parser new causes."""
+        whole = self.untouched
+        if self.probe or not self.graph.path:
+            return
+        nodes = {node.key if isinstance(whole, Run) else node.name: node for node in self.graph.nodes}
+        units = {unit.nodes[-1]: unit for unit in self.references.units}
+        for run in [whole] if isinstance(whole, Run) else self._warned:
+            renamed = run.renamed if run is whole else []
+            for key, text in [*run.warnings, *renamed, *run.narrowed.items()]:
+                if not (node := nodes.get(key)):
+                    results.notes.append(f"{self.title} warns: {text}")
+                    continue
+                warning = Finding("convert", "values", (node,), text, caveat=Caveat.RUNTIME_WARNING, topic=text[:32])
+                warning.evidence = (
+                    self._evidence(units[node], self.values) if node in units else self.evidence_of_whole()
+                )
+                warning.layers = run.layers.get(key, [])
+                yield warning.as_float64() if (key, text) in run.narrowed.items() else warning
+
+    def concedes(self, piece: Piece, run: Run, warnings: Sequence[Finding]) -> bool:
+        caveats = {warning.caveat for warning in warnings}
+        if Caveat.ROUNDING in caveats and self._only_skips_rounding(piece, run):
+            return True
+        same_types = all(self.values[name].dtype == run.outputs[name].dtype for name in piece.outputs)
+        return (
+            Caveat.FLOAT64 in caveats
+            and same_types
+            and self.comparator.within_precision(piece, self.values, run.outputs, floats.FLOAT32)
+        )
+
+    def enclosing(self) -> Iterable[tuple[Node, References]]:
+        return [(node, self.references) for node in self.graph.nodes if node.bodies]
+
+    def inside(self, visit: Visit, references: References) -> Subject:
+        references.audit()
+        runner = replace(self.piece_runner, graph=visit.body)
+        if isinstance(whole := runner.run_untouched(references.feeds), Failure):  # It was taken inside its node.
+            whole = Run({}, unavailable=whole.message)
+        return RuntimeSubject(runner, references, whole, self.tolerance, self.asked_for_halves, after_fault=True)
+
+    def evidence_of_whole(self) -> Evidence:
+        piece = Piece(tuple(self.graph.nodes), tuple(self.graph.outputs))
+        evidence = self._evidence(piece, self.values)
+        return replace(evidence, runner=self.runner, feeds=self.references.feeds, untouched=True)
+
+    @cached_property
+    def _joined_comparator(self) -> Comparator:
+        return self.comparator.unrounded() if self.asked_for_halves else self.comparator
+
+    def _runner_for(self, variant: Variant | None) -> Runner:
+        return (
+            replace(self.piece_runner, dynamic=variant.dynamic, padded=variant.padded) if variant else self.piece_runner
+        )
+
+    def _evidence(self, piece: Piece, expected: Mapping[str, Tensor], variant: Variant | None = None) -> Evidence:
+        wanted = {name: expected[name] for name in piece.outputs if name in expected}
+        tolerances = {name: self.comparator.tolerance(piece, name, tensor.dtype) for name, tensor in wanted.items()}
+        feeds = {name: self.values[name] for name in piece.inputs if name in self.values}
+        return Evidence(self._runner_for(variant), piece, feeds, wanted, tolerances)
+
+    def _finding(self, stage: report.Stage, nodes: tuple[Node, ...], symptom: Symptom) -> Finding:
+        if isinstance(symptom, Failure):
+            return Finding.of(stage, nodes, symptom, self.title)
+        layers = [layer for node in nodes for layer in symptom.run.layers.get(node.name, [])]
+        return replace(Finding.of(stage, nodes, symptom.difference), layers=layers)
+
+    def _on_group(self, piece: Piece, symptom: Symptom) -> Finding:
+        nodes = tuple(node for node in piece.nodes if node in self.references.trace.by)
+        finding = self._finding("convert" if self._is_wrong_as_converted(piece) else "optimize", nodes, symptom)
+        if isinstance(symptom, Failure):
+            finding.kind = finding.kind if len(nodes) == 1 else "crash"
+        elif finding.kind in ("values", "nan") and self._only_skips_rounding(piece, symptom.run):
+            finding.caveat = finding.topic = Caveat.ROUNDING
+            finding.message += f". {self.title} rounds elsewhere than the model says, which runtimes do on purpose"
+        return finding
+
+    def _only_skips_rounding(self, piece: Piece, run: Run) -> bool:
+        """Whether the piece casts to half precision or quantises, and is off by no more than that does."""
+        piece = replace(piece, outputs=tuple(name for name in piece.outputs if name in run.outputs))
+        halves = any(floats.is_half(self.graph.dtype(name)) for node in piece.nodes for name in node.outputs)
+        steps = any(node.op in ops.QUANTISING for node in piece.nodes)
+        comparator = replace(self.comparator.unrounded(steps), probe=halves or self.probe)
+        return (halves or steps) and comparator.compare(piece, self.values, run.outputs).agrees
+
+    def _dispute(self, unit: Piece, run: Run, ruling: Ruling, agrees: bool) -> Finding:
+        expected = self.references.answer(unit, ruling.critics[0]) if agrees else self.values
+        assert expected
+        actual = self.references.values if agrees else run.outputs
+        difference = self.comparator.differences(unit, expected, actual, patient=False)
+        worst = Difference.worst_of(difference.values())
+        support = f", though it agrees with {_titles(ruling.backers)}" if ruling.backers else ""
+        message = f"Disputed: {self.title} differs from {_titles(ruling.critics)}{support}: {worst.message}"
+        stage = self._stage(unit, replace(run, outputs=actual))
+        finding = Finding.of(stage, unit.nodes[-1:], replace(worst, message=message))
+        return replace(
+            finding, evidence=self._evidence(unit, expected), caveat=Caveat.DISPUTED, topic=unit.nodes[-1].op
+        )
+
+    def _stage(self, unit: Piece, run: Run) -> report.Stage:
+        if self._is_wrong_as_converted(unit):
+            return "convert"
+        if not self.spec.optimiser or run.outputs is self.values:
+            return "execute"
+        if self.runner.runtime.toolchain:  # Our own reference says nothing of another release.
+            plain = self.runner.using(level="DISABLE_ALL").run_piece(unit, self.values)
+            return "optimize" if has_all(plain, unit) and self.compare(unit, plain).difference.agrees else "execute"
+        return "optimize" if self.references.answer(unit, REFERENCES[0]) is self.values else "execute"
+
+    def _is_wrong_as_converted(self, piece: Piece) -> bool:
+        """Whether it is wrong before any kernel is chosen."""
+        if not self.spec.twin:
+            return self.spec.simulated
+        twin = self.runner.space.runtime(self.runner.runtime.sibling(self.spec.twin))
+        outcome = _without_builder(replace(self.runner, runtime=twin)).run_piece(piece, self.values)
+        return isinstance(outcome, Failure) or (
+            has_all(outcome, piece) and not self.compare(piece, outcome).difference.agrees
+        )
+
+    def _is_narrowed(self, unit: Piece, run: Run) -> bool:
+        tensors = [self.values[name] for name in (*unit.inputs, *unit.outputs) if name in self.values]
+        doubles = [tensor.array() for tensor in tensors if tensor.dtype == floats.FLOAT64]
+        if not doubles or self.spec.keeps_float64:
+            return False
+        room = FLOAT32_SHARE * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in doubles)
+        tolerance = Tolerance(absolute=room + floats.smallest_normal(floats.FLOAT32), same_dtype=False)
+        return all(compare(name, self.values[name], run.outputs[name], tolerance).agrees for name in unit.outputs)
+
+
+def _without_builder(runner: Runner) -> Runner:
+    return runner.using(compile=False) if runner.runtime.spec.simulated else runner
+
+
+def _is_past_int32(tensor: Tensor) -> bool:
+    if tensor.dtype.kind not in "iu" or not tensor.size:
+        return False
+    limits, array = np.iinfo(np.int32), tensor.array()
+    return bool(array.max() > limits.max or array.min() < limits.min)
+
+
+def _titles(names: Sequence[str]) -> str:
+    return " and ".join(SPECS[name].title for name in names)

@@ -1,0 +1,38 @@
+"""What all stages share: results that grow from sample to sample, and one budget for searching."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from opblame.verifier.blame.localise import localise
+from opblame.verifier.blame.search import Budget
+from opblame.verifier.blame.subject import Subject
+from opblame.verifier.numerics.compare import Tolerance
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.target_results import SampleResults, TargetResults
+from opblame.verifier.schema.options import Options
+
+Progress = Callable[[str], None]
+
+
+@dataclass
+class Stage:
+    results: TargetResults
+    options: Options
+    budget: Budget = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.budget = Budget(self.options.search_seconds)
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        """What the user allows of the outputs, in place of the derived tolerance."""
+        atol, rtol = self.options.atol, self.options.rtol
+        return None if atol is None and rtol is None else Tolerance(relative=rtol or 0, absolute=atol or 0)
+
+    def localise(self, subject: Subject) -> SampleResults:
+        return localise(subject, self.budget, self.results.known(subject.probe))
+
+    def news(self, found: SampleResults, probe: bool) -> list[Finding]:
+        """The findings that no earlier sample has shown, which alone are worth looking for a remedy."""
+        known = {node for finding in self.results.known(probe) for node in finding.nodes}
+        return [finding for finding in found.findings if not finding.nodes or not known.issuperset(finding.nodes)]

@@ -1,0 +1,218 @@
+"""Takes one sample after another through every stage and target."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from opblame.converters.process.runtime import Outcome
+from opblame.converters.process.tensors import Values
+from opblame.converters.specs import declared
+from opblame.verifier.execution.aten_runner import AtenRunner
+from opblame.verifier.execution.runner import Runner
+from opblame.verifier.execution.targets import state_of
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Graph
+from opblame.verifier.inputs import Sample
+from opblame.verifier.judging.references import REFERENCES, References
+from opblame.verifier.results.obligations import Obligations
+from opblame.verifier.results.report_builder import ReportBuilder
+from opblame.verifier.schema.options import Options, Target
+from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.sources.conversions import Conversions
+from opblame.verifier.sources.program import Program
+from opblame.verifier.stages import screening
+from opblame.verifier.stages.aten import AtenStage
+from opblame.verifier.stages.conversions import ConversionStages
+from opblame.verifier.stages.eager import DeviceSubject, Module
+from opblame.verifier.stages.runtime import RuntimeStage
+from opblame.verifier.stages.stage import Progress, Stage
+
+Wholes = dict[str, Future[Outcome]]
+"""The untouched model's outcome, by target."""
+
+SCREEN_BYTES = 16 * 2**20
+"""Of weights and activations. A larger model's probes are judged by their outputs first."""
+SERIAL_BYTES = 2**29
+"""Likewise. A larger model is in one runtime's memory at a time."""
+
+
+class Verification:
+    def __init__(
+        self,
+        conversions: Conversions,
+        targets: Sequence[Target],
+        options: Options,
+        progress: Progress,
+        module: Module | None = None,
+    ) -> None:
+        self.conversions, self.space, self.options, self.progress = conversions, conversions.space, options, progress
+        self.builder = ReportBuilder(conversions.model)
+        self.before_targets = ConversionStages(conversions, self.builder, options, module, progress)
+        self.runtimes: list[RuntimeStage] = []
+        self.compilers: list[AtenStage] = []
+        self.devices: list[Stage] = []
+        for name in targets:
+            (self._add_runtime if declared(name).takes == "onnx" else self._add_program_target)(name)
+        self.engine: Path | None = None
+        """Where the next engine for the untouched model is to be saved."""
+        self.rejected: dict[str, str] = {}
+        """Why the reference would not take a sample, by its name."""
+        self._size = 0
+
+    def _add_runtime(self, name: Target) -> None:
+        if not (deployment := self.conversions.deployment):
+            self.builder.add_stage(
+                name, Obligations(obstacles=[Gap(Reason.UNAVAILABLE, "there is no ONNX graph to run")])
+            )
+            return
+        graph, runtime = deployment.graph, self.space.runtime(name)
+        results = self.builder.add_stage(name, Obligations.of_graph(graph))
+        if runtime.spec.twin and (problem := state_of(self.space, name).problem):
+            results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine: {problem}"))
+            runtime = self.space.runtime(runtime.sibling(runtime.spec.twin))
+        types = {graph.dtype(tensor) for tensor in graph.types}
+        wide = runtime.spec.lacks_bf16 and floats.HALVES["bf16"] in types
+        results.notes += [runtime.spec.note] if runtime.spec.note else []
+        if wide:
+            results.notes.append("It lacks bfloat16 kernels on the CPU, so it computed each op in float32 and rounded.")
+        if self.options.precision == "tf32" and not runtime.spec.gpu:
+            results.notes.append("TF32 exists only on GPUs. Its rounding was simulated in the onnx stage.")
+        may_hold_doubles = floats.FLOAT64 in types or any(node.bodies for node in graph.nodes)
+        runner = Runner(
+            self.space, runtime, graph, wide, settings=replace(deployment.settings, float64=may_hold_doubles)
+        )
+        self.runtimes.append(RuntimeStage(results, self.options, runner))
+
+    def _add_program_target(self, name: Target) -> None:
+        graph, precision = self.conversions.model, self.options.precision
+        results = self.builder.add_stage(name, Obligations.of_graph(graph))
+        if not declared(name).eager:
+            self.compilers.append(AtenStage(results, self.options, AtenRunner(self.space, name, graph)))
+            return
+        self.devices.append(Stage(results, self.options))
+        if precision in floats.HALVES:
+            results.obligations.obstacles.append(
+                Gap(Reason.PRECISION, f"{precision}: {name} runs the program in its own types")
+            )
+
+    def check(self, sample: Sample) -> Values | None:
+        """Returns the reference's tensors, where it made any."""
+        conversions, program, probe = self.conversions, self.conversions.program, sample.origin == "probe"
+        if probe and _is_out_of_range(conversions, sample):
+            return self._reject(sample, "its values do not fit in float16")
+        values = self.space.store(sample.arrays)
+        wholes: Wholes = {}
+        if probe and self._size > SCREEN_BYTES and not conversions.has_holes and not self.devices:
+            self.progress(f"Running {sample.name}")
+            if isinstance(reference := screening.reference_outputs(conversions, values), str):
+                return self._reject(sample, reference)
+            if self._passes_screening(values, reference, wholes):
+                return reference
+
+        self.progress(f"Running the reference on {sample.name}")
+        if program:
+            if isinstance(traced := program.trace(values), str):
+                gap = Gap(Reason.REJECTED, f"{sample.name}: {program.framework} rejects these inputs: {traced}")
+                for stage in () if probe else self.builder.stages:
+                    stage.obligations.obstacles.append(gap)
+                return self._reject(sample, traced)
+            values = traced
+        feeds = conversions.feeds(values)
+        if not probe:  # A build takes longest. The others wait until the activations are known to leave them room.
+            self._start_runtimes(feeds, probe, wholes, only_builders=True)
+        references: dict[Graph, References] = {}
+        if not program:
+            own = references[conversions.model] = self.before_targets.references(
+                conversions.model, feeds[conversions.model], probe
+            )
+            trace, values = own.trace, own.values
+            if stuck := [node for node in trace.refusals if probe or trace.rejects_inputs(node)]:
+                self._reject(sample, trace.why_stuck(stuck[0]))
+                if probe:
+                    return None
+        self.builder.sign(values)
+        weights = max(graph.weight_bytes for graph in feeds)
+        if self.compilers and conversions.model.path:
+            weights = max(weights, conversions.model.path.stat().st_size)
+        self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
+
+        self._start_runtimes(feeds, probe, wholes)
+        after_fault = self.before_targets.check(sample, values, feeds, references)
+        if self.runtimes:
+            self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, after_fault)
+        self._check_program_targets(sample, values)
+        return values
+
+    def finish(self) -> None:
+        for stage in self.runtimes:
+            stage.results.builds = stage.runner.runtime.builds
+        for compiler in self.compilers:
+            compiler.finish()
+
+    def _reject(self, sample: Sample, why: str) -> Values | None:
+        self.rejected[sample.name] = why
+        return None
+
+    def _passes_screening(self, values: Values, reference: Values, wholes: Wholes) -> bool:
+        feeds, family = self.conversions.feeds(values), declared(REFERENCES[0]).family
+        self._start_runtimes(feeds, True, wholes)
+        witness = bool(self.conversions.program) or any(s.runner.runtime.spec.family != family for s in self.runtimes)
+        outcomes = [whole.result() for whole in wholes.values()]
+        return screening.all_agree(self.conversions, feeds, reference, outcomes, witness) and all(
+            compiler.comes_close(values, reference) for compiler in self.compilers
+        )
+
+    def _check_runtimes(self, sample: Sample, references: References, wholes: Wholes, after_fault: bool) -> None:
+        ahead = {
+            stage.results.name: self.space.start(
+                partial(stage.run_ahead, wholes[stage.results.name], references.units, references.values)
+            )
+            for stage in self.runtimes
+            if self._size < SERIAL_BYTES and not stage.runner.runtime.spec.gpu
+        }
+        self.progress(f"Asking a second reference about each op, on {sample.name}")
+        if references.audit():  # The reference was outvoted somewhere, so the units behind that have new inputs.
+            ahead = {}
+        for stage in self.runtimes:
+            name = stage.results.name
+            self.progress(f"Checking each op on {name}, on {sample.name}")
+            subject = stage.on(references, wholes[name].result())
+            subject.ready, subject.after_fault = ahead.pop(name).result() if name in ahead else {}, after_fault
+            stage.results.enter(stage.check(subject), sample.name, references.probe)
+
+    def _check_program_targets(self, sample: Sample, values: Values) -> None:
+        program, probe, tf32 = self.conversions.program, sample.origin == "probe", self.options.precision == "tf32"
+        for stage in (*self.compilers, *self.devices):
+            assert isinstance(program, Program)
+            self.progress(f"Checking each op on {stage.results.name}, on {sample.name}")
+            if isinstance(stage, AtenStage):
+                found = stage.check(values, probe)
+            else:
+                found = stage.localise(DeviceSubject(program, values, self.space.folder, probe, stage.tolerance, tf32))
+            stage.results.enter(found, sample.name, probe)
+
+    def _start_runtimes(
+        self, feeds: dict[Graph, Values], probe: bool, wholes: Wholes, only_builders: bool = False
+    ) -> None:
+        """Start the untouched model on each runtime that has not got it yet."""
+        for stage in self.runtimes:
+            name, runner, spec = stage.results.name, stage.runner, stage.runner.runtime.spec
+            if name not in wholes and (spec.builds_engine or spec.simulated or not only_builders):
+                if self.engine and spec.builds_engine:
+                    stage, self.engine = replace(stage, runner=runner.using(save_engine=str(self.engine))), None
+                wholes[name] = self.space.start(partial(stage.run_untouched, feeds[runner.graph], probe))
+                if max(self._size, runner.graph.weight_bytes) > SERIAL_BYTES:
+                    wholes[name].result()
+
+
+def _is_out_of_range(conversions: Conversions, sample: Sample) -> bool:
+    """Whether an input is itself too large for the float16 that the model computes in. Masks are meant to be."""
+    half, deployment = floats.HALVES["fp16"], conversions.deployment
+    if not deployment or all(deployment.graph.dtype(name) != half for name in deployment.graph.types):
+        return False
+    arrays = [array for array in sample.arrays.values() if floats.is_float(array.dtype)]
+    return any(((array > floats.largest(half)) & np.isfinite(array)).any() for array in arrays)
