@@ -99,7 +99,8 @@ def _standing_alone(outer: Graph, body: onnx.GraphProto, passed: Mapping[str, st
 
 def _functions_called(graph: Graph, nodes: Iterable[onnx.NodeProto]) -> list[onnx.FunctionProto]:
     """A model may have hundreds, and a body for each call."""
-    pending, called = list(nodes), set()
+    pending = list(nodes)
+    called: set[tuple[str, str, str]] = set()
     while pending:
         for key in {_callee(proto) for proto in nested(pending.pop())}.intersection(graph.functions) - called:
             called.add(key)
