@@ -52,6 +52,10 @@ class Spec:
     keeps_float64: bool = False
     lacks_bf16: bool = False
     """It has next to no bfloat16 kernels, so those ops are given to it in float32."""
+    repro: str = "plugin"
+    """The template in `verifier/repro/templates` with the lines that run it in a reproducer."""
+    repro_needs: tuple[str, ...] = ()
+    """The folders of this package that those lines import."""
     patience: float = 1
     """How many times longer than a compiled CPU runtime it may take before that counts as a hang."""
     plugin: str = ""
@@ -84,8 +88,15 @@ GPU_PATIENCE = 30
 
 _TORCH_TRT = ("torch_tensorrt",)
 _ON_GPU: dict[str, Any] = {"gpu": True, "patience": GPU_PATIENCE}
-_ort = partial(Spec, family="ort", needs=("onnxruntime",), spares_edges=True, keeps_float64=True)
-_tensorrt = partial(Spec, family="tensorrt", needs=("tensorrt", "tensorrt_rtx"), brand="TensorRT")
+_ort = partial(Spec, family="ort", needs=("onnxruntime",), spares_edges=True, keeps_float64=True, repro="onnxruntime")
+_tensorrt = partial(
+    Spec,
+    family="tensorrt",
+    needs=("tensorrt", "tensorrt_rtx"),
+    brand="TensorRT",
+    repro="tensorrt",
+    repro_needs=("tensorrt",),
+)
 _torch_trt = partial(
     Spec, backend="torch_trt.host", family="tensorrt", needs=_TORCH_TRT, takes="program", brand="Torch-TensorRT"
 )
@@ -107,9 +118,11 @@ SPECS = {
             "onnx",
             ("onnx",),
             reference_only=True,
+            repro="reference",
+            repro_needs=("reference",),
             patience=30,
         ),
-        Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino", lacks_bf16=True),
+        Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino", lacks_bf16=True, repro="openvino"),
         _tensorrt(
             "tensorrt",
             "TensorRT",
@@ -120,7 +133,7 @@ SPECS = {
             **_ON_GPU,
         ),
         _tensorrt("tensorrt-network", "TensorRT's network", "tensorrt.network", extra="tensorrt-rtx", simulated=True),
-        _ort("onnxruntime-cuda", "ONNX Runtime on CUDA", "ort_cuda", **_ON_GPU),
+        _ort("onnxruntime-cuda", "ONNX Runtime on CUDA", "ort_cuda", repro="onnxruntime_cuda", **_ON_GPU),
         Spec(
             "torch-cuda",
             "PyTorch on CUDA",

@@ -12,17 +12,19 @@ FLAGS = ("json", "junit", "markdown", "html", "save_engine")
 
 
 def prepare(args: Namespace) -> Plan:
-    """Make the plan of `verify` or `submit`. However that ends, no earlier output is left."""
+    """Make the plan of `verify` or `submit`. However that ends, no earlier report is left."""
     destinations = {f"--{flag.replace('_', '-')}": path for flag in FLAGS if (path := getattr(args, flag))}
     baseline = getattr(args, "baseline", None)  # It may also be the --json, and then stays until it is replaced.
+    # An engine took long to build and may be in use, so it too is only ever replaced by one that has passed.
+    kept = [baseline, args.save_engine]
     read = [config_path(args), args.model, args.converted, *args.inputs]
     try:
         plan = make_plan(args)
     except Exception:
-        _discard_all(_not_named_in(config_path(args), destinations.values()), but=[*read, baseline])
+        _discard_all(_not_named_in(config_path(args), destinations.values()), but=[*read, *kept])
         raise
     read += [path for check in plan.checks for path in (check.model, check.converted, *check.inputs)]
-    _discard_all(destinations.values(), but=[*read, baseline])
+    _discard_all(destinations.values(), but=[*read, *kept])
     _check(destinations, read)
     return plan
 

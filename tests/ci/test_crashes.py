@@ -72,9 +72,12 @@ def test_the_other_models_are_still_checked(findings, status, result, monkeypatc
 def test_no_file_speaks_of_a_pass_wherever_the_crash_is(broken, monkeypatch):
     monkeypatch.setattr("opblame.verifier.pipeline.verify_files", lambda *_, **__: report())
     monkeypatch.setattr(f"opblame.{broken}", crash)
+    engine = left()["out.engine"]
     assert main(["verify", "a.onnx", *FLAGS, "--save-engine=out.engine"]) == 3
-    assert not {"out.json", "out.engine"} & left().keys()
-    assert all("opblame itself failed" in text for text in left().values())
+    written = left()
+    assert "out.json" not in written
+    assert written.pop("out.engine") == engine
+    assert all("opblame itself failed" in text for text in written.values())
 
 
 def test_a_sweep_leaves_no_earlier_report(monkeypatch):

@@ -13,6 +13,7 @@ import torch
 
 from opblame.converters.backend import UnavailableError
 from opblame.verifier.graph.structure import Axis
+from opblame.verifier.repro.programs import write_export
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.sources.program import Program
 from tests.pytorch import programs
@@ -120,8 +121,8 @@ class TestInPlace:
         assert not differing(arrays(run.whole) | arrays(run.alone), case.values)
 
     def test_reproducer_of_healthy_writes_passes(self, case, tmp_path):
-        assert case.program.write_reproducer(
-            ["linear", "select", "add_", "select_1", "copy_", "relu_"], case.values, tmp_path
+        assert write_export(
+            case.program, ["linear", "select", "add_", "select_1", "copy_", "relu_"], case.values, tmp_path
         )
         assert not differing(dict(np.load(tmp_path / "expected.npz")), case.values)
         assert run_reproducer(tmp_path) == 0
@@ -177,11 +178,11 @@ class TestStructure:
     def test_reproducer_takes_subgraphs_sizes_and_bfloat16(self, case, tmp_path):
         names = [n.name for n in case.program.graph.nodes if "cond" in n.op or "reshape" in n.op or "half" in n.inputs]
         assert len(names) == 3
-        assert case.program.write_reproducer(names, case.values, tmp_path)
+        assert write_export(case.program, names, case.values, tmp_path)
         assert run_reproducer(tmp_path) == 0
 
     def test_sizes_alone_make_no_reproducer(self, case, tmp_path):
-        assert not case.program.write_reproducer([node(case, "aten.sym_size.int").name], case.values, tmp_path)
+        assert not write_export(case.program, [node(case, "aten.sym_size.int").name], case.values, tmp_path)
 
 
 class TestUnsupported:
@@ -201,7 +202,7 @@ class TestUnsupported:
         assert not differing(values, case.values)
 
     def test_reproducer_shows_the_export_error(self, case, tmp_path, capsys):
-        assert case.program.write_reproducer([MISSING.node], case.values, tmp_path)
+        assert write_export(case.program, [MISSING.node], case.values, tmp_path)
         assert run_reproducer(tmp_path) == 1
         assert MISSING.op.rpartition(".")[0] in capsys.readouterr().out
 
@@ -227,7 +228,7 @@ class TestOptimiser:
         assert differing(values, case.values) == {WRONG.node, "tanh"}
 
     def test_reproducer_shows_wrong_values(self, case, tmp_path, capsys):
-        assert case.program.write_reproducer([WRONG.node], case.values, tmp_path)
+        assert write_export(case.program, [WRONG.node], case.values, tmp_path)
         assert run_reproducer(tmp_path) == 1
         assert re.search("expected tensor.*actual +tensor", capsys.readouterr().out, re.DOTALL)
 

@@ -129,7 +129,7 @@ def test_with_two_references_a_runtime_that_differs_from_the_other_does_not_pass
 @pytest.mark.parametrize(("factor", "verdict"), [(1.2, "fail"), (1.03, "fail"), (1, "pass")])
 def test_a_quantiser_excuses_no_more_than_its_step(factor, verdict, monkeypatch):
     """The target skips a rounding, and with a factor it also scales what it no longer rounds."""
-    from opblame.verifier.stages.runtime import RuntimeSubject
+    from opblame.verifier.stages.runtime_subject import RuntimeSubject
 
     graph = """g (float[64] x) => (float[64] y) <float s = {0.01}, int8 z = {0}> {
         t = Tanh(x) q = QuantizeLinear(t, s, z) y = DequantizeLinear(q, s, z)
@@ -199,7 +199,7 @@ def test_a_row_agrees_only_where_something_was_measured(tmp_path):
 @pytest.mark.parametrize(("op", "saved"), [("Sin", True), ("Cos", False)])
 def test_no_engine_is_saved_of_a_wrong_conversion(op, saved, tmp_path, monkeypatch):
     """ONNX Runtime stands in for the engine, so this shows our reasoning and nothing about TensorRT."""
-    from opblame.verifier.stages.runtime import RuntimeStage
+    from opblame.verifier.stages.runtime_stage import RuntimeStage
 
     def saving(stage, feeds, probe):
         (stage.runner.space.folder / "model.engine").write_bytes(b"plan")

@@ -13,7 +13,7 @@ from opblame.verifier.graph.structure import Graph, Node, Piece
 from opblame.verifier.judging.ambiguity import Ambiguity, Masks
 from opblame.verifier.judging.references import References
 from opblame.verifier.judging.visits import Visit
-from opblame.verifier.numerics.compare import Difference, Tolerance, is_all_nan
+from opblame.verifier.numerics.compare import Difference, Tolerance, has_overflowed, is_all_nan
 from opblame.verifier.results.findings import Finding, Variant
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Gap, Reason
@@ -24,6 +24,12 @@ DYNAMIC = Variant(dynamic=True)
 
 def variants_of(graph: Graph) -> tuple[Variant, ...]:
     return (STATIC, DYNAMIC) if graph.is_dynamic else (STATIC,)
+
+
+def after_overflow(units: Iterable[Piece], values: Mapping[str, Tensor]) -> dict[Piece, Gap]:
+    """The units that read NaN or infinity, of which no particular result can be expected."""
+    spoilt = (unit for unit in units if any(has_overflowed(values[name]) for name in unit.inputs if name in values))
+    return dict.fromkeys(spoilt, Gap(Reason.AFTER_FAULT))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.resources import files
 from pathlib import Path
 
 from opblame.converters.backend import Array, UnavailableError
@@ -20,6 +19,7 @@ from opblame.converters.torch_trt.messages import (
     Outcomes,
     PieceEntry,
     PieceOutcome,
+    Reproducer,
     Work,
 )
 from opblame.verifier.execution import runner
@@ -30,8 +30,6 @@ SLICE_BYTES = 2**28
 SLICE_NODES = 500
 PATIENCE = 3
 """Times that of an ONNX runtime, since PyTorch first traces what it is given."""
-STANDING_ALONE = ("internals", "provenance", "network", "compiling", "extensions")
-"""The modules of `converters/torch_trt` that a reproducer takes along."""
 
 
 class AtenRunner:
@@ -48,7 +46,7 @@ class AtenRunner:
         """Of the untouched program. Only the builder may decide otherwise for other inputs."""
 
     def open_gpu(self) -> None:
-        self.child.versions |= self.child.ask(CompilerCommands, START_SECONDS).open_device("cuda", self._tf32)
+        self.child.versions |= self.child.ask(CompilerCommands, START_SECONDS).open_device("cuda", self.tf32)
         self.gpu = True
 
     def whole(self, values: Values, build: bool) -> Outcome:
@@ -125,41 +123,26 @@ class AtenRunner:
         masks = None if reply is None else tensors.from_json(reply, owned_in=self.child.folder)
         return None if masks is None else {name: mask.array() for name, mask in masks.items()}
 
-    def write_reproducer(self, piece: Piece | None, values: Values, allowed: float | None, folder: Path) -> bool:
-        """Of the untouched program where there is no piece. False if none could be made."""
+    def save_excerpt(self, piece: Piece | None, values: Values, folder: Path) -> Reproducer | None:
+        """A piece as a program, or with none the untouched one, with its inputs and outputs."""
         try:
             spelled = _spelled(piece) if piece else None
             made = self._host(START_SECONDS).reproducer(str(self._path), spelled, tensors.to_json(values))
         except (CrashError, UnavailableError):
-            return False
+            return None
         folder.mkdir(parents=True, exist_ok=True)
         for name in ("model.pt2", "inputs.npz", "expected.npz"):
             if not (path := Path(made["folder"], name).resolve()).is_relative_to(self.child.folder):
                 raise ValueError(f"a child process named a file outside its folder: {path}")
             shutil.move(path, folder / name)
-        converters = Path(str(files("opblame.converters")))
-        script = (converters / "torch_trt/repro.py").read_text()
-        if allowed is not None:
-            script = script.replace("float | None = None", f'float | None = float("{allowed}")')
-        switches = {"GPU": self.gpu, "TF32": self._tf32, "TRUNCATE_DOUBLE": made["doubles"], "CUT": piece}
-        for switch, on in switches.items():
-            script = script.replace(f"{switch} = False", f"{switch} = {bool(on)}")
-        (folder / "repro.py").write_text(script)
-        copy = folder / "evaluator"
-        shutil.copytree(
-            converters / "tensorrt", copy / "tensorrt", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-        )
-        (copy / "torch_trt").mkdir(exist_ok=True)
-        for name in ("__init__", "backend", *(f"torch_trt/{module}" for module in ("__init__", *STANDING_ALONE))):
-            shutil.copy(converters / f"{name}.py", copy / f"{name}.py")
-        return True
+        return made
 
     @property
-    def _tf32(self) -> bool:
+    def tf32(self) -> bool:
         return bool(self.space.settings.get("tf32"))
 
     def _mode(self, build: bool, gpu: bool = True) -> ModeEntry:
-        return {"gpu": gpu and self.gpu, "build": build or (gpu and self.gpu), "tf32": self._tf32}
+        return {"gpu": gpu and self.gpu, "build": build or (gpu and self.gpu), "tf32": self.tf32}
 
     def _pieces(
         self, pieces: Sequence[Piece], values: Values, mode: ModeEntry, apart: bool

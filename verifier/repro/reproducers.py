@@ -1,9 +1,7 @@
 """Writes a folder that shows one finding without opblame, fit to attach to a bug report."""
 
 import re
-import shutil
 from collections.abc import Iterable
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +10,19 @@ from onnx import helper, numpy_helper
 
 from opblame.converters import packing
 from opblame.converters.backend import Array
-from opblame.converters.specs import declared
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import weight_size
 from opblame.verifier.graph.weights import weight_array
-from opblame.verifier.repro import scripts
+from opblame.verifier.repro import programs, scripts
 from opblame.verifier.results.findings import Evidence, Finding
 from opblame.verifier.schema import report
 from opblame.verifier.schema.options import base_of
 from opblame.verifier.sources.conversions import Conversions
 
 SINGLE_FILE_BYTES = 2**30
+KEPT_SETTINGS = ("tf32", "plugins")
+"""Those of a runtime's settings that change its results."""
 
 
 def write_reproducer(
@@ -44,22 +43,18 @@ def write_reproducer(
         f"Target {finding.target}, {finding.stage} stage: {finding.message}",
         *([f"Remedy: {finding.remedy}"] if finding.remedy else []),
         f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",
-        f"To see it: python repro.py{_where(conversions, found, finding)}",
+        f"To see it: python repro.py{_where(found)}",
     ]
     (folder / "README.txt").write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
     return folder.name
 
 
 def _write_files(conversions: Conversions, found: Finding, folder: Path) -> bool:
-    if found.write:
-        return found.write(folder)
+    allowed, program = found.worst.allowed if found.worst else None, conversions.program
+    if found.compiled:
+        return programs.write_compilation(found.compiled, folder, allowed)
     nodes = [node.name for node in found.among or found.nodes or conversions.model.nodes]
-    allowed = found.worst.allowed if found.worst else None
-    if (
-        conversions.program
-        and found.eager
-        and conversions.program.write_reproducer(nodes, found.eager, folder, allowed)
-    ):
+    if program and found.eager and programs.write_export(program, nodes, found.eager, folder, allowed):
         return True
     if found.evidence:
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,12 +62,9 @@ def _write_files(conversions: Conversions, found: Finding, folder: Path) -> bool
     return bool(found.evidence)
 
 
-def _where(conversions: Conversions, found: Finding, finding: report.Finding) -> str:
-    toolchain = None
-    if declared(finding.target).takes == "program" and found.write:
-        toolchain = conversions.space.program_child(finding.target).toolchain
-    elif found.evidence:
-        toolchain = found.evidence.runner.runtime.toolchain
+def _where(found: Finding) -> str:
+    child = found.compiled.runner.child if found.compiled else found.evidence and found.evidence.runner.runtime.child
+    toolchain = child.toolchain if child else None
     return f", in an environment like the toolchain {toolchain.name}" if toolchain else ""
 
 
@@ -105,16 +97,12 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
         wanted.append(array)
     _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
     _save(folder / "expected.npz", wanted)
-    runtime = runner.runtime.spec
-    settings = {name: value for name in scripts.KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
+    spec = runner.runtime.spec
+    settings = {name: value for name in KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
     inputs = [names.get(name, name) for name in feeds]
-    head = scripts.HEAD.format(outputs=ascii(outputs), inputs=ascii(inputs), settings=ascii(settings))
-    run = scripts.PLUGIN.format(module=runtime.plugin) if runtime.plugin else scripts.RUN[runtime.name]
-    (folder / "repro.py").write_text(head + run + scripts.TAIL, encoding="utf-8")
-    if runtime.family == "tensorrt" and not runtime.plugin:
-        _copy_evaluator("tensorrt", folder / "evaluator")
-    elif runtime.name == "onnx-reference":
-        _copy_evaluator("reference", folder / "evaluator")
+    scripts.render(folder, spec=spec, outputs=outputs, inputs=inputs, settings=settings)
+    if spec.repro_needs:
+        scripts.take_along(spec.repro_needs, folder)
 
 
 def _use_native_types(model: onnx.ModelProto) -> dict[str, str]:
@@ -139,14 +127,3 @@ def _native(array: Array) -> Array:
 def _save(path: Path, arrays: Iterable[Array]) -> None:
     """By position, since a tensor's name may be anything."""
     np.savez_compressed(path, *arrays)
-
-
-def _copy_evaluator(package: str, folder: Path) -> None:
-    """Our code that reads TensorRT's parsed network, or that corrects onnx.reference, goes along."""
-    converters = Path(str(files("opblame.converters")))
-    shutil.copytree(
-        converters / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-    )
-    for sibling in ("backend.py", "onnx_nodes.py"):
-        shutil.copy(converters / sibling, folder)
-    (folder / "__init__.py").touch()

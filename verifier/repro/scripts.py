@@ -1,103 +1,43 @@
-"""The text of a reproducer's script, which needs numpy and the runtime but not opblame."""
+"""Writes a reproducer's script, which needs numpy and the runtime but not opblame."""
 
-KEPT_SETTINGS = ("tf32", "plugins")
-"""Those of a runtime's settings that change its results."""
-
-HEAD = '''"""Runs model.onnx on inputs.npz and compares the results with expected.npz. README.txt describes the fault.
-
-Exits with 0 if all is right, and otherwise with 1 or the runtime's own crash.
-"""
-
-import os
-import sys
+import re
+import shutil
+from collections.abc import Iterable
+from importlib.resources import files
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
-import numpy as np
-
-HERE = Path(__file__).resolve().parent
-MODEL = str(HERE / "model.onnx")
-# One row for each output: its name, the relative and absolute error allowed, and whether its type must be the same.
-OUTPUTS = {outputs}
-INPUTS = {inputs}
-SETTINGS = {settings}
-
-
-def run(inputs):
-'''
-
-_ORT = """    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_{level}
-    session = onnxruntime.InferenceSession(MODEL, options, providers=["CPUExecutionProvider"])
-    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
-"""
-
-_ORT_CUDA = """    import onnxruntime
-
-    onnxruntime.preload_dlls()
-    cuda = ("CUDAExecutionProvider", {"use_tf32": int(SETTINGS.get("tf32", False))})
-    session = onnxruntime.InferenceSession(MODEL, providers=[cuda], enable_fallback=0)
-    if cuda[0] not in session.get_providers():
-        print("ONNX Runtime could not start its CUDA provider, so nothing was run.")
-        sys.exit(2)
-    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
-"""
-
-_EVALUATOR = """    from evaluator.tensorrt import {module}
-
-    return {module}.build(Path(MODEL), inputs, SETTINGS)(inputs).outputs
-"""
-
-PLUGIN = """    import {module} as plugin
-
-    return plugin.build(Path(MODEL), inputs)(inputs)
-"""
-
-RUN = {
-    "onnxruntime": _ORT.format(level="ENABLE_ALL"),
-    "onnxruntime-plain": _ORT.format(level="DISABLE_ALL"),
-    "onnxruntime-cuda": _ORT_CUDA,
-    "onnx-reference": """    import onnx
-    from evaluator.reference.evaluator import Evaluator
-
-    evaluator = Evaluator(onnx.load(MODEL))
-    return dict(zip(evaluator.output_names, evaluator.run(None, inputs)))
-""",
-    "openvino": """    import openvino
-
-    compiled = openvino.Core().compile_model(MODEL, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    results = compiled([inputs[name] for name in INPUTS][: len(compiled.inputs)])
-    return {name: results[port] for port in compiled.outputs for name in port.get_names()}
-""",
-    "tensorrt-network": _EVALUATOR.format(module="network"),
-    "tensorrt": _EVALUATOR.format(module="engine"),
-}
-
-TAIL = """
-
-def main():
-    given, expected = np.load(HERE / "inputs.npz"), np.load(HERE / "expected.npz")
-    results = run({name: given[f"arr_{at}"] for at, name in enumerate(INPUTS)})
-    status = 0
-    for at, (name, rtol, atol, same_type) in enumerate(OUTPUTS):
-        want, got = expected[f"arr_{at}"], np.asarray(results[name])
-        if want.shape != got.shape or (same_type and want.dtype != got.dtype and want.dtype.kind != "U"):
-            print(f"{name}: expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}")
-            status = 1
-            if want.shape != got.shape:
-                continue
-        right = np.isclose(got, want, rtol, atol, equal_nan=True) if want.dtype.kind in "fc" else got == want
-        print(f"{name}: {right.size - np.count_nonzero(right)} of {right.size} values are wrong")
-        for index in np.argwhere(~right)[:5]:
-            print(f"  at {index.tolist()}: expected {want[tuple(index)]}, got {got[tuple(index)]}")
-            status = 1
-    return status
+CONVERTERS = Path(str(files("opblame.converters")))
+TEMPLATES = Environment(
+    loader=PackageLoader("opblame.verifier.repro"),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters["literal"] = ascii  # Names come from the model, and must stay text in the script.
 
 
-if __name__ == "__main__":
-    sys.exit(int(any(main() for _ in range(5))))  # Some faults show in only some builds.
-"""
+def render(folder: Path, **values: object) -> None:
+    """For an ONNX model. The runtime's own lines are in the template that its spec names."""
+    (folder / "repro.py").write_text(TEMPLATES.get_template("script.py.jinja").render(values), encoding="utf-8")
+
+
+def copy_with(script: Path, folder: Path, **constants: bool | float | None) -> None:
+    """For a framework's model, whose script is a module beside its host, with constants to be set."""
+    text = script.read_text(encoding="utf-8")
+    for name, value in constants.items():
+        literal = f'float("{value}")' if isinstance(value, float) else repr(value)
+        text = re.sub(rf"^({name}\b.* = ).*", rf"\g<1>{literal}", text, count=1, flags=re.MULTILINE)
+    (folder / "repro.py").write_text(text, encoding="utf-8")
+
+
+def take_along(parts: Iterable[str], folder: Path) -> None:
+    """Copy code of ours that the script needs, such as what reads TensorRT's parsed network."""
+    for part in ("__init__.py", "backend.py", "onnx_nodes.py", *parts):
+        source, copy = CONVERTERS / part, folder / "evaluator" / part
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+        else:
+            shutil.copy(source, copy)

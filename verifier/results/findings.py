@@ -1,11 +1,11 @@
 """A finding as a stage sees it: in the names of that stage's graph, with what is needed to show it again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from opblame.converters.process.runtime import Failure
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.execution.aten_runner import AtenRunner
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.graph.structure import Node, Piece
 from opblame.verifier.numerics.compare import Difference, Tolerance
@@ -37,6 +37,16 @@ class Evidence:
     """Only the whole file shows the fault."""
 
 
+@dataclass(frozen=True)
+class CompilerEvidence:
+    """For a target that takes the program itself."""
+
+    runner: AtenRunner
+    piece: Piece | None
+    """None for the untouched program."""
+    values: Values
+
+
 @dataclass(eq=False)
 class Finding:
     stage: Stage
@@ -62,8 +72,7 @@ class Finding:
     """The tensors of the program, for a fault in exporting it."""
     among: tuple[Node, ...] = ()
     """The part of that program which shows the fault."""
-    write: Callable[[Path], bool] | None = None
-    """Writes a reproducer into the folder, where the target has a way of its own. False if it could not."""
+    compiled: CompilerEvidence | None = None
 
     @classmethod
     def of(cls, stage: Stage, nodes: tuple[Node, ...], symptom: Difference | Failure, title: str = "") -> "Finding":

@@ -19,9 +19,6 @@ from opblame.verifier.schema.errors import InputError
 TARGETS = specs.BUILT_IN
 DEFAULT_TARGET = "onnxruntime"
 """Checked on every machine when no target is asked for."""
-GPU_TARGETS = tuple(name for name in TARGETS if specs.SPECS[name].gpu)
-PROGRAM_TARGETS = tuple(name for name in TARGETS if specs.SPECS[name].takes == "program")
-"""These take a PyTorch program as it is, with no ONNX between."""
 
 
 def base_of(target: str) -> str:

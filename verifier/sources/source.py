@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -89,10 +88,8 @@ class Source:
             self._exports[optimize] = self._export(reply)
         return self._exports[optimize]
 
-    def write_reproducer(
-        self, nodes: Sequence[str], traced: Values, folder: Path, allowed: float | None = None
-    ) -> bool:
-        """False where these nodes make no model. `allowed` is the absolute error that the script admits."""
+    def save_excerpt(self, nodes: Sequence[str], traced: Values, folder: Path) -> bool:
+        """These nodes as a model, with its inputs and outputs. False where they make none."""
         try:
             made = self._host().excerpt(str(self._path), list(nodes), tensors.to_json(traced))
         except (CrashError, UnavailableError):
@@ -102,10 +99,6 @@ class Source:
         folder.mkdir(parents=True, exist_ok=True)
         for file in sorted(self._inside(made).iterdir()):
             shutil.move(self._inside(str(file)), folder / file.name)
-        script = files(self.package).joinpath("repro.py").read_text()
-        if allowed is not None:
-            script = script.replace("float | None = None", f'float | None = float("{allowed}")')
-        (folder / "repro.py").write_text(script)
         return True
 
     def _describe(self, reply: Description) -> None:

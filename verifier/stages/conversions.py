@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.culprits import origins_of
 from opblame.verifier.blame.matching import Matcher, Skeleton
+from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph.structure import Graph, Node
 from opblame.verifier.inputs import Sample
@@ -22,7 +23,7 @@ from opblame.verifier.stages import remedies
 from opblame.verifier.stages.eager import CaptureSubject, Module
 from opblame.verifier.stages.interface import interface_findings
 from opblame.verifier.stages.overflow import check_overflows
-from opblame.verifier.stages.pair import PairSubject, settle_regions
+from opblame.verifier.stages.pair_subject import PairSubject
 from opblame.verifier.stages.quantised import QuantisedSubject
 from opblame.verifier.stages.stage import Progress, Stage
 

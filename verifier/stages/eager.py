@@ -9,15 +9,15 @@ from opblame.converters.backend import Array, UnavailableError
 from opblame.converters.process.parent import CrashError
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.blame.subject import Comparison, Subject, Symptom
+from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_overflow
 from opblame.verifier.graph.structure import Graph, Node, Piece
 from opblame.verifier.judging.ambiguity import overlay
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare
 from opblame.verifier.numerics.tolerance import tolerance_for
 from opblame.verifier.results.findings import Finding, Variant
 from opblame.verifier.schema.reasons import Gap, Reason
 from opblame.verifier.sources.program import CudaRun, Program
-from opblame.verifier.stages.aten import program_units
+from opblame.verifier.stages.aten_subject import program_units
 
 Module = Callable[[Sequence[Array]], Sequence[Array] | str]
 """Runs the user's nn.Module on a program's inputs. Gives the outputs in the program's order, or why it fails."""
@@ -77,8 +77,7 @@ class DeviceSubject(_EagerSubject):
         return program_units(self.graph, self.values) if isinstance(self._run, CudaRun) else ()
 
     def unchecked(self) -> Mapping[Piece, Gap]:
-        spoilt = {name for name, tensor in self.values.items() if self.probe and has_overflowed(tensor)}
-        return {unit: Gap(Reason.AFTER_FAULT) for unit in self.units() if not spoilt.isdisjoint(unit.inputs)}
+        return after_overflow(self.units(), self.values) if self.probe else {}
 
     def alone(self, pieces: Sequence[Piece]) -> Iterable[tuple[Piece, Outcome]]:
         run = self._run

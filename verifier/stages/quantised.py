@@ -16,7 +16,7 @@ from opblame.verifier.numerics.fidelity import NOISY_DB, RUINED_DB, Grade, Ratin
 from opblame.verifier.results.findings import Finding, Variant
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Caveat
-from opblame.verifier.stages.pair import PairSubject
+from opblame.verifier.stages.pair_subject import PairSubject
 
 
 class QuantisedSubject(PairSubject):

@@ -25,10 +25,10 @@ from opblame.verifier.schema.reasons import Gap, Reason
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.sources.program import Program
 from opblame.verifier.stages import screening
-from opblame.verifier.stages.aten import AtenStage
+from opblame.verifier.stages.aten_stage import AtenStage
 from opblame.verifier.stages.conversions import ConversionStages
 from opblame.verifier.stages.eager import DeviceSubject, Module
-from opblame.verifier.stages.runtime import RuntimeStage
+from opblame.verifier.stages.runtime_stage import RuntimeStage
 from opblame.verifier.stages.stage import Progress, Stage
 
 Wholes = dict[str, Future[Outcome]]

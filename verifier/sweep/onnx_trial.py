@@ -18,7 +18,8 @@ from opblame.verifier.results.target_results import SampleResults, TargetResults
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.sources.conversions import Conversions
-from opblame.verifier.stages.runtime import RuntimeStage, RuntimeSubject
+from opblame.verifier.stages.runtime_stage import RuntimeStage
+from opblame.verifier.stages.runtime_subject import RuntimeSubject
 from opblame.verifier.sweep.cases import OnnxCase
 from opblame.verifier.sweep.tally import RIGHT, Judgement, Tally, gravest, judgement_of, unchecked
 

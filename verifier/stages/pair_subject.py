@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
-from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.culprits import culprits, principals
 from opblame.verifier.blame.matching import Skeleton
 from opblame.verifier.blame.regions import Regions
+from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.blame.subject import STATIC, Comparison, Reach, Subject, Symptom
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
@@ -24,54 +25,6 @@ from opblame.verifier.schema.reasons import Caveat, Gap, Reason
 from opblame.verifier.sources.conversion import Conversion, name_hints
 
 STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-
-
-def settle_regions(
-    conversion: Conversion,
-    skeletons: tuple[Skeleton, Skeleton],
-    source: References | Values,
-    references: References,
-    hints: Mapping[str, str],
-) -> Regions:
-    """Cut the derived graph. Where a region fails, no single reference is trusted on either side of it.
-
-    A `source` that is only values comes from a framework, whose word is final.
-    """
-    while True:
-        values = source.values if isinstance(source, References) else source
-        regions = Regions(conversion, skeletons, values, references, hints)
-        failing = [p for p in regions.pieces if not (regions.is_spoilt(p) or regions.difference(p).agrees)]
-        suspects = [node for piece in failing for node in regions.source_nodes(piece)]
-        if not (isinstance(source, References) and suspects and source.audit(suspects)):
-            break
-    backed = {piece: backer for piece in failing if (backer := _backer(regions, piece, source))}
-    for piece, (name, run) in backed.items():
-        regions.overrule(piece, name, run)
-    references.overrule({node: name for piece, (name, _) in backed.items() for node in piece.nodes})
-    return regions
-
-
-def _backer(regions: Regions, piece: Piece, source: References | Values) -> tuple[str, Run] | None:
-    """A reference that gets from the piece what the source gives, unless more get something else."""
-    if not piece.nodes or isinstance(regions.outcomes[piece], Failure):
-        return None
-    for runner in regions.references.runners:
-        name = runner.runtime.spec.name
-        if name != regions.by[piece] and has_all(run := runner.run_piece(piece, regions.feeds), piece):
-            if not regions.compare(piece, run.outputs).agrees:
-                return None
-            # A reference that ignores an attribute also passes a conversion that has that attribute wrong.
-            is_sound = not isinstance(source, References) or _confirms_source(regions, piece, source, name)
-            return (name, run) if is_sound else None
-    return None
-
-
-def _confirms_source(regions: Regions, piece: Piece, source: References, reference: str) -> bool:
-    nodes = set(regions.source_nodes(piece))
-    units = [unit for unit in source.units if unit.nodes[-1] in nodes]
-    source.consult(units)
-    ours, theirs = ({node.op for node in side} for side in (piece.nodes, nodes))
-    return ours != theirs and all(source.answer(unit, reference) is source.values for unit in units)
 
 
 @dataclass(eq=False)

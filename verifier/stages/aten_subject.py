@@ -1,29 +1,21 @@
 """A PyTorch program on Torch-TensorRT, against eager PyTorch."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 
-from opblame.converters.backend import UnavailableError
-from opblame.converters.process.parent import CrashError
 from opblame.converters.process.runtime import Failure, Outcome, Run
-from opblame.converters.process.tensors import Tensor, Values
-from opblame.converters.specs import declared
-from opblame.verifier.blame.subject import STATIC, Comparison, Subject, Symptom
-from opblame.verifier.execution.aten_runner import AtenRunner
+from opblame.converters.process.tensors import Tensor
+from opblame.verifier.blame.subject import STATIC, Comparison, Subject, Symptom, after_overflow
 from opblame.verifier.graph import aten_ops, floats
 from opblame.verifier.graph.structure import Graph, Node, Piece, in_order
 from opblame.verifier.judging.ambiguity import overlay
 from opblame.verifier.judging.aten_comparator import AtenComparator
 from opblame.verifier.numerics.ambiguity import same
-from opblame.verifier.numerics.compare import Difference, Tolerance, has_overflowed
-from opblame.verifier.results.findings import Finding, Variant
-from opblame.verifier.results.target_results import SampleResults
+from opblame.verifier.numerics.compare import Difference, Tolerance
+from opblame.verifier.results.findings import CompilerEvidence, Finding, Variant
 from opblame.verifier.schema import report
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
-from opblame.verifier.stages import screening
-from opblame.verifier.stages.stage import Stage
 
 TITLE = "Torch-TensorRT"
 FALLS_BACK = "it falls back to PyTorch"
@@ -34,84 +26,6 @@ NARROWED = (
 UNFAITHFUL = Gap(
     Reason.NOT_EVALUATED, "the toolchain's PyTorch does not give the reference's values for it once it is cut out"
 )
-
-
-@dataclass
-class AtenStage(Stage):
-    runner: AtenRunner
-    _converted: set[Node] = field(default_factory=set)
-    _fallbacks: set[Node] = field(default_factory=set)
-    _checked: bool = False
-    _available: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        spec, precision, obstacles = (
-            declared(self.results.name),
-            self.options.precision,
-            self.results.obligations.obstacles,
-        )
-        try:
-            self.runner.child.describe()
-        except UnavailableError as error:
-            self._give_up(error)
-            return
-        try:
-            if spec.gpu:
-                self.runner.open_gpu()
-        except (UnavailableError, CrashError) as error:
-            obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine: {error}"))
-        if not self.runner.gpu:
-            self.results.notes.append(declared(spec.twin or spec.name).note)
-        if precision in floats.HALVES:
-            why = f"{precision}: {TITLE} compiles the program in its own types. Export it in that precision"
-            obstacles.append(Gap(Reason.PRECISION, why))
-        elif precision == "tf32" and not self.runner.gpu:
-            obstacles.append(Gap(Reason.PRECISION, "tf32: it exists only on GPUs"))
-
-    def comes_close(self, feeds: Values, reference: Values) -> bool:
-        """Whether a probe's outputs alone show that it needs no full check."""
-        try:
-            whole = self.runner.whole(feeds, build=False) if self._available else None
-        except UnavailableError:
-            return False
-        if not isinstance(whole, Run):
-            return whole is None
-        pairs = [(reference[name], whole.outputs.get(name)) for name in self.runner.graph.outputs]
-        return all(
-            got and want.dtype == got.dtype and screening.is_close(want, got, [want.dtype]) for want, got in pairs
-        )
-
-    def check(self, values: Values, probe: bool) -> SampleResults:
-        if not self._available:
-            return SampleResults()
-        comparator = AtenComparator(self.runner, values, probe, self.runner.gpu and self.options.precision == "tf32")
-        subject = AtenSubject(comparator, self.tolerance)
-        try:
-            found = self.localise(subject)
-        except UnavailableError as error:
-            if not probe:
-                self._give_up(error)
-            return SampleResults()
-        if not probe:
-            self._checked = True
-            self._converted |= subject.converted
-            self._fallbacks |= subject.fallbacks
-        return found
-
-    def finish(self) -> None:
-        results = self.results
-        results.builds = self.runner.builds
-        if self._fallbacks:
-            counts = sorted(Counter(node.op for node in self._fallbacks).items())
-            listed = ", ".join(f"{op} ({count} nodes)" if count > 1 else op for op, count in counts)
-            results.notes.append(f"These ops fall back to PyTorch, and were not checked on TensorRT: {listed}.")
-        if self._checked and not (self._converted or results.known(probe=False)):
-            results.obligations.obstacles.append(Gap(Reason.FELL_BACK, "TensorRT: no op of the program ran on it"))
-
-    def _give_up(self, error: UnavailableError) -> None:
-        self._available = False
-        self.results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"{TITLE} could not be run: {error}"))
 
 
 def program_units(graph: Graph, values: Mapping[str, Tensor]) -> list[Piece]:
@@ -150,8 +64,7 @@ class AtenSubject(Subject):
         return program_units(self.graph, self.values)
 
     def unchecked(self) -> Mapping[Piece, Gap]:
-        spoilt = {name for name, tensor in self.values.items() if self.probe and has_overflowed(tensor)}
-        return {unit: Gap(Reason.AFTER_FAULT) for unit in self.units() if not spoilt.isdisjoint(unit.inputs)}
+        return after_overflow(self.units(), self.values) if self.probe else {}
 
     def alone(self, pieces: Sequence[Piece]) -> Iterable[tuple[Piece, Outcome]]:
         """Only what also shows in a program of the piece's own is held against it."""
@@ -217,8 +130,7 @@ class AtenSubject(Subject):
             if piece and not variant and piece.nodes[0].name not in symptom.run.layers:
                 finding.message += ". No converter has a part in it: Torch-TensorRT's lowering does"
         finding.stage = "optimize" if variant and stage == "execute" else stage
-        allowed = finding.worst.allowed if finding.worst else None
-        return replace(finding, write=partial(self.runner.write_reproducer, piece, self.comparator.values, allowed))
+        return replace(finding, compiled=CompilerEvidence(self.runner, piece, self.comparator.values))
 
     @property
     def _needs_builder(self) -> bool:
@@ -251,8 +163,8 @@ class AtenSubject(Subject):
 
     def _warnings(self, unit: Piece, run: Run) -> Iterable[Finding]:
         node, values = unit.nodes[0], self.comparator.values
-        write = partial(self.runner.write_reproducer, unit, values, None)
-        warning = Finding("convert", "values", unit.nodes, "", layers=run.layers.get(node.name, []), write=write)
+        shown = CompilerEvidence(self.runner, unit, values)
+        warning = Finding("convert", "values", unit.nodes, "", layers=run.layers.get(node.name, []), compiled=shown)
         for _, text in run.warnings:
             yield replace(warning, message=text, caveat=Caveat.RUNTIME_WARNING, topic=text[:32])
         if node not in self.converted:

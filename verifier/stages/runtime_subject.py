@@ -1,7 +1,6 @@
 """A deployment on a runtime that takes ONNX, against the references."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -9,72 +8,23 @@ from itertools import chain
 import numpy as np
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
-from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.process.tensors import Tensor
 from opblame.converters.specs import SPECS
-from opblame.verifier.blame.subject import STATIC, Comparison, Subject, Symptom, variants_of
-from opblame.verifier.execution.deployment import Deployment
+from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_overflow, variants_of
 from opblame.verifier.execution.runner import Runner, has_all
-from opblame.verifier.execution.tracing import trace
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node, Piece, in_order
 from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.references import REFERENCES, References, Ruling, Standing
 from opblame.verifier.judging.visits import Visit
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare
 from opblame.verifier.results.findings import Evidence, Finding, Variant
 from opblame.verifier.results.target_results import SampleResults
-from opblame.verifier.rewrites.rewrite import Rewrite
 from opblame.verifier.schema import report
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
-from opblame.verifier.stages import remedies
-from opblame.verifier.stages.stage import Stage
 
 FLOAT32_SHARE = 1e-5
 """Of an op's largest operand: the error that passing it through float32 explains."""
-
-
-@dataclass
-class RuntimeStage(Stage):
-    runner: Runner
-
-    @property
-    def deployment(self) -> Deployment:
-        return Deployment(self.runner.graph, self.runner.settings)
-
-    def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
-        return (_without_builder(self.runner) if probe else self.runner).run_untouched(feeds)
-
-    def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
-        """Run the units while the references are still being asked."""
-        outcome = whole.result()
-        runs = isinstance(outcome, Run) and not outcome.unavailable
-        return dict(_without_builder(self.runner).run_pieces(units, values)) if runs else {}
-
-    def on(self, references: References, whole: Outcome) -> "RuntimeSubject":
-        asked_for_halves = self.options.precision in floats.HALVES
-        return RuntimeSubject(self.runner, references, whole, self.tolerance, asked_for_halves)
-
-    def check(self, subject: "RuntimeSubject") -> SampleResults:
-        found, spec, references = self.localise(subject), self.runner.runtime.spec, subject.references
-        if (
-            isinstance(subject.untouched, Run)
-            and found.errors
-            and not (subject.probe or spec.gpu or self.results.accumulated)
-        ):
-            spread = trace([subject.piece_runner], references.feeds, {}, patient=False).values
-            for unit in references.units:
-                self.results.spread(unit.nodes[-1:], references.values[unit.outputs[0]], spread.get(unit.outputs[0]))
-        for finding in self.news(found, subject.probe) if spec.optimiser else ():
-            if finding.stage == "optimize" and finding.evidence and finding.evidence.runner.graph is subject.graph:
-                finding.remedy = remedies.for_optimiser(lambda rewrite: self._cures(rewrite, subject, finding))  # noqa: B023
-        return found
-
-    def _cures(self, rewrite: Rewrite, subject: "RuntimeSubject", finding: Finding) -> bool:
-        assert finding.evidence
-        settings, piece = rewrite.apply(self.runner.space, self.deployment).settings, finding.evidence.piece
-        cured = replace(subject, runner=replace(self.runner, settings=settings))
-        outcome = cured.together(piece, finding.variant or STATIC, subject.values)
-        return has_all(outcome, piece) and cured.compare(piece, outcome).difference.agrees
 
 
 @dataclass(eq=False)
@@ -101,7 +51,7 @@ class RuntimeSubject(Subject):
 
     @cached_property
     def piece_runner(self) -> Runner:
-        return _without_builder(self.runner) if isinstance(self.untouched, Run) else self.runner
+        return without_builder(self.runner) if isinstance(self.untouched, Run) else self.runner
 
     @cached_property
     def refuses_any_file(self) -> bool:
@@ -132,9 +82,7 @@ class RuntimeSubject(Subject):
             gaps[piece] = Gap(
                 Reason.REJECTED if trace.rejects_inputs(node) else Reason.NO_REFERENCE, trace.why_stuck(node)
             )
-        for unit in self.references.units if self.probe or self.after_fault else ():
-            if any(has_overflowed(values[name]) for name in unit.inputs if name in values):
-                gaps[unit] = Gap(Reason.AFTER_FAULT)
+        gaps |= after_overflow(self.references.units, values) if self.probe or self.after_fault else {}
         if untraced := graph.live.difference(trace.refusals, *(unit.nodes for unit in self.references.units)):
             why = "the reference gave no inputs for it" if trace.refusals else "it gives no tensor"
             gaps[Piece(in_order(untraced), ())] = Gap(Reason.NOT_EVALUATED, why)
@@ -322,7 +270,7 @@ class RuntimeSubject(Subject):
         if not self.spec.twin:
             return self.spec.simulated
         twin = self.runner.space.runtime(self.runner.runtime.sibling(self.spec.twin))
-        outcome = _without_builder(replace(self.runner, runtime=twin)).run_piece(piece, self.values)
+        outcome = without_builder(replace(self.runner, runtime=twin)).run_piece(piece, self.values)
         return isinstance(outcome, Failure) or (
             has_all(outcome, piece) and not self.compare(piece, outcome).difference.agrees
         )
@@ -337,7 +285,7 @@ class RuntimeSubject(Subject):
         return all(compare(name, self.values[name], run.outputs[name], tolerance).agrees for name in unit.outputs)
 
 
-def _without_builder(runner: Runner) -> Runner:
+def without_builder(runner: Runner) -> Runner:
     return runner.using(compile=False) if runner.runtime.spec.simulated else runner
 
 

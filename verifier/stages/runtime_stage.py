@@ -1,0 +1,65 @@
+"""Checks one deployment on a runtime that takes ONNX, sample after sample, and looks for remedies."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from opblame.converters.process.runtime import Outcome, Run
+from opblame.converters.process.tensors import Values
+from opblame.verifier.blame.subject import STATIC
+from opblame.verifier.execution.deployment import Deployment
+from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.tracing import trace
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Piece
+from opblame.verifier.judging.references import References
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.target_results import SampleResults
+from opblame.verifier.rewrites.rewrite import Rewrite
+from opblame.verifier.stages import remedies
+from opblame.verifier.stages.runtime_subject import RuntimeSubject, without_builder
+from opblame.verifier.stages.stage import Stage
+
+
+@dataclass
+class RuntimeStage(Stage):
+    runner: Runner
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment(self.runner.graph, self.runner.settings)
+
+    def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
+        return (without_builder(self.runner) if probe else self.runner).run_untouched(feeds)
+
+    def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
+        """Run the units while the references are still being asked."""
+        outcome = whole.result()
+        runs = isinstance(outcome, Run) and not outcome.unavailable
+        return dict(without_builder(self.runner).run_pieces(units, values)) if runs else {}
+
+    def on(self, references: References, whole: Outcome) -> RuntimeSubject:
+        asked_for_halves = self.options.precision in floats.HALVES
+        return RuntimeSubject(self.runner, references, whole, self.tolerance, asked_for_halves)
+
+    def check(self, subject: RuntimeSubject) -> SampleResults:
+        found, spec, references = self.localise(subject), self.runner.runtime.spec, subject.references
+        if (
+            isinstance(subject.untouched, Run)
+            and found.errors
+            and not (subject.probe or spec.gpu or self.results.accumulated)
+        ):
+            spread = trace([subject.piece_runner], references.feeds, {}, patient=False).values
+            for unit in references.units:
+                self.results.spread(unit.nodes[-1:], references.values[unit.outputs[0]], spread.get(unit.outputs[0]))
+        for finding in self.news(found, subject.probe) if spec.optimiser else ():
+            if finding.stage == "optimize" and finding.evidence and finding.evidence.runner.graph is subject.graph:
+                finding.remedy = remedies.for_optimiser(lambda rewrite: self._cures(rewrite, subject, finding))  # noqa: B023
+        return found
+
+    def _cures(self, rewrite: Rewrite, subject: RuntimeSubject, finding: Finding) -> bool:
+        assert finding.evidence
+        settings, piece = rewrite.apply(self.runner.space, self.deployment).settings, finding.evidence.piece
+        cured = replace(subject, runner=replace(self.runner, settings=settings))
+        outcome = cured.together(piece, finding.variant or STATIC, subject.values)
+        return has_all(outcome, piece) and cured.compare(piece, outcome).difference.agrees
