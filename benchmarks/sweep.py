@@ -2,7 +2,7 @@
 
     python -m benchmarks.sweep FOLDER [TARGET ...]
 
-prints the totals of docs/sweep.md. A report that is already in FOLDER is used again.
+prints the totals of docs/benchmarks.md. A report that is already in FOLDER is used again.
 """
 
 import os

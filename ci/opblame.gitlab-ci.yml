@@ -1,4 +1,4 @@
-# Include this file, and give a job `extends: .opblame`. docs/ci.md has an example.
+# Include this file, and give a job `extends: .opblame`. docs/how-to/gate-ci.md has an example.
 # With the variables OPBLAME_SERVER and OPBLAME_TOKEN, a server verifies the models. Without them, the runner does.
 .opblame:
   image: python:3.11

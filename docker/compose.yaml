@@ -1,4 +1,4 @@
-# The API, PostgreSQL, an S3 server and workers on one machine. docs/operating.md says how to start it.
+# The API, PostgreSQL, an S3 server and workers on one machine. See docs/how-to/deploy-the-service.md.
 
 x-unprivileged: &unprivileged
   restart: unless-stopped

@@ -1,4 +1,4 @@
-"""The `OPBLAME_*` settings of the service. docs/operating.md describes each."""
+"""The `OPBLAME_*` settings of the service. docs/reference/settings.md describes each."""
 
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A third party's target: the tract inference engine. docs/plugins.md describes the two functions."""
+"""A third party's target: the tract inference engine. docs/reference/plugins.md describes the two functions."""
 
 from collections.abc import Callable
 from importlib.metadata import version

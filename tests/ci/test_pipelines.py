@@ -80,7 +80,8 @@ def test_the_schemas_accept_them(tmp_path):
 
 
 def test_the_examples_in_the_manual_are_valid(tmp_path):
-    workflow, job, config = re.findall(r"```(?:yaml|toml)\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
+    workflow, job = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/gate-ci.md").read_text(), re.DOTALL)
+    (config,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/reference/config.md").read_text(), re.DOTALL)
     for schema, text in {"github-workflows": workflow, "gitlab-ci": job}.items():
         (tmp_path / "example.yml").write_text(text)
         assert check_schema(schema, tmp_path / "example.yml") == 0

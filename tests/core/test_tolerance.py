@@ -1,4 +1,4 @@
-"""The table of docs/method.md, "The error allowed"."""
+"""The table of docs/reference/method.md, "The error allowed"."""
 
 import ml_dtypes
 import numpy as np

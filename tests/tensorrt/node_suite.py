@@ -2,7 +2,7 @@
 
     python -m tests.tensorrt.node_suite 2>/dev/null
 
-builds every case and prints the figures of docs/tensorrt.md.
+builds every case and prints the figures of docs/benchmarks.md.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""The plugin of docs/plugins.md, installed by pip as a user would."""
+"""The plugin of docs/reference/plugins.md, installed by pip as a user would."""
 
 import shutil
 from pathlib import Path

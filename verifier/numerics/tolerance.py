@@ -1,4 +1,4 @@
-"""The error allowed of a piece whose inputs are the reference's own. docs/method.md gives the reasons."""
+"""The error allowed of a piece whose inputs are the reference's own. docs/reference/method.md gives the reasons."""
 
 import math
 from collections.abc import Collection
