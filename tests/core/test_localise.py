@@ -141,7 +141,9 @@ def can_show(graph, fault, other, excuses):
         if (fault.when != "always" or fault.effect == "wrong") and any(each in random_nodes for each in involved):
             return False
         if fault.when != "always" and graph.tainted([node]).intersection(graph.outputs) <= graph.tainted(random_nodes):
-            return fault.when != "untouched" and not any(each.name in excuses for each in involved)
+            readers = graph.consumers[feeder.name] if fault.when == "fused" else []
+            if fault.when == "untouched" or any(each.name in excuses for each in (*involved, *readers)):
+                return False
     if other is None:
         return True
     # A model that a target lacks an op of has no untouched form, and nothing fuses with that op.
@@ -149,10 +151,10 @@ def can_show(graph, fault, other, excuses):
     touches = not waived.isdisjoint({fault.node, feeder.name if fault.when == "fused" else ""})
     if other.effect == "refused":
         return fault.when != "untouched" and not (touches and fault.when != "always")
-    return not (fault.when == other.when == "untouched")  # Neither names a node, so they are one finding.
+    return True
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 500, 100)], ids=str)
 def test_no_fault_passes_under_any_excuse_or_any_waiver_of_another(seeds, tmp_path):
     tried = 0
     for seed in seeds:
@@ -164,5 +166,6 @@ def test_no_fault_passes_under_any_excuse_or_any_waiver_of_another(seeds, tmp_pa
             tried += 1
             before = report_on(MadeUp(tmp_path, graph, [waived], excuses))
             after = report_on(MadeUp(tmp_path, graph, [waived, fault], excuses))
-            assert waiving(after, before.findings) in ("fail", "incomplete"), seed
+            errors = [finding for finding in before.findings if finding.severity == "error"]
+            assert waiving(after, errors) in ("fail", "incomplete"), seed
     assert tried > len(seeds) / 2

@@ -104,8 +104,8 @@ class OutputCheck:
             why = "beyond the tolerance that you set" if self.subject.tolerance else why
             worst = replace(worst, message=f"An output is {why}: {worst.message}")
             inquiry.report(finding := self.subject.accuse(None, Mismatch(self.whole, worst)))
-            guess = Gap(Reason.HIDDEN_BY_ERROR, "the op that is named may be only one of several causes")
-            self.gaps |= dict.fromkeys(unexplained, guess if finding.nodes and inquiry.units else AT_FAULT)
+            cause = "the op named may be only one of several causes" if finding.nodes else "no op was singled out"
+            self.gaps |= dict.fromkeys(unexplained, Gap(Reason.HIDDEN_BY_ERROR, cause) if inquiry.units else AT_FAULT)
 
     def _escalate(self, warnings: list[Finding], wrong: list[str]) -> None:
         """Behind an error, only an output that is wrong in the very way that a warning says is put down to that."""
@@ -177,11 +177,14 @@ def explain_failure(inquiry: Inquiry, failure: Failure) -> None:
         inquiry.report(subject.accuse(None, replace(failure, nodes={})))
 
     # An op that the target lacks can be supplied, as by a plugin. Then it is enough that the rest is right together.
-    only_lacks_ops = explained and all(
-        each.kind == "unsupported" and each.nodes and not each.variant for each in explained
+    refusals = [finding for finding in explained if finding.kind in REFUSALS]
+    only_lacks_ops = refusals and all(
+        each.kind == "unsupported" and each.nodes and not each.variant for each in refusals
     )
     gap = Gap(Reason.HIDDEN_BY_ERROR, "the untouched model gives no outputs")
-    gap = (inquiry.rest_doubt or AT_FAULT) if only_lacks_ops else gap
+    # An op that differs in a way that is allowed was left out of the groups, so nothing has shown it beside the rest.
+    left_out = any(proof.gap and proof.gap.reason == Reason.ADMISSIBLE for proof in inquiry.proofs.values())
+    gap = (inquiry.rest_doubt or AT_FAULT) if only_lacks_ops and not left_out else gap
     inquiry.wrong_outputs.update(subject.outputs if gap.effect != Effect.SETTLED else ())
     inquiry.results.proofs += [(Output(label), Proof(gap=gap)) for label in subject.outputs.values()]
 
