@@ -22,7 +22,7 @@ def check_groups(inquiry: Inquiry) -> None:
     partly_open = {
         unit
         for unit, proof in inquiry.proofs.items()
-        if proof.compares and unit not in inquiry.settled and subject.ambiguity.seeds(unit.nodes)
+        if (proof.compares or proof.gap == Gap(Reason.RANDOM)) and subject.ambiguity.seeds(unit.nodes)
     }
     for variant in subject.variants:
         for also in (set(), partly_open) if partly_open else (set(),):

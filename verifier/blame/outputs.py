@@ -55,7 +55,7 @@ class OutputCheck:
             if difference:
                 self._record(name, label, difference)
             if not gap and is_all_open(name, self.masks):
-                gap = Gap(Reason.RANDOM) if not inquiry.rest_doubt or not subject.variants else BEHIND_UNCHECKED
+                gap = self._of_random(name)
             gap = gap or (subject.reach.gap_in([label]) if any_values else Gap(Reason.EMPTY))
             inquiry.results.proofs.append((Output(label), Proof(None if gap else difference, gap)))
         harmless = [finding for finding in inquiry.results.findings if finding.caveat == Caveat.HARMLESS_LOSS]
@@ -65,6 +65,15 @@ class OutputCheck:
             if finding.kind in ("values", "nan"):
                 finding.caveat, finding.topic = Caveat.TOLERATED, None
                 finding.message += "; the outputs are within the tolerance that you set"
+
+    def _of_random(self, name: str) -> Gap:
+        """It shows nothing itself, so the groups stand in for it. Those that hold an op at fault were not tried."""
+        subject, inquiry = self.subject, self.inquiry
+        if not subject.variants:
+            return Gap(Reason.RANDOM)
+        if not subject.composed and name in self._behind(inquiry.errors):
+            return Gap(Reason.HIDDEN_BY_ERROR, "it is random, and can't show what the errors before it do")
+        return BEHIND_UNCHECKED if inquiry.rest_doubt else Gap(Reason.RANDOM)
 
     def _compare(self, names: Collection[str], expected: Mapping[str, Tensor], own: bool) -> dict[str, Difference]:
         """With `own`, by the user's tolerance."""
