@@ -35,13 +35,13 @@ reason = "Reported"
 
 @pytest.fixture
 def repository(tmp_path):
-    """The converted model loses a guard against dividing by 0, so the node after it can't be checked."""
+    """The converted model loses a guard against dividing by 0."""
     text = (
         "g (float[4] x) => (float[4] y) <float e = {%s}> { guard = Add(x, e) flip = Reciprocal(guard) y = Neg(flip) }"
     )
     save(tmp_path, "my model.onnx", parse(text % 0.5))
     save(tmp_path, "converted.onnx", parse(text % 0.0))
-    np.savez(tmp_path / "x.npz", x=np.arange(4, dtype=np.float32))
+    np.savez(tmp_path / "x.npz", x=np.arange(1, 5, dtype=np.float32))
     (tmp_path / "opblame.toml").write_text(CONFIG)
     return tmp_path
 
@@ -96,7 +96,6 @@ def test_the_action_fails_until_it_has_a_baseline(repository):
     assert (first.returncode, second.returncode) == (1, 0), first.stderr + second.stderr
     assert "::notice::There is no baseline yet" in first.stdout
     assert "ERROR (known)  Add at guard" in second.stdout
-    assert "not checked: y: its input is NaN or infinite" in second.stdout
     assert (repository / "outputs").read_text() == "status=1\nstatus=0\n"
     assert {path.name for path in (repository / "opblame-report").iterdir()} == FILES
     headings = [line.split()[-1] for line in (repository / "step.md").read_text().splitlines() if line[:3] == "## "]
@@ -119,3 +118,9 @@ def test_the_template_checks_every_model_though_one_is_missing(repository, capsy
     mended = ["my model.onnx", "--config=opblame.toml", "--converted=my model.onnx"]
     assert main(["verify", *mended, "--baseline=opblame-report/report.json"]) == 0
     assert "fixed: Add at guard" in capsys.readouterr().out
+
+
+def test_a_waived_fault_that_feeds_an_op_infinity_leaves_that_unchecked(repository, capsys):
+    np.savez(repository / "x.npz", x=np.arange(4, dtype=np.float32))
+    assert main(["verify", "my model.onnx", "--config=opblame.toml"]) == 3
+    assert "not checked: y: its input is NaN or infinite" in capsys.readouterr().out

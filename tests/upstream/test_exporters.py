@@ -93,7 +93,7 @@ def test_every_fault_of_torchscripts_exporter_is_named_in_one_run(tmp_path):
     report = verify(tmp_path / "model.pt", tmp_path / "inputs.npz", repro=tmp_path)
     assert blamed(report) == [[SCRIPT_MISSING.node], [SCRIPT_WRONG.node]]
     wrong = findings_of(report, missing=SCRIPT_MISSING, wrong=SCRIPT_WRONG)["wrong"]
-    assert any("the else branch of if" in note for note in report.notes)
+    assert [gap.nodes for gap in report.targets[0].gaps if gap.reason == "untaken"] == [["if"]]
     assert (tmp_path / wrong.reproducer / "model.pt").exists()
     assert_reproduces(tmp_path, wrong)
 
