@@ -67,4 +67,4 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
     add("--markdown", type=Path, metavar="FILE", help="a summary that fits a pull request's comment")
     add("--html", type=Path, metavar="FILE", help="a page that needs no other file")
     add("--repro", type=Path, metavar="DIR", help="a reproducer for each finding")
-    add("--save-engine", type=Path, metavar="FILE", help="the engine, if the tensorrt target passes")
+    add("--save-engine", type=Path, metavar="FILE", help="the engine, if tensorrt and the stages before it pass")
