@@ -124,3 +124,13 @@ def test_functions_that_expand_past_the_limit_are_refused():
     functions = " ".join([*levels, f"{head} f40 (p) => (r) {{ r = Sin(p) }}"])
     with pytest.raises(opblame.InputError, match="OPBLAME_MAX_NODES"):
         verify(model("y = local.f0(x)", "float[2,3] x", functions=functions), X)
+
+
+def test_a_loop_of_no_trips_is_followed_past_a_first_state_of_zeros(tmp_path):
+    text = loop("t = {}(x, v) b = Tanh(t)").replace('"", x)', '"", zeros)')
+    right, wrong = (
+        model(text.replace("{}", op), TRIPS, "<float[2,3] zeros = {0, 0, 0, 0, 0, 0}>") for op in ("Add", "Sub")
+    )
+    inputs = {"n": np.array(0), **YES}
+    assert verify(right, inputs, converted=save(tmp_path, "same.onnx", right)).verdict == "pass"
+    assert verify(right, inputs, converted=save(tmp_path, "wrong.onnx", wrong)).verdict == "fail"

@@ -215,3 +215,18 @@ def test_no_engine_is_saved_of_a_wrong_conversion(op, saved, tmp_path, monkeypat
         model, Options(targets=["tensorrt"]), inputs=[{"x": normal(3)}], converted=converted, engine=tmp_path / "plan"
     )
     assert (tmp_path / "plan").exists() == saved
+
+
+def test_a_cast_is_not_taken_for_a_sum_with_a_small_term():
+    adding = parse("g (float[4,8] x, float16[4,8] z) => (float[] y) { f = Cast<to = 1>(z) s = Add(x, f) y = Abs(s) }")
+    report = verify(adding, {"x": normal(4, 8) * 1000, "z": normal(4, 8).astype(np.float16)}, precision="fp16")
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+@pytest.mark.parametrize(("activation", "errors"), [("Relu", []), ("LeakyRelu<alpha = 0.15>", [["y"]])])
+def test_a_quantiser_with_negative_codes_does_not_stand_for_a_relu(activation, errors, tmp_path):
+    head = "g (float[32,16] x) => (float[] y) <float scale = {0.01}, int8 zero = {0}>"
+    source = parse(f"{head} {{ s = Sin(x) y = Relu(s) }}")
+    steps = f"s = Sin(x) q = QuantizeLinear(s, scale, zero) d = DequantizeLinear(q, scale, zero) y = {activation}(d)"
+    converted = save(tmp_path, "int8.onnx", parse(f"{head} {{ {steps} }}"))
+    assert blamed(verify(source, {"x": normal(32, 16)}, converted=converted)) == errors

@@ -19,13 +19,14 @@ def check_groups(inquiry: Inquiry) -> None:
     if not subject.variants:
         inquiry.rest_doubt = Gap(Reason.HIDDEN_BY_ERROR, f"{subject.title} can't run the rest of the model apart")
     # Open elements may spread over all that follows, so the units that leave some are first left out.
+    # Only a target that fuses them can make them wrong together.
     partly_open = {
         unit
         for unit, proof in inquiry.proofs.items()
         if (proof.compares or proof.gap == Gap(Reason.RANDOM)) and subject.ambiguity.seeds(unit.nodes)
     }
     for variant in subject.variants:
-        for also in (set(), partly_open) if partly_open else (set(),):
+        for also in (set(), partly_open) if partly_open and not subject.composed else (set(),):
             # A warning that has done no harm so far leaves its unit in the search, where it may.
             found = (each for each in inquiry.deviations if inquiry.is_error(each.finding) or each.finding.variant)
             chosen = (inquiry.settled | also).difference(*(each.units for each in found))

@@ -195,9 +195,11 @@ class Matcher:
             other = makers.get(names[at])
             return not other or other.op != maker.op, distances[at], abs((other.index if other else -1) - place)
 
+        # A mere copy stands for no other tensor than its original does, unless it is nearer to that.
+        originals = (self.anchors.get(each) for each in self.derived.chain(name)[1:])
+        limit = min([3 * self.closeness, *(distances[names.index(twin)] for twin in originals if twin in names)])
         near = sorted(
-            (at for at in np.flatnonzero(distances <= 3 * self.closeness).tolist() if names[at] not in self._taken),
-            key=rank,
+            (at for at in np.flatnonzero(distances <= limit).tolist() if names[at] not in self._taken), key=rank
         )
         near = [at for at in near if maker not in self.origins or makers.get(names[at]) in self.origins[maker]]
         return next((names[at] for at in near[:3] if self._is_close(names[at], value)), "")
@@ -280,7 +282,14 @@ class Matcher:
         activation = readers[0].op if len(readers) == 1 and readers[0].op in ("Relu", "Clip") else ""
         quantised = own and all(node.op == QDQ[0] for node in own)
         folded = activation and quantised and all(node.op != activation for node in self.derived.readers[name])
-        return readers[0].outputs[0] if folded else twin
+        return readers[0].outputs[0] if folded and (activation == "Clip" or all(map(self._clips, own))) else twin
+
+    def _clips(self, quantiser: Node) -> bool:
+        """Whether it has no code for a negative number."""
+        if not (weight := self.derived.graph.weights.get(quantiser.operand(2))):
+            return True
+        zero = weight_array(weight, self.derived.folder)
+        return zero.dtype.kind not in "iu" or bool((zero == np.iinfo(zero.dtype).min).all())
 
 
 def is_dropout(node: Node) -> bool:

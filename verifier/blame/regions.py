@@ -8,6 +8,7 @@ import numpy as np
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.blame import draws
 from opblame.verifier.blame.matching import Matcher, Skeleton
 from opblame.verifier.blame.search import Joiner
 from opblame.verifier.execution.runner import has_all
@@ -84,11 +85,34 @@ class Regions:
         return actual | changed, {new: masks[old] for new, old in twins.items() if old in masks}
 
     def compare(self, piece: Piece, actual: Values) -> Difference:
-        difference = self._compare(piece, self.align(piece, actual)[0])
-        if not (drawing := self.made_random(piece)) or difference.kind in ("shape", "dtype"):
+        aligned, masks = self.align(piece, actual)
+        difference = self._compare(piece, aligned)
+        if difference.kind in ("shape", "dtype"):
             return difference
-        message = f"The conversion made it random: {drawing[0].name} draws random numbers, and the source does not"
+        if drawing := self.made_random(piece):
+            message = f"The conversion made it random: {drawing[0].name} draws random numbers, and the source does not"
+        elif masks and (change := self._other_draws(piece, actual)):
+            message = f"The conversion changed what is random: {change}"
+        else:
+            return difference
         return replace(Difference(float("inf")) if difference.agrees else difference, kind="values", message=message)
+
+    def _other_draws(self, piece: Piece, actual: Values) -> str:
+        source, derived = self.conversion.source, self.conversion.derived
+        theirs = [node for node in self.source_nodes(piece) if not source.static.issuperset(node.outputs)]
+        ours = [node for node in piece.nodes if not derived.static.issuperset(node.outputs)]
+        # What a framework leaves uninitialised counts as random, but may well become zeros.
+        if not any(self.open_in_source.draws(node) and "empty" not in node.op for node in theirs):
+            return ""
+        if not (drawing := [node for node in ours if self._open_in_derived.draws(node)]):
+            return "" if self._compare(piece, actual).agrees else "the source draws random numbers, and it does not"
+        name = piece.outputs[0]
+        sizes = {self._seen[node.outputs[0]].size for node in drawing if node.outputs[0] in self._seen}
+        if len(theirs) > 1 or sizes != {actual[name].size} or not draws.is_elementwise(ours):
+            return ""
+        return draws.other_law(theirs, ours) or draws.other_distribution(
+            self.expected[name].array(), actual[name].array()
+        )
 
     def made_random(self, piece: Piece) -> list[Node]:
         """The nodes that draw random numbers where the source draws none. That is a fault whatever they drew."""

@@ -56,13 +56,15 @@ class Visits:
 
     def _following(self, visit: Visit, outputs: Values) -> Visit | None:
         results = [outputs.get(name) for name in visit.body.outputs]
-        if not (visit.taken and visit.trip + 1 < TRIPS and all(results)):
+        if visit.trip + 1 == TRIPS or not all(results):
             return None
         if self.node.op == "Scan":
             later = self._scan_trip(visit.trip + 1, results[: self._states])
         else:
             goes_on = bool(results[0] and results[0].array().all())
             later = self._loop_trip(visit.trip + 1, goes_on, results[1 : len(self.node.proto.input) - 1])
+        if not visit.taken:  # A first state of zeros may hide a fault, so a loop that does not run is forced on.
+            return replace(later, taken=False)
         return later if later.taken else None
 
     def _loop_trip(self, trip: int, goes_on: bool, carried: list[Tensor | None]) -> Visit:
