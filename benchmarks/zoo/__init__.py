@@ -1,0 +1,1 @@
+"""Models as people ship them, with real inputs."""
