@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from opblame.converters import packing
+from opblame.converters import containers, packing
 from opblame.converters.backend import Array, Feeds, Program, RefusedError, Result, Settings
 from opblame.converters.process.tensors import dtype_named
 
@@ -27,6 +27,7 @@ RAW_TYPES = {
     26: "int2",
 }
 RAW_NUMBERS = {name: number for number, name in RAW_TYPES.items()}
+MAP_VALUE_TYPES = {"float": np.float32, "double": np.float64, "int64": np.int64}
 STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:")
 CPP_LOCATION = re.compile(r"/\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?")
 
@@ -67,25 +68,39 @@ def nodes_outside(session: Any, provider: str) -> list[str]:
 
 def program_of(session: Any) -> Program:
     wanted = [value.name for value in [*session.get_inputs(), *session.get_overridable_initializers()]]
-    names = [value.name for value in session.get_outputs() if value.type.startswith("tensor(")]
-    skipped = {value.name: f"it is a {value.type}, not a tensor" for value in session.get_outputs()}
-    skipped = {name: reason for name, reason in skipped.items() if name not in names}
+    types = {value.name: value.type for value in session.get_outputs()}
+    names = list(types)
+    only_tensors = all(value.type.startswith("tensor(") for value in [*session.get_inputs(), *session.get_outputs()])
 
     def run(feeds: Feeds) -> Result:
         given = {name: feeds[name] for name in wanted if name in feeds}
         try:
-            if not names or any(array.dtype.kind == "U" for array in given.values()):  # No OrtValue takes strings.
-                arrays = session.run(
-                    names, {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in given.items()}
-                )
+            # From Python, an OrtValue can only be made of numbers.
+            if not only_tensors or any(array.dtype.kind == "U" for array in given.values()):
+                results = session.run(names, {name: _to_python(array) for name, array in given.items()})
+                arrays = list(map(_from_python, results, types.values()))
             else:
                 values = session.run_with_ort_values(names, {k: _to_value(a) for k, a in given.items()})
                 arrays = [_to_array(value) for value in values]
         except Exception as error:
             raise _refusal(error) from error
-        return Result(dict(zip(names, arrays, strict=False)), skipped)
+        return Result(dict(zip(names, arrays, strict=True)))
 
     return run
+
+
+def _to_python(array: Array) -> Any:
+    return (
+        array.astype(object)
+        if array.dtype.kind == "U" and not containers.layout_of(array)
+        else containers.unpack(array)
+    )
+
+
+def _from_python(value: object, declared: str) -> Array:
+    """A map's values come as Python's own numbers, so their type is taken from the declaration."""
+    element = declared.rpartition("(")[2].rstrip(")")
+    return containers.pack(value, MAP_VALUE_TYPES.get(element))
 
 
 def _to_value(array: Array) -> Any:

@@ -52,6 +52,10 @@ class Spec:
     keeps_float64: bool = False
     lacks_bf16: bool = False
     """It has next to no bfloat16 kernels, so those ops are given to it in float32."""
+    containers: bool = False
+    """It takes and gives sequences, maps and optionals, so a graph may be cut at one."""
+    freezes_defaults: bool = False
+    """It makes a constant of an input that has a default."""
     repro: str = "plugin"
     """The template in `verifier/repro/templates` with the lines that run it in a reproducer."""
     repro_needs: tuple[str, ...] = ()
@@ -88,7 +92,15 @@ GPU_PATIENCE = 30
 
 _TORCH_TRT = ("torch_tensorrt",)
 _ON_GPU: dict[str, Any] = {"gpu": True, "patience": GPU_PATIENCE}
-_ort = partial(Spec, family="ort", needs=("onnxruntime",), spares_edges=True, keeps_float64=True, repro="onnxruntime")
+_ort = partial(
+    Spec,
+    family="ort",
+    needs=("onnxruntime",),
+    spares_edges=True,
+    keeps_float64=True,
+    containers=True,
+    repro="onnxruntime",
+)
 _tensorrt = partial(
     Spec,
     family="tensorrt",
@@ -96,6 +108,7 @@ _tensorrt = partial(
     brand="TensorRT",
     repro="tensorrt",
     repro_needs=("tensorrt",),
+    freezes_defaults=True,
 )
 _torch_trt = partial(
     Spec, backend="torch_trt.host", family="tensorrt", needs=_TORCH_TRT, takes="program", brand="Torch-TensorRT"
@@ -118,11 +131,22 @@ SPECS = {
             "onnx",
             ("onnx",),
             reference_only=True,
+            containers=True,
             repro="reference",
             repro_needs=("reference",),
             patience=30,
         ),
-        Spec("openvino", "OpenVINO", "ov", "openvino", ("openvino",), "openvino", lacks_bf16=True, repro="openvino"),
+        Spec(
+            "openvino",
+            "OpenVINO",
+            "ov",
+            "openvino",
+            ("openvino",),
+            "openvino",
+            lacks_bf16=True,
+            freezes_defaults=True,
+            repro="openvino",
+        ),
         _tensorrt(
             "tensorrt",
             "TensorRT",
@@ -158,8 +182,9 @@ def declared(target: str) -> Spec:
     return SPECS.get(name) or Spec(name, name, "", name, ())
 
 
-def as_described(plugin: Spec, gpu: bool, built_on: str) -> Spec:
+def as_described(plugin: Spec, gpu: bool, built_on: str, containers: bool) -> Spec:
     """A plugin's spec, with what it says of itself."""
+    plugin = replace(plugin, containers=containers)
     if base := SPECS.get(built_on):
         plugin = replace(plugin, family=base.family, spares_edges=base.spares_edges, keeps_float64=base.keeps_float64)
     return replace(plugin, **_ON_GPU) if gpu else plugin

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Settings, UnavailableError
+from opblame.converters.containers import layout_of
 from opblame.converters.process import tensors
 from opblame.converters.process.messages import NotRun, Phase, PluginCommands, Ran, RuntimeCommands, Stored, Traits
 from opblame.converters.process.plugin import Plugin
@@ -87,7 +88,7 @@ def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:
     """A build may depend on the inputs' shapes, and on the values of those small enough to be shapes themselves."""
     shapes = {
         name: [
-            array.shape,
+            layout_of(array) or array.shape,
             array.tolist() if array.dtype.kind == "i" and array.ndim < 2 and array.size <= MAX_RANK else 0,
         ]
         for name, array in feeds.items()

@@ -8,8 +8,10 @@ becomes a list. A reply that may be of several kinds is told apart by a key that
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, Protocol, TypedDict, final
 
-Stored = dict[str, tuple[str, int, str, tuple[int, ...]]]
-"""Tensors by name: the file, the offset in it, the type and the shape."""
+from opblame.converters.containers import Layout
+
+Stored = dict[str, tuple[str, int, str, tuple[int, ...], Layout | None]]
+"""Tensors by name: the file, the offset in it, the type, the shape and the layout."""
 Versions = dict[str, str]
 Phase = Literal["build", "run"]
 
@@ -73,6 +75,7 @@ class RuntimeCommands(Commands, Protocol):
 class Traits(TypedDict):
     gpu: bool
     built_on: str
+    containers: bool
 
 
 class PluginCommands(RuntimeCommands, Protocol):

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from opblame.converters.backend import Feeds, Program, Result, Settings, UnavailableError
+from opblame.converters import containers
+from opblame.converters.backend import Array, Feeds, Program, Result, Settings, UnavailableError
 from opblame.converters.process.messages import Traits
 
 
@@ -22,7 +24,11 @@ class Plugin:
         return {str(name): str(version) for name, version in versions.items()}
 
     def traits(self) -> Traits:
-        return {"gpu": bool(getattr(self.module, "GPU", False)), "built_on": str(getattr(self.module, "BUILT_ON", ""))}
+        return {
+            "gpu": bool(getattr(self.module, "GPU", False)),
+            "built_on": str(getattr(self.module, "BUILT_ON", "")),
+            "containers": bool(getattr(self.module, "CONTAINERS", False)),
+        }
 
     def build(self, model: Path, feeds: Feeds, settings: Settings) -> Program:
         if not callable(run := self.module.build(model, _own(feeds))):
@@ -31,11 +37,20 @@ class Plugin:
         def program(feeds: Feeds) -> Result:
             if not isinstance(outputs := run(_own(feeds)), dict):
                 raise UnavailableError(f"its plugin returned a {type(outputs).__name__}, not a dict by output name")
-            return Result({name: np.asarray(array) for name, array in outputs.items()})
+            return Result({name: _as_array(value) for name, value in outputs.items()})
 
         return program
 
 
-def _own(feeds: Feeds) -> Feeds:
+def _as_array(value: object) -> Array:
+    """A list of numbers is a tensor. In a map, Python's floats stand for float32, which is all that ZipMap gives."""
+    items = value if isinstance(value, list) else [value]
+    if value is not None and not all(isinstance(item, np.ndarray | dict) for item in items):
+        return np.asarray(value)
+    has_floats = any(isinstance(item, dict) and float in map(type, item.values()) for item in items)
+    return containers.pack(value, np.float32 if has_floats else None)
+
+
+def _own(feeds: Feeds) -> dict[str, Any]:
     """Our arrays are read-only views of files, which many libraries refuse."""
-    return {name: array.copy() for name, array in feeds.items()}
+    return {name: containers.unpack(a) if containers.layout_of(a) else a.copy() for name, a in feeds.items()}

@@ -65,7 +65,7 @@ class Runtime:
         if spec.plugin:
             with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
                 traits = self.child.ask(PluginCommands, START_SECONDS).traits()
-                self.spec = as_described(spec, traits["gpu"], traits["built_on"])
+                self.spec = as_described(spec, traits["gpu"], traits["built_on"], traits["containers"])
 
     def sibling(self, name: str) -> str:
         """The name of another runtime in this one's environment."""
@@ -81,6 +81,10 @@ class Runtime:
         settings: Settings,
     ) -> Outcome:
         """Build and run a model. With `keep`, the build may be reused for other feeds of the same shapes."""
+        held = next((tensor.layout for tensor in feeds.values() if tensor.layout), None)
+        if held and not (self.spec.containers or self.spec.plugin):
+            kind = "empty optional" if held.kind == "none" else held.kind
+            return Failure("build", f"it takes no {kind} as an input, only tensors")
         try:
             reply = self.child.ask(RuntimeCommands, seconds).run(
                 model=str(model),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opblame.converters.backend import Array
+from opblame.converters.containers import Layout, layout_of, with_layout
 from opblame.converters.process.messages import Stored
 
 ALIGNMENT = 64
@@ -41,6 +42,8 @@ class Tensor:
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    layout: Layout | None = None
+    """Of a sequence, a map or an optional with no value. The rest then describes all its elements, end to end."""
 
     @property
     def size(self) -> int:
@@ -63,8 +66,17 @@ class Tensor:
             view = mmap.mmap(file.fileno(), lead + self.nbytes, access=mmap.ACCESS_READ, offset=self.offset - lead)
         return np.frombuffer(view, self.dtype, self.size, lead).reshape(self.shape)
 
+    def value(self) -> Array:
+        """The array, with its layout."""
+        return with_layout(self.array(), self.layout)
+
+    @property
+    def structure(self) -> Layout:
+        """What the shape is to a plain tensor."""
+        return self.layout or Layout("tensor", self.shape)
+
     def describe(self) -> str:
-        return f"{type_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return self.structure.describe(type_name(self.dtype))
 
 
 Values = dict[str, Tensor]
@@ -72,6 +84,10 @@ Values = dict[str, Tensor]
 
 def type_name(dtype: np.dtype[Any]) -> str:
     return "string" if dtype.kind in "UO" else dtype.name
+
+
+def describe(array: Array) -> str:
+    return (layout_of(array) or Layout("tensor", array.shape)).describe(type_name(array.dtype))
 
 
 class Writer:
@@ -82,13 +98,13 @@ class Writer:
         self._stream = self.file.path.open("wb")
 
     def add(self, array: Array) -> Tensor:
-        array = np.asarray(array)
+        layout, array = layout_of(array), np.asarray(array)
         if array.dtype.kind in "OS":
             array = array.astype(str)
         offset = self._stream.tell()
         self._stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         self._stream.write(bytes(-array.nbytes % ALIGNMENT))
-        return Tensor(self.file, offset, array.dtype, array.shape)
+        return Tensor(self.file, offset, array.dtype, array.shape, layout)
 
     def __enter__(self) -> "Writer":
         return self
@@ -104,7 +120,7 @@ def store(folder: Path, arrays: Mapping[str, Array], owned: bool = False) -> Val
 
 def to_json(values: Mapping[str, Tensor]) -> Stored:
     return {
-        name: (str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else t.dtype.name, t.shape)
+        name: (str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else t.dtype.name, t.shape, t.layout)
         for name, t in values.items()
     }
 
@@ -117,10 +133,10 @@ def from_json(message: Stored, owned_in: Path | None = None) -> Values:
             raise ValueError(f"a child process named a file outside its folder: {name}")
         files[name] = DataFile(Path(name), owned=owned_in is not None)
     return {
-        name: Tensor(files[path], offset, dtype_named(dtype), tuple(shape))
-        for name, (path, offset, dtype, shape) in message.items()
+        name: Tensor(files[path], offset, dtype_named(dtype), tuple(shape), layout and Layout.from_json(layout))
+        for name, (path, offset, dtype, shape, layout) in message.items()
     }
 
 
 def arrays_from_json(message: Stored) -> dict[str, Array]:
-    return {name: tensor.array() for name, tensor in from_json(message).items()}
+    return {name: tensor.value() for name, tensor in from_json(message).items()}

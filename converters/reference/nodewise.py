@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opblame.converters import packing
+from opblame.converters import containers, packing
 from opblame.converters.backend import Array, Feeds, Program, Result, Settings
 from opblame.converters.onnx_nodes import reads
 from opblame.converters.reference.evaluator import Evaluator
@@ -40,7 +40,7 @@ _too_slow: dict[str, int] = {}
 
 def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
     weights = {weight.name: weight for weight in model.graph.initializer}
-    values: dict[str, Any] = {k: a.astype(object) if a.dtype.kind == "U" else a for k, a in feeds.items()}
+    values: dict[str, Any] = {name: _given(array) for name, array in feeds.items()}
     lost: dict[str, str] = {}
     rejected: set[str] = set()
     names = [output.name for output in model.graph.output]
@@ -65,11 +65,15 @@ def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
         for name in needed:
             if not uses[name]:
                 values.pop(name, None)
-    outputs = {
-        name: np.asarray(values[name]) for name in names if isinstance(values.get(name), np.ndarray | np.generic)
-    }
-    skipped = {name: lost.get(name, "it is not a tensor") for name in names if name not in outputs}
+    outputs = {name: containers.pack(values[name]) for name in names if name in values}
+    skipped = {name: lost.get(name, "no node computes it") for name in names if name not in outputs}
     return Result(outputs, skipped, rejected=[name for name in skipped if name in rejected])
+
+
+def _given(array: Array) -> Any:
+    if containers.layout_of(array):
+        return containers.unpack(array, keep_types=True)
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 def _weight(weight: onnx.TensorProto, folder: Path) -> Array:

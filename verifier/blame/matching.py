@@ -137,7 +137,7 @@ class Matcher:
         return (
             name not in self.anchors
             and name not in self.dropped
-            and graph.is_tensor(name)
+            and (graph.can_cut(name) if self.source.graph.is_onnx else graph.is_tensor(name))
             and bool(graph.consumers[name])
         )
 
@@ -168,7 +168,7 @@ class Matcher:
 
     def _is_close(self, twin: str, value: Tensor) -> bool:
         expected = self.expected[twin]
-        if expected.shape != value.shape or floats.is_float(expected.dtype) != floats.is_float(value.dtype):
+        if expected.structure != value.structure or floats.is_float(expected.dtype) != floats.is_float(value.dtype):
             return False
         return relative_noise(expected, value) <= (self.closeness if floats.is_float(value.dtype) else 0)
 
@@ -176,9 +176,11 @@ class Matcher:
         expected, dtype = self.expected[twin], value.dtype if value else self.derived.graph.dtype(name)
         if dtype is None or floats.is_float(dtype) != floats.is_float(expected.dtype):
             return False
+        if self.derived.graph.is_tensor(name) != self.source.graph.is_tensor(twin):
+            return False
         makers = self.derived.graph.producer.get(name), self.source.graph.producer.get(twin)
         same_op = makers[0] and makers[1] and makers[0].op == makers[1].op
-        return bool(same_op or not self.source.graph.is_onnx or (value and value.shape == expected.shape))
+        return bool(same_op or not self.source.graph.is_onnx or (value and value.structure == expected.structure))
 
     def _lookalike(self, name: str, value: Tensor) -> str:
         """A source tensor with the same values, unless they are so plain that it could be chance."""

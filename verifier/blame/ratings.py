@@ -1,5 +1,6 @@
 """Rates the tensors of a quantised graph by their noise, since no tolerance tells a good quantisation from a bad."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,6 +26,8 @@ KEEPS_RANKING = ("Softmax", "LogSoftmax", "Sigmoid")
 def rate(regions: Regions, name: str, actual: Values) -> Rating:
     """What made a tensor in the source tells whether it holds amounts, labels, or choices among scores."""
     want, got = regions.expected[name].array(), actual[name].array()
+    if regions.expected[name].layout != actual[name].layout:
+        return Rating(Grade.RUINED, fidelity.decibels(math.inf), "its items or keys are not the same")
     if want.shape != got.shape or not want.size:
         return fidelity.rate_labels(want, got)
     origin = _before(regions, regions.anchors[name], KEEPS_ORDER)

@@ -229,10 +229,7 @@ class Regions:
     def _exposed(self, piece: Piece) -> Piece:
         graph = self.conversion.derived
         inner = [
-            name
-            for node in piece.nodes
-            for name in node.outputs
-            if graph.is_tensor(name) and name not in graph.constant
+            name for node in piece.nodes for name in node.outputs if graph.can_cut(name) and name not in graph.constant
         ]
         return replace(piece, outputs=tuple(dict.fromkeys([*piece.outputs, *inner])))
 

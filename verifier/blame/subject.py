@@ -172,6 +172,10 @@ class Subject(ABC):
         return Reach(self.graph, self.values)
 
 
+def _holds_nothing(value: Tensor) -> bool:
+    return value.layout is not None and not value.layout.items
+
+
 @dataclass
 class Reach:
     """Tells whether a sample gave a node any values to get wrong."""
@@ -187,6 +191,8 @@ class Reach:
 
     def gap_in(self, results: Iterable[str], reads: Iterable[str] = ()) -> Gap | None:
         made = {name: self.values[name] for name in results if name in self.values}
+        # That an optional has no value, or a sequence no item yet, is itself something to get wrong.
+        reads = [name for name in reads if not (name in self.values and _holds_nothing(self.values[name]))]
         empty = {name for name in (*made, *reads) if name in self.values and not self.values[name].size}
         if empty and not empty <= self._always_empty:
             return Gap(Reason.EMPTY)

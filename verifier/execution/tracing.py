@@ -67,7 +67,7 @@ class _Tracer:
         batch: list[Node] = []
         size, most = 0, FIRST_SLICE_NODES
         for node in graph.nodes:
-            if node in graph.live and any(map(graph.is_tensor, node.outputs)):
+            if node in graph.live and any(map(graph.can_cut, node.outputs)):
                 batch.append(node)
                 size += 0 if node.outputs[0] in graph.static else 2 * self.largest
                 size += sum(weight_size(graph.weights[name]) for name in node.inputs if name in graph.weights)
@@ -88,14 +88,14 @@ class _Tracer:
             self.compute(nodes[len(nodes) // 2 :])
 
     def _piece(self, nodes: list[Node]) -> Piece:
-        """Those of the nodes whose inputs can be had, with the makers of any sequences that they read."""
+        """Those of the nodes whose inputs can be had, with the makers of any values that can't be cut at."""
         graph = self.trace.graph
         made: dict[str, object] = {}
         known: ChainMap[str, object] = ChainMap(made, self.trace.values, graph.weights)  # type: ignore[arg-type]
         chosen: list[Node] = []
         for node in nodes:
-            unit = graph.closure(filter(graph.is_tensor, node.outputs), known)
-            if all(other is node or not any(map(graph.is_tensor, other.outputs)) for other in unit.nodes):
+            unit = graph.closure(filter(graph.can_cut, node.outputs), known)
+            if all(other is node or not any(map(graph.can_cut, other.outputs)) for other in unit.nodes):
                 chosen += unit.nodes
                 made |= dict.fromkeys(unit.outputs)
         return Piece(in_order(chosen), tuple(made))
@@ -121,11 +121,12 @@ class _Tracer:
         sizes = {
             dim.symbol: size
             for given in graph.inputs
+            if not given.wrappers
             for dim, size in zip(given.dims or (), values[given.name].shape, strict=False)
             if isinstance(dim, Axis)
         }
         random = np.random.default_rng(node.index)
-        for name in piece.outputs:
+        for name in filter(graph.is_tensor, piece.outputs):
             dims = graph.declared[name].tensor_type.shape.dim if name in graph.declared else []
             declared = [dim.dim_value or sizes.get(dim.dim_param) for dim in dims]
             shape = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from opblame.converters.backend import Array, Settings
+from opblame.converters.containers import with_layout
 from opblame.converters.process import tensors
 from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.runtime import Runtime
@@ -95,7 +96,7 @@ class Workspace(ExitStack):
     def retype(self, tensor: Tensor, dtype: DType | None) -> Tensor:
         if dtype is None or dtype == tensor.dtype or tensor.dtype.kind == "U":
             return tensor
-        return self.store({"": floats.narrow(tensor.array(), dtype)})[""]
+        return self.store({"": with_layout(floats.narrow(tensor.array(), dtype), tensor.layout)})[""]
 
     def write_model(self, data: bytes) -> Path:
         """The same model always gets the same path, by which a child knows a build that it has kept."""

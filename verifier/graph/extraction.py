@@ -11,6 +11,7 @@ from onnx import helper
 from opblame.converters.onnx_nodes import rename_captured
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.graph.structure import DType, Graph, Node, Piece
+from opblame.verifier.graph.value_types import type_of, without_shapes
 from opblame.verifier.graph.weights import as_weight
 
 PIECE_MARK = re.compile(r"@piece(\d+)")
@@ -48,6 +49,9 @@ class Extraction:
         return self
 
     def dtype(self, name: str) -> DType | None:
+        """None for what is no tensor."""
+        if self._container_type(name):
+            return None
         return self.values[name].dtype if name in self.values else self.graph.dtype(name)
 
     def emit(self, op: str, inputs: Sequence[str], output: str = "", **attributes: int) -> str:
@@ -68,7 +72,9 @@ class Extraction:
         operands = {name for node in piece.nodes for name in node.shape_operands}
         for name in piece.inputs:
             frozen = name in operands and not self.dynamic
-            if name in self.graph.constant or frozen:
+            if held := self._container_type(name):
+                names[name] = self.feed(name + suffix, self.values[name], held)
+            elif name in self.graph.constant or frozen:
                 # Another piece may compute this very tensor, but under a name with a suffix.
                 names[name] = self._add_weight(name)
             else:
@@ -92,6 +98,14 @@ class Extraction:
             output = self.model.graph.output.add(name=results[name])
             if dtype := self.dtype(name):
                 output.type.tensor_type.elem_type = _element_type(dtype)
+            elif held := self._container_type(name):
+                output.type.CopyFrom(held)
+
+    def _container_type(self, name: str) -> onnx.TypeProto | None:
+        if not self.graph.is_tensor(name):
+            return without_shapes(self.graph.types[name])
+        value = self.values.get(name)
+        return type_of(value.layout, _element_type(value.dtype)) if value and value.layout else None
 
     def _pads(self, name: str) -> bool:
         return self.padded and str(self.dtype(name)) in ("float32", "float64", "int32", "int64")

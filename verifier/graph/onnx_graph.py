@@ -14,6 +14,7 @@ from opblame.verifier.graph import limits
 from opblame.verifier.graph.bodies import expanded_size, inner_models
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import Axis, Body, Graph, Input, Node
+from opblame.verifier.graph.value_types import unwrap
 from opblame.verifier.schema.errors import InputError
 
 
@@ -49,7 +50,7 @@ def _add_bodies(graph: Graph, path: Path) -> None:
     for node in graph.nodes:
         for name, model, passed in inner_models(graph, node):
             fed = _fed(model.graph)
-            flat = _flat_graph(model, path, [_input(value, path) for value in fed if _is_tensor(value)])
+            flat = _flat_graph(model, path, [_input(value, path) for value in fed if _holds_tensors(value)])
             formals = [value.name for value in fed if value.name not in passed]
             parts = {part.name: getattr(flat, part.name) for part in fields(flat)}
             body = Body(**parts, name=name, holder=node, outer=graph, formals=formals, passed=passed)
@@ -64,8 +65,8 @@ def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in weights]
 
 
-def _is_tensor(value: onnx.ValueInfoProto) -> bool:
-    return value.type.tensor_type.elem_type in helper.get_all_tensor_dtypes()
+def _holds_tensors(value: onnx.ValueInfoProto) -> bool:
+    return unwrap(value.type)[2].tensor_type.elem_type in helper.get_all_tensor_dtypes()
 
 
 def _nodes(graph: onnx.GraphProto) -> list[Node]:
@@ -106,15 +107,21 @@ def _sorted(nodes: list[Node], given: set[str], outputs: list[str], path: Path) 
 
 
 def _input(value: onnx.ValueInfoProto, path: Path) -> Input:
-    declared = value.type.tensor_type
-    if not _is_tensor(value):
-        raise InputError(f"The input {value.name} of {path.name} is not a tensor. opblame can only feed tensors.")
+    if not _holds_tensors(value):
+        raise InputError(
+            f"The input {value.name} of {path.name} is sparse, opaque or of no declared type. "
+            "opblame feeds tensors, and sequences, maps and optionals of them."
+        )
+    wrappers, key_type, inner = unwrap(value.type)
+    declared = inner.tensor_type
     dims = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else Axis(_symbol(dim.dim_param, axis))
         for axis, dim in enumerate(declared.shape.dim)
     )
     dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
-    return Input(value.name, dtype, dims if declared.HasField("shape") else None)
+    if wrappers[-1:] == ("map",):  # Its values are scalars, whatever shape the converter gives them.
+        return Input(value.name, dtype, (), wrappers, key_type == onnx.TensorProto.STRING)
+    return Input(value.name, dtype, dims if declared.HasField("shape") else None, wrappers)
 
 
 def _symbol(name: str, axis: int) -> str:

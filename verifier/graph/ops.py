@@ -10,7 +10,8 @@ RESHAPING = _ops("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Ti
 MOVING = RESHAPING | _ops(
     """Gather GatherElements GatherND Compress Pad Trilu Where DepthToSpace SpaceToDepth ReverseSequence OneHot
     CenterCropPad Dropout MaxUnpool TensorScatter Unique Shape Size ConstantOfShape EyeLike SequenceAt
-    SequenceConstruct SequenceInsert SequenceErase SequenceEmpty SequenceLength SplitToSequence ConcatFromSequence"""
+    SequenceConstruct SequenceInsert SequenceErase SequenceEmpty SequenceLength SplitToSequence ConcatFromSequence
+    Optional OptionalGetElement OptionalHasElement ZipMap DictVectorizer ArrayFeatureExtractor"""
 )
 
 COPYING = RESHAPING | _ops("Gather GatherElements GatherND Pad Trilu DepthToSpace SpaceToDepth ReverseSequence")
@@ -32,7 +33,7 @@ ELEMENTWISE = _ops(
 EXACT = MOVING | _ops(
     """Abs Neg Sign Relu Clip Max Min Floor Ceil Round Cast CastLike Equal Greater GreaterOrEqual Less LessOrEqual
     And Or Xor Not IsNaN IsInf NonZero ArgMax ArgMin TopK Hardmax ReduceMax ReduceMin MaxPool GlobalMaxPool
-    ThresholdedRelu Mod"""
+    ThresholdedRelu Mod Binarizer CastMap CategoryMapper FeatureVectorizer Imputer LabelEncoder OneHotEncoder"""
 )
 """Ops with one right answer, to the bit."""
 

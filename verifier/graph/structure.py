@@ -11,7 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from opblame.converters import packing
 from opblame.verifier.graph import ops
+from opblame.verifier.graph.value_types import Wrapper, unwrap
 
 DType = np.dtype[Any]
 BRANCHES = {True: "then_branch", False: "else_branch"}
@@ -40,10 +42,21 @@ class Input:
     dtype: DType
     dims: tuple[int | Axis, ...] | None
     """None where even the rank is not declared."""
+    wrappers: tuple[Wrapper, ...] = ()
+    """What holds the tensors that `dtype` and `dims` describe, outermost first."""
+    text_keys: bool = False
+    """Of a map. Otherwise its keys are integers."""
+    default: onnx.TensorProto | None = field(default=None, compare=False, repr=False)
+    """The initializer of its name."""
 
     def describe(self) -> str:
         dims = ["..."] if self.dims is None else [d.symbol if isinstance(d, Axis) else str(d) for d in self.dims]
-        return f"{self.name}: {'string' if self.dtype.kind == 'O' else self.dtype.name}[{','.join(dims)}]"
+        words = {"sequence": "sequence of ", "optional": "optional "}
+        around = "".join(
+            words.get(each, f"map of {'string' if self.text_keys else 'int64'} to ") for each in self.wrappers
+        )
+        text = f"{self.name}: {around}{'string' if self.dtype.kind == 'O' else self.dtype.name}[{','.join(dims)}]"
+        return text if self.default is None else f"{text} (has a default)"
 
 
 @dataclass(eq=False)
@@ -185,8 +198,13 @@ class Graph:
         return helper.tensor_dtype_to_np_dtype(number) if number else None
 
     def is_tensor(self, name: str) -> bool:
-        """False for sequences, maps and optionals, at which a graph can't be cut."""
+        """False for sequences, maps and optionals."""
         return name not in self.types or self.types[name].WhichOneof("value") in ("tensor_type", None)
+
+    def can_cut(self, name: str) -> bool:
+        """False for a sequence of a type that numpy lacks, which no runtime hands over."""
+        element = 0 if self.is_tensor(name) else unwrap(self.types[name])[2].tensor_type.elem_type
+        return not element or packing.is_native(helper.tensor_dtype_to_np_dtype(element))
 
     def closure(self, outputs: Iterable[str], known: Container[str]) -> Piece:
         """The nodes that compute `outputs` from the `known` tensors."""

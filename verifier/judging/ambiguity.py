@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opblame.converters.backend import Array
+from opblame.converters.containers import with_layout
 from opblame.converters.process import tensors
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import Runner, has_all
@@ -126,7 +127,7 @@ class Ambiguity:
 
     def _moved(self, node: Node, masks: Mapping[str, Array]) -> Masks | None:
         """Run the op with zeros in the open elements and with ones, and see where they land."""
-        if not (self.runner and all(map(self.can_read, node.inputs))):
+        if not (self.runner and all(self.can_read(name) and self.graph.is_tensor(name) for name in node.inputs)):
             return None
         piece, runs = Piece((node,), node.outputs), []
         for fill in (0, 1):
@@ -151,7 +152,7 @@ def overlay(folder: Path, expected: Mapping[str, Tensor], actual: Values, masks:
         elif mask.shape == want.shape == got.shape:
             with np.errstate(all="ignore"):
                 filled = np.where(mask, want.array().astype(got.dtype), got.array())
-            result |= tensors.store(folder, {name: filled}, owned=True)
+            result |= tensors.store(folder, {name: with_layout(filled, got.layout)}, owned=True)
     return result
 
 

@@ -80,13 +80,24 @@ class References:
         self.values = self.trace.values
         read = {name for name in self.values if name in self.graph.outputs or self.graph.consumers[name]}
         self.units = [unit for unit in self.graph.units(read) if unit.nodes[-1] in self.trace.by]
+        ends = {*self.graph.outputs, *self.feeds}
+        tensors = {
+            name for name in read if name in ends or (self.graph.is_tensor(name) and not self.values[name].layout)
+        }
+        self.tensor_units = self.units
+        """For a runtime that holds sequences and optionals only inside a graph."""
+        if tensors != read:
+            self.tensor_units = [unit for unit in self.graph.units(tensors) if unit.nodes[-1] in self.trace.by]
         self.comparator = Comparator(
             self.graph, self.values, Noise(self.runners, self.values), self.space.folder, self.probe
         )
         self.ambiguity = Ambiguity(self.graph, self.values, self.space.folder, self.runners[0])
         self._answers: dict[Piece, dict[str, Values | None]] = {
-            unit: {self.trace.by[unit.nodes[-1]]: self.values} for unit in self.units
+            unit: {self.trace.by[unit.nodes[-1]]: self.values} for unit in (*self.units, *self.tensor_units)
         }
+
+    def units_for(self, runner: Runner) -> list[Piece]:
+        return self.units if runner.runtime.spec.containers else self.tensor_units
 
     def overrule(self, prefer: Mapping[Node, str]) -> bool:
         """Trace again, with other runtimes for some nodes. False where that changes nothing."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opblame.converters import containers
 from opblame.converters.backend import Array
 from opblame.converters.process.tensors import Tensor, type_name
 from opblame.verifier.graph import floats
@@ -57,12 +58,18 @@ class Difference:
 
 
 def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -> Difference:
+    if expected.layout != actual.layout:
+        return Difference(math.inf, "shape", message=containers.mismatch(expected.structure, actual.structure))
+    if expected.layout and not any(expected.layout.tensors()):  # With no tensor in it, it has no type to tell.
+        return Difference(0, error=0, allowed=0)
     if expected.shape != actual.shape:
         return Difference(math.inf, "shape", message=f"expected shape {list(expected.shape)}, got {list(actual.shape)}")
     if tolerance.same_dtype and type_name(expected.dtype) != type_name(actual.dtype):
         return Difference(math.inf, "dtype", message=f"expected {expected.describe()}, got {actual.describe()}")
     want, got = expected.array().reshape(-1), actual.array().reshape(-1)
-    if not (floats.is_float(want.dtype) or floats.is_float(got.dtype) or want.dtype.kind == "c"):
+    if "U" in (want.dtype.kind, got.dtype.kind) or not (
+        floats.is_float(want.dtype) or floats.is_float(got.dtype) or want.dtype.kind == "c"
+    ):
         tolerance = Tolerance()
     if want.dtype == got.dtype and all(_same_bits(a, b) for a, b in zip(chunks(want), chunks(got), strict=True)):
         glimpse = want[:: max(1, want.size // 256)]
@@ -95,13 +102,14 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
         size=want.size,
     )
     room_text = f" (allowed error {allowed:.2g})" if allowed > 1e-30 and math.isfinite(error) else ""
-    message = f"expected {_show(a)} at {index}, got {_show(b)}{room_text}; {wrong} of {want.size} values are wrong"
+    place = expected.layout.place_of(position) if expected.layout else index
+    message = f"expected {_show(a)} at {place}, got {_show(b)}{room_text}; {wrong} of {want.size} values are wrong"
     return Difference(score, "values" if math.isfinite(error) else "nan", error, allowed, message, worst)
 
 
 def deviations(want: Array, got: Array, tolerance: Tolerance, floor: float) -> tuple[Array, Array]:
     """Each element's error, and the error allowed. NaN equals NaN; against anything else its error is infinite."""
-    if want.dtype.kind == "U":
+    if "U" in (want.dtype.kind, got.dtype.kind):
         return (want != got).astype(np.float32), np.zeros(want.shape, np.float32)
     wide: type[Any] = (
         np.complex128 if want.dtype.kind == "c" else np.float32 if _fits_float32(want, got) else np.float64
@@ -142,6 +150,8 @@ def rms(array: Array) -> float:
 
 def relative_noise(expected: Tensor, actual: Tensor) -> float:
     """The error's energy over the signal's, as a ratio of amplitudes."""
+    if "U" in (expected.dtype.kind, actual.dtype.kind):
+        return 0.0 if np.array_equal(expected.array(), actual.array()) else 1.0
     want, got = expected.array().reshape(-1), actual.array().reshape(-1)
     total = 0.0
     for a, b in zip(chunks(want), chunks(got), strict=True):

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from opblame.converters import packing
 from opblame.converters.backend import Array
+from opblame.converters.containers import Layout
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import weight_size
@@ -100,9 +101,17 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     spec = runner.runtime.spec
     settings = {name: value for name in KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
     inputs = [names.get(name, name) for name in feeds]
-    scripts.render(folder, spec=spec, outputs=outputs, inputs=inputs, settings=settings)
-    if spec.repro_needs:
-        scripts.take_along(spec.repro_needs, folder)
+    layouts = {name: _plain(value.layout) for name, value in (feeds | evidence.expected).items() if value.layout}
+    has_containers = bool(layouts) or not all(map(runner.graph.is_tensor, evidence.expected))
+    scripts.render(
+        folder, spec=spec, outputs=outputs, inputs=inputs, settings=settings, layouts=layouts, containers=has_containers
+    )
+    if parts := [*spec.repro_needs, *(["containers.py"] if has_containers else [])]:
+        scripts.take_along(parts, folder)
+
+
+def _plain(layout: Layout) -> tuple[object, ...]:
+    return layout.kind, layout.shape, tuple(map(_plain, layout.items)), layout.keys
 
 
 def _use_native_types(model: onnx.ModelProto) -> dict[str, str]:

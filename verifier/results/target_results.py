@@ -64,7 +64,7 @@ class TargetResults:
 
     def spread(self, nodes: Iterable[Node], expected: Tensor, actual: Tensor | None) -> None:
         """Record the error of a tensor that was computed from the model's inputs, with nothing put right on the way."""
-        if actual and actual.shape == expected.shape:
+        if actual and actual.structure == expected.structure:
             error = largest_error(expected, actual)
             for node in nodes:
                 self.accumulated[node] = max(error, self.accumulated.get(node, 0))

@@ -1,7 +1,7 @@
 """How one graph was made from another: by export, by the user's converter, or by lowering its precision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opblame.verifier.execution.deployment import Deployment
@@ -111,7 +111,4 @@ def narrowed_inputs(conversion: Conversion) -> list[Input]:
     def narrow(dim: int | Axis) -> int | Axis:
         return dim.size(fixed[dim.symbol]) if isinstance(dim, Axis) and dim.symbol in fixed else dim
 
-    return [
-        Input(value.name, value.dtype, value.dims and tuple(map(narrow, value.dims)))
-        for value in conversion.source.inputs
-    ]
+    return [replace(value, dims=value.dims and tuple(map(narrow, value.dims))) for value in conversion.source.inputs]

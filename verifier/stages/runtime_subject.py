@@ -69,7 +69,7 @@ class RuntimeSubject(Subject):
         return self.untouched
 
     def units(self) -> Sequence[Piece]:
-        return () if self.refuses_any_file else self.references.units
+        return () if self.refuses_any_file else self.references.units_for(self.runner)
 
     def unchecked(self) -> Mapping[Piece, Gap]:
         graph, trace, values = self.graph, self.references.trace, self.values
@@ -78,12 +78,12 @@ class RuntimeSubject(Subject):
             return {Piece(in_order(graph.live), ()): gap}
         gaps = {}
         for node in trace.refusals:
-            piece = graph.closure(filter(graph.is_tensor, node.outputs), {*values} - {*node.outputs})
+            piece = graph.closure(filter(graph.can_cut, node.outputs), {*values} - {*node.outputs})
             gaps[piece] = Gap(
                 Reason.REJECTED if trace.rejects_inputs(node) else Reason.NO_REFERENCE, trace.why_stuck(node)
             )
-        gaps |= after_overflow(self.references.units, values) if self.probe or self.after_fault else {}
-        if untraced := graph.live.difference(trace.refusals, *(unit.nodes for unit in self.references.units)):
+        gaps |= after_overflow(self.units(), values) if self.probe or self.after_fault else {}
+        if untraced := graph.live.difference(trace.refusals, *(unit.nodes for unit in self.units())):
             why = "the reference gave no inputs for it" if trace.refusals else "it gives no tensor"
             gaps[Piece(in_order(untraced), ())] = Gap(Reason.NOT_EVALUATED, why)
         return gaps
@@ -150,7 +150,7 @@ class RuntimeSubject(Subject):
                 "execute" if symptom.built and not self.spec.simulated else "convert", nodes, symptom
             )
         else:
-            finding = self._finding(self._stage(piece, symptom.run), piece.nodes[-1:], symptom)
+            finding = self._finding(self._stage(piece, symptom.run), self._acting(piece), symptom)
             if self._is_narrowed(piece, symptom.run):
                 message = f"{self.title} computes float64 in float32: {finding.message}"
                 finding = replace(finding, message=message).as_float64()
@@ -162,7 +162,7 @@ class RuntimeSubject(Subject):
         if self.probe or not self.graph.path:
             return
         nodes = {node.key if isinstance(whole, Run) else node.name: node for node in self.graph.nodes}
-        units = {unit.nodes[-1]: unit for unit in self.references.units}
+        units = {unit.nodes[-1]: unit for unit in self.units()}
         for run in [whole] if isinstance(whole, Run) else self._warned:
             renamed = run.renamed if run is whole else []
             for key, text in [*run.warnings, *renamed, *run.narrowed.items()]:
@@ -205,6 +205,10 @@ class RuntimeSubject(Subject):
     @cached_property
     def _joined_comparator(self) -> Comparator:
         return self.comparator.unrounded() if self.asked_for_halves else self.comparator
+
+    def _acting(self, unit: Piece) -> tuple[Node, ...]:
+        """Where a target can't hand over a sequence, the ops on both its sides are a unit, and any may be wrong."""
+        return (*(node for node in unit.nodes[:-1] if not self.graph.constant.issuperset(node.outputs)), unit.nodes[-1])
 
     def _runner_for(self, variant: Variant | None) -> Runner:
         return (

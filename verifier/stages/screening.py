@@ -68,4 +68,4 @@ def _close(graph: Graph, expected: Values, actual: Values, names: Mapping[str, s
 def is_close(expected: Tensor, actual: Tensor, types: Iterable[DType]) -> bool:
     """`types` are those that it was computed in."""
     limit = max((HALF_NOISE_ULPS * floats.eps(dtype) for dtype in types if floats.is_half(dtype)), default=NOISE)
-    return expected.shape == actual.shape and relative_noise(expected, actual) <= limit
+    return expected.structure == actual.structure and relative_noise(expected, actual) <= limit

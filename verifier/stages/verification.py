@@ -169,7 +169,9 @@ class Verification:
     def _check_runtimes(self, sample: Sample, references: References, wholes: Wholes, after_fault: bool) -> None:
         ahead = {
             stage.results.name: self.space.start(
-                partial(stage.run_ahead, wholes[stage.results.name], references.units, references.values)
+                partial(
+                    stage.run_ahead, wholes[stage.results.name], references.units_for(stage.runner), references.values
+                )
             )
             for stage in self.runtimes
             if self._size < SERIAL_BYTES and not stage.runner.runtime.spec.gpu
