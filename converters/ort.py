@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 
 from opblame.converters import containers, packing
-from opblame.converters.backend import Array, Feeds, Program, RefusedError, Result, Settings
+from opblame.converters.backend import Array, Feeds, Program, RefusedError, Result, Settings, UnavailableError
 from opblame.converters.process.tensors import dtype_named
 
 # By ONNX's number for the element type.
@@ -28,6 +28,7 @@ RAW_TYPES = {
 }
 RAW_NUMBERS = {name: number for number, name in RAW_TYPES.items()}
 MAP_VALUE_TYPES = {"float": np.float32, "double": np.float64, "int64": np.int64}
+MISSING_LOCALE = re.compile(r"Failed to construct locale with name:([^:]+)")
 STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:")
 CPP_LOCATION = re.compile(r"/\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?")
 
@@ -57,6 +58,11 @@ def open_session(model: Path, settings: Settings, providers: list[Any]) -> Any:
             str(model), options, providers, disabled_optimizers=settings.get("disabled"), enable_fallback=0
         )
     except Exception as error:
+        if missing := MISSING_LOCALE.search(str(error)):  # What this machine lacks is no refusal of the model.
+            raise UnavailableError(
+                f"StringNormalizer needs the locale {missing[1]}, which this machine lacks. "
+                "Install it, or export the model with the locale C.UTF-8"
+            ) from error
         raise _refusal(error) from error
 
 

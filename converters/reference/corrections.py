@@ -1,7 +1,8 @@
 """How an op of ours is declared.
 
 It is a function of a `Call`, the node's inputs (None for one left out) and, by keyword, the attributes that the node
-has. Its signature holds their defaults, and a node with an attribute that it does not name is refused.
+has. Its signature holds their defaults, and a node with an attribute that it does not name is refused,
+unless it takes any keyword.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,6 +15,8 @@ from ..backend import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
+ML = "ai.onnx.ml"
+MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,15 @@ class Correction:
     before: int | None
     """The opset from which onnx.reference is left to compute the op."""
     function: Callable[..., Any]
+    domain: str = ""
 
 
 CORRECTIONS: list[Correction] = []
 
 
-def corrects(*ops: str, before: int | None = None) -> Callable[[Function], Function]:
+def corrects(*ops: str, before: int | None = None, domain: str = "") -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        CORRECTIONS.extend(Correction(op, before, function) for op in ops)
+        CORRECTIONS.extend(Correction(op, before, function, domain) for op in ops)
         return function
 
     return register

@@ -5,21 +5,27 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
+import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from onnx.reference.ops import load_op
+from onnx.reference.ops import aionnxml, load_op
 
 from . import (  # noqa: F401  Importing them declares their ops.
     ops_arithmetic,
+    ops_containers,
     ops_control,
     ops_convolving,
     ops_detection,
+    ops_features,
     ops_indexing,
     ops_pooling,
     ops_quantised,
     ops_recurrent,
     ops_sampling,
+    ops_svm,
+    ops_text,
+    ops_trees,
 )
 from .corrections import CORRECTIONS, Call, Correction
 from .functions import inlined
@@ -47,17 +53,23 @@ class _Corrected(OpRun):
     def need_context(self) -> bool:
         return bool(self.has_subgraph)
 
+    def _check_and_fix_outputs(self, res: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The base class refuses None, which is an optional with no value."""
+        return tuple(np.array(value) if np.isscalar(value) else value for value in res)
+
     def _run(self, *inputs: Any, context: Any = None, attributes: Any = None, bindings: Any = None, **own: Any) -> Any:
         if attributes:
             raise NotImplementedError("a body that refers to the attributes of a function")
         function = self.correction.function
-        if unknown := own.keys() - _parameters(function):
+        if (known := _parameters(function)) is not None and (unknown := own.keys() - known):
             raise NotImplementedError(f"the attribute {min(unknown)}")
-        opset = self.run_params["opsets"][""]
+        domain = self.correction.domain
+        opset = self.run_params["opsets"][domain]
         outputs = max((at + 1 for at, name in enumerate(self.output) if name), default=1)
 
         def uncorrected(*inputs: Any) -> Any:
-            return load_op("", self.op_type, opset)(self.onnx_node, self.run_params).run(*inputs)
+            load: Any = aionnxml.load_op if domain else load_op
+            return load(domain, self.op_type, opset)(self.onnx_node, self.run_params).run(*inputs)
 
         results = function(Call(opset, outputs, context or {}, uncorrected), *inputs, **own)
         results = results if isinstance(results, tuple) else (results,)
@@ -67,12 +79,14 @@ class _Corrected(OpRun):
 
 
 @cache
-def _parameters(function: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(function).parameters)
+def _parameters(function: Callable[..., Any]) -> set[str] | None:
+    """None where it takes any."""
+    parameters = inspect.signature(function).parameters
+    return None if any(each.kind == each.VAR_KEYWORD for each in parameters.values()) else set(parameters)
 
 
 @cache
 def _ops_at(opset: int) -> list[type[OpRun]]:
     """The evaluator knows an op by the name of its class."""
     current = [each for each in CORRECTIONS if each.before is None or opset < each.before]
-    return [type(each.op, (_Corrected,), {"correction": each}) for each in current]
+    return [type(each.op, (_Corrected,), {"correction": each, "op_domain": each.domain}) for each in current]

@@ -1,4 +1,4 @@
-"""Loop and Scan. A body arrives as an evaluator."""
+"""If, Loop, Scan and SequenceMap. A body arrives as an evaluator."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -9,6 +9,18 @@ from onnx import helper
 
 from ..backend import Array
 from .corrections import Call, corrects
+
+
+@corrects("If")
+def branch(call: Call, condition: Array, *, then_branch: Any, else_branch: Any) -> tuple[Any, ...]:
+    return tuple(_run(call, then_branch if condition.item() else else_branch, []))
+
+
+@corrects("SequenceMap")
+def sequence_map(call: Call, *inputs: Any, body: Any) -> tuple[list[Array], ...]:
+    columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
+    steps = [_run(call, body, items) for items in zip(*columns, strict=True)]
+    return tuple([step[at] for step in steps] for at in range(len(body.output_names)))
 
 
 @corrects("Loop")
