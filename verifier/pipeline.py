@@ -14,6 +14,7 @@ from opblame.converters.process.tensors import Values, type_name
 from opblame.converters.specs import declared
 from opblame.verifier.execution import targets
 from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph.structure import with_inner
 from opblame.verifier.inputs import Sample, generate, probes, read_inputs
 from opblame.verifier.inputs.workload import Workload
 from opblame.verifier.judging.references import REFERENCES
@@ -96,7 +97,7 @@ def verify_files(
             model=ModelInfo(
                 name=model.name,
                 format=kind,
-                nodes=len(conversions.model.nodes),
+                nodes=sum(1 for _ in with_inner(conversions.model.nodes)),
                 converted=converted.name if converted else "",
             ),
             precision=options.precision,

@@ -55,7 +55,10 @@ class Waiver(BaseModel):
         return self.expires is not None and self.expires < today
 
     def matches(self, model: str, finding: Finding) -> bool:
-        """Every op or node of a finding must be listed, or a waiver for Add would hide any fusion that holds one."""
+        """Every op or node of a finding must be listed, or a waiver for Add would hide any fusion that holds one.
+
+        To list a node, or its op, is to list what is inside it.
+        """
         single = [
             (self.model, model),
             (self.fingerprint, finding.fingerprint),
@@ -63,9 +66,14 @@ class Waiver(BaseModel):
             (self.stage, finding.stage),
             (self.kind, finding.kind),
         ]
-        several = [(self.ops, finding.ops), (self.nodes, finding.nodes)]
+        nodes = list(zip(finding.ops, finding.paths, finding.holders, strict=False))
+        several = [
+            (self.ops, [{op, *(each.op for each in holders)} for op, _, holders in nodes]),
+            (self.nodes, [{path, *(each.path for each in holders)} for _, path, holders in nodes]),
+        ]
         return all(wanted in (None, actual) for wanted, actual in single) and all(
-            wanted is None or (actual and set(actual) <= set(wanted)) for wanted, actual in several
+            wanted is None or (actual and all(names.intersection(wanted) for names in actual))
+            for wanted, actual in several
         )
 
     @property

@@ -46,7 +46,7 @@ def ops(finding: Finding) -> str:
 def subject(finding: Finding) -> str:
     if finding.onnx_nodes and not finding.nodes:
         return f"the converted graph at {names(finding.onnx_nodes)}"
-    return f"{ops(finding)} at {names(finding.nodes)}" if finding.nodes else ops(finding)
+    return f"{ops(finding)} at {names(finding.paths)}" if finding.nodes else ops(finding)
 
 
 def place(finding: Finding) -> str:
@@ -56,7 +56,6 @@ def place(finding: Finding) -> str:
 def details(finding: Finding) -> dict[str, str]:
     labelled = {
         "waived": finding.waived,
-        "inside": names(finding.inner_nodes),
         "module": finding.module,
         "source": finding.source,
         "onnx": names(finding.onnx_nodes),
@@ -118,5 +117,5 @@ def tolerance(output: OutputResult) -> str:
 
 
 def noise(report: Report) -> list[str]:
-    noisy = sorted((op.noise_db, op.op, op.node) for op in report.ops if op.noise_db is not None)
+    noisy = sorted((op.noise_db, op.op, op.path) for op in report.ops if op.noise_db is not None)
     return [f"{db:5.1f} dB  {op} at {node}" for db, op, node in noisy[:NOISY_OPS_SHOWN]]

@@ -37,8 +37,13 @@ def rows(report: Report) -> dict[type[Base], Rows]:
             for position, finding in enumerate(report.findings)
         ],
         OpRow: [
-            op.model_dump(include={"target", "node", "op", "status", "allowed"})
-            | {"position": position, "error": _magnitude(op.error), "document": op.model_dump(mode="json")}
+            op.model_dump(include={"target", "op", "status", "allowed"})
+            | {
+                "position": position,
+                "node": op.path,
+                "error": _magnitude(op.error),
+                "document": op.model_dump(mode="json"),
+            }
             for position, op in enumerate(report.ops)
         ],
     }

@@ -63,7 +63,7 @@ def _blame(session: Session, failed: Sequence[Run], total: int) -> str:
     ops = list(dict.fromkeys(shorten(op, 40) for finding in errors for op in finding.ops))
     named = ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "") or "The whole graph"
     if len(errors) == 1 and len(errors[0].nodes) == 1:
-        named += f" at {shorten(errors[0].nodes[0], 40)}"
+        named += f" at {shorten(errors[0].paths[0], 40)}"
     where = _short(failed[0]) if len(failed) == 1 else f"{len(failed)} of {total} models"
     places = ", ".join(dict.fromkeys(f"{finding.target} {finding.stage}" for finding in errors))
     return f"{named} {'fail' if len(ops) > 1 else 'fails'} in {where} ({places})."

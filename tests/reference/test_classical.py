@@ -1,4 +1,4 @@
-"""The ops that scikit-learn's and TensorFlow's converters write have a second reference, which agrees with the first."""
+"""The ops that scikit-learn's and TensorFlow's converters write have a second reference that agrees with the first."""
 
 import numpy as np
 import pytest

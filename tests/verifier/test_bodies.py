@@ -54,17 +54,18 @@ def test_what_no_input_takes_is_checked_on_what_it_captures(make, inputs, tmp_pa
 
     converted = save(tmp_path, "wrong.onnx", make("[act] b = Relu(x)"))
     (finding,) = verify(right, inputs, converted=converted, repro=tmp_path).findings
-    assert (finding.severity, finding.nodes, finding.inner_nodes[0].split("/")[-1]) == ("error", ["y"], "act")
+    assert (finding.severity, finding.nodes, finding.holders[0][0].path) == ("error", ["act"], "y")
     assert "which these inputs do not take" in finding.message
     assert_reproduces(tmp_path, finding)
 
-    assert blamed(verify(make("[wrong] b = Sigmoid(x)"), inputs, "planted")) == [["y"]]
+    assert blamed(verify(make("[wrong] b = Sigmoid(x)"), inputs, "planted")) == [["wrong"]]
 
 
 def test_a_constant_in_an_untaken_branch_is_compared_in_a_renamed_file(tmp_path):
     right, wrong = (model(choice(f"b = Constant<value = float[1] {{{value}}}>()")) for value in (1, 2))
     scramble_names(wrong)
-    assert blamed(verify(right, YES, converted=save(tmp_path, "wrong.onnx", wrong))) == [["y"]]
+    (finding,) = verify(right, YES, converted=save(tmp_path, "wrong.onnx", wrong)).findings
+    assert finding.paths == ["y/else_branch/b"]
 
 
 def test_a_branch_that_cannot_run_on_what_it_captures_is_open_until_an_input_takes_it():
@@ -73,7 +74,7 @@ def test_a_branch_that_cannot_run_on_what_it_captures_is_open_until_an_input_tak
     (gap,) = report.targets[0].gaps
     assert (report.verdict, gap.reason, gap.nodes) == ("incomplete", "untaken", ["y"])
     assert gap.message.startswith("the else_branch of y: no input takes it")
-    assert statuses(report, "onnxruntime") == {"y": "not_checked"}
+    assert statuses(report, "onnxruntime") == {"y": "not_checked", "Sin#0": "agrees", "Gather#0": "not_checked"}
     assert verify(guarded, [{**YES, "at": np.array(9)}, {**NO, "at": np.array(1)}]).verdict == "pass"
 
 
@@ -102,7 +103,8 @@ def test_a_random_op_in_a_branch_excuses_no_other(inputs, tmp_path):
     right = model(text.format(1, 1))
     assert verify(right, inputs, converted=save(tmp_path, "same.onnx", right)).verdict == "pass"
     wrong = model(text.format(*((0, 1) if inputs is YES else (1, 0))))
-    assert blamed(verify(right, inputs, converted=save(tmp_path, "wrong.onnx", wrong))) == [["y"]]
+    (finding,) = verify(right, inputs, converted=save(tmp_path, "wrong.onnx", wrong)).findings
+    assert finding.ops == ["Softmax"]
 
 
 def test_an_op_that_nothing_reaches_inside_a_branch_is_open():

@@ -1,126 +1,199 @@
-"""Settles the obligations inside nodes: branches, the bodies of loops, and local functions.
+"""Takes the search into nodes: branches, the bodies of loops, and local functions.
 
-A body that ran was compared with the node that holds it, as far as values reached its nodes. One that did not is
-localised on the values that it captures. What is found in it is put down to the outermost node.
+Each body is localised as a model of its own, on the values that it captures. What is found there takes the place of
+the finding on the node that holds it, if it accounts for that.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.inquiry import Inquiry
 from opblame.verifier.blame.subject import Reach, Subject
-from opblame.verifier.graph import ops
 from opblame.verifier.graph.structure import BRANCHES, Body, Node
 from opblame.verifier.judging.references import References
 from opblame.verifier.judging.visits import Visit, Visits
+from opblame.verifier.results.findings import REFUSALS, Finding
 from opblame.verifier.results.obligations import About, Branch, Output, Proof, inside, within
 from opblame.verifier.results.target_results import SampleResults
-from opblame.verifier.schema.reasons import Effect, Gap, Reason
+from opblame.verifier.schema.reasons import Caveat, Effect, Gap, Reason
 
+Localise = Callable[[Subject, Sequence[Finding]], SampleResults]
+
+TRIPS = 3
+"""What a loop carries may be empty at first. A branch that only a later trip takes is checked as an untaken one."""
+TRIPS_IF_WRONG = 32
 UNTAKEN = Proof(gap=Gap(Reason.UNTAKEN))
+WITH_HOLDER = Proof(gap=Gap(Reason.WITH_HOLDER))
 ABOUT_AMBIGUITY = (Reason.RANDOM, Reason.BESIDE_RANDOM)
+ABOUT_VALUES = (Reason.EMPTY, Reason.ONLY_NAN, Reason.UNTAKEN)
+SHARPENED = (Reason.AT_FAULT, Reason.ADMISSIBLE, Reason.DISPUTED, Reason.OWN_JUDGE, Reason.NO_REFERENCE)
+"""Said of a whole node, though they may hold for one op in it."""
 
 
-def check_bodies(inquiry: Inquiry, inquire: Callable[[Subject], Inquiry]) -> None:
-    subject, fates = inquiry.subject, inquiry.fates()
+def check_bodies(inquiry: Inquiry, localise: Localise, known: Sequence[Finding], compared: Container[About]) -> None:
+    """`known` and `compared` are of earlier samples, at any depth."""
+    subject, results, fates = inquiry.subject, inquiry.results, inquiry.fates()
     for node, taken in subject.branching():
         if fate := fates.get(node):
-            inquiry.results.proofs += [
-                (Branch(node, BRANCHES[taken]), fate),
-                (Branch(node, BRANCHES[not taken]), UNTAKEN),
-            ]
-    _Descent(inquiry.results, inquire).into(subject.enclosing(), subject, fates, forced=False)
+            results.proofs += [(Branch(node, BRANCHES[taken]), fate), (Branch(node, BRANCHES[not taken]), UNTAKEN)]
+    for node, references in subject.enclosing():
+        charges = [each for each in results.findings if node in each.nodes and not each.variant]
+        if not (fate := fates.get(node)) or (subject.probe and not charges):
+            continue
+        if fate.gap and fate.gap.reason not in (*SHARPENED, *ABOUT_AMBIGUITY):
+            results.proofs += [(about, Proof(gap=fate.gap)) for about in within(node)]
+        else:
+            _Descent(inquiry, localise, known, compared, node, references, fate, charges).run()
 
 
 @dataclass
 class _Descent:
-    results: SampleResults
-    inquire: Callable[[Subject], Inquiry]
+    """Into one node, on one sample."""
 
-    def into(
-        self,
-        enclosing: Iterable[tuple[Node, References]],
-        subject: Subject | None,
-        fates: Mapping[Node, Proof],
-        forced: bool,
-    ) -> None:
-        """`forced` says that no input takes the body that these nodes are in."""
-        for node, references in enclosing:
-            fate = fates.get(node)
-            if fate and (fate.compares or (fate.gap and fate.gap.reason in ABOUT_AMBIGUITY)):
-                workload = Visits(references.space, node, references.values).workload()
-                workload.run(partial(self._visit, references, subject, fate, forced))
-            elif fate:
-                self._enter(within(node), Proof(gap=fate.gap), forced)
+    inquiry: Inquiry
+    localise: Localise
+    known: Sequence[Finding]
+    compared: Container[About]
+    holder: Node
+    references: References
+    """Of the graph that the holder is in."""
+    fate: Proof
+    charges: list[Finding]
+    """This sample's findings on the holder."""
+    found: list[Finding] = field(default_factory=list)
+    causes: list[Finding] = field(default_factory=list)
+    """The findings inside, new or known, that may be why the holder is wrong."""
+    doubts: list[tuple[About, Proof]] = field(default_factory=list)
+    """What stays open if they are taken for all that is wrong with it."""
+    is_unexplained: bool = False
+    """A body's output is wrong, and no op in it was singled out."""
 
-    def _visit(
-        self, outer: References, subject: Subject | None, fate: Proof, forced: bool, visit: Visit
-    ) -> Values | None:
-        body, forced = visit.body, forced or not visit.taken
-        branch = Branch(body.holder, body.name)
-        was_compared = visit.taken and fate.compares
-        if visit.unreachable:
-            self._enter([branch, *inside(body)], Proof(gap=Gap(Reason.UNREACHABLE)), forced)
+    def __post_init__(self) -> None:
+        self.subject, self.results = self.inquiry.subject, self.inquiry.results
+        self.is_wrong = any(charge.severity == "error" for charge in self.charges)
+        self.is_refused = any(charge.kind in REFUSALS for charge in self.charges)
+
+    def run(self) -> None:
+        trips = TRIPS_IF_WRONG if self.is_wrong and not (self.is_refused or self.subject.probe) else TRIPS
+        Visits(self.references.space, self.holder, self.references.values, trips).workload().run(self._visit)
+        for charge in filter(self._is_accounted_for, self.charges):
+            self.results.findings.remove(charge)
+            self.results.proofs += self.doubts if charge.severity == "error" else []
+        self.results.findings += self.found
+
+    def _is_accounted_for(self, charge: Finding) -> bool:
+        if charge.kind in REFUSALS:
+            return charge.nodes == (self.holder,) and any(cause.kind in REFUSALS for cause in self.causes)
+        causes = [cause for cause in self.causes if cause.severity == "error" or charge.caveat or self.subject.probe]
+        is_likely = causes and charge.nodes == (self.holder,) and not self.is_unexplained
+        return bool(is_likely) and self.subject.lies_inside(self.holder, charge)
+
+    def _visit(self, visit: Visit) -> Values | None:
+        body, budget = visit.body, self.inquiry.budget
+        branch = Branch(self.holder, body.name)
+        if visit.unreachable and not self.is_refused:
+            self._enter([branch, *inside(body)], Proof(gap=Gap(Reason.UNREACHABLE)))
             return None
-        if was_compared and _surely_reaches_all(visit):
-            self._enter([branch, *inside(body)], fate, forced)
+        is_needless = self.subject.probe or all(about in self.compared for about in (branch, *inside(body)))
+        if not (visit.taken or self.is_refused) and is_needless:
             return None
-        references = outer.of(body, visit.feeds) if visit.feeds is not None else None
-        if references is None or references.trace.refusals:
-            self._without_values(body, fate if was_compared else None, visit.taken, forced)
+        if visit.trip >= TRIPS and (budget.spent or visit.trip + 1 == TRIPS_IF_WRONG):
+            self.doubts.append((branch, Proof(gap=Gap(Reason.HIDDEN_BY_ERROR, "its later trips were not searched"))))
             return None
+        with budget.spending() if visit.trip >= TRIPS else nullcontext():
+            references = _references_of(visit, self.references)
+            ran = visit.taken and self.fate.compares
+            is_sound = references and not (references.trace.refusals and (ran or not visit.taken))
+            if references and is_sound and (inner := self.subject.inside(visit, references, self.is_refused)):
+                self._take_over(visit, self.localise(inner, [*self.known, *self.found]))
+            elif ran:
+                self.results.proofs += _through_holder(visit, references)
+            elif self.fate.gap and self.fate.gap.reason not in ABOUT_AMBIGUITY:
+                self._enter([branch, *inside(body)], Proof(gap=self.fate.gap))
+            else:
+                self._enter([branch, *inside(body)], Proof(gap=Gap(Reason.BESIDE_RANDOM)) if visit.taken else UNTAKEN)
+        return references.values if references else None
 
-        nested = [(node, references) for node in body.live if node.bodies]
-        inner = subject.inside(visit, references) if subject and (nested or not was_compared) else None
-        if was_compared:
-            reach = Reach(body, references.values)
-            for node in body.live:
-                self._enter([node], Proof(gap=gap) if (gap := reach.gap(node)) else fate, forced)
-            self._enter([branch], fate, forced)
-            nested = list(inner.enclosing()) if inner else nested
-            self.into(nested, inner, dict.fromkeys((node for node, _ in nested), fate), forced)
-        elif inner:
-            self._localise(inner, body, forced)
-        else:
-            self._without_values(body, None, visit.taken, forced)
-        return references.values
-
-    def _without_values(self, body: Body, fate: Proof | None, taken: bool, forced: bool) -> None:
-        """The body can't be cut out. With a `fate`, it ran, but which branches it took inside is not known."""
-        unseen = Proof(gap=Gap(Reason.BESIDE_RANDOM)) if taken else UNTAKEN
-        self._enter([Branch(body.holder, body.name), *body.live], fate or unseen, forced)
-        for node in body.live:
-            for inner in node.bodies:
-                always_runs = not (node.condition or node.op == "Loop")
-                self._without_values(inner, fate if always_runs else None, taken and always_runs, forced)
-
-    def _localise(self, inner: Subject, body: Body, forced: bool) -> None:
-        inquiry, branch = self.inquire(inner), Branch(body.holder, body.name)
-        results = inquiry.results
+    def _take_over(self, visit: Visit, results: SampleResults) -> None:
+        body, branch = visit.body, Branch(self.holder, visit.body.name)
+        unproved = set()
         for finding in results.findings:
-            place = f"In the {body.name} of {body.holder.path}{', which these inputs do not take' if forced else ''}"
-            nodes = finding.nodes or (body.holder,)
-            self.results.findings.append(replace(finding, nodes=nodes, message=f"{place}: {finding.message}"))
+            self.is_unexplained |= visit.taken and not finding.nodes and finding.severity == "error"
+            if self._weigh(visit, finding):
+                unproved.update(finding.nodes)
+            if finding.nodes or not (visit.taken and (self.is_wrong or self.fate.compares)):
+                finding.nodes = finding.nodes or (self.holder,)
+                self.found.append(finding)
+        nodes = set(inside(body))
+        earlier = (each for each in (*self.known, *self.found) if not nodes.isdisjoint(each.nodes))
+        self.causes += [each for each in earlier if visit.taken or each.kind in REFUSALS]
+        self.results.noise_db |= results.noise_db if visit.taken else {}
+
         for about, proof in results.proofs:
             if not isinstance(about, Output):
-                self._enter([about], proof, forced)
+                self._enter([about], UNTAKEN if about in unproved else self._standing(visit, proof))
+        for gap in results.obstacles:
+            self._enter(inside(body), self._standing(visit, Proof(gap=gap)))
         # Every output of the body must be settled, so the one that says least stands for it.
-        gaps = [*results.obstacles, *(p.gap for about, p in results.proofs if isinstance(about, Output) and p.gap)]
-        proofs = [Proof(gap=gap) for gap in gaps if gap.effect != Effect.SETTLED]
-        self._enter([branch], [*proofs, *(p for about, p in results.proofs if isinstance(about, Output))][0], forced)
-        self.into(inner.enclosing(), inner, inquiry.fates(), forced)
+        outputs = [proof for about, proof in results.proofs if isinstance(about, Output)]
+        gaps = [*results.obstacles, *(proof.gap for proof in outputs if proof.gap)]
+        least = [*(Proof(gap=gap) for gap in gaps if gap.effect != Effect.SETTLED), *outputs][0]
+        if visit.taken and (self.fate.compares or self.charges):
+            self.doubts.append((branch, least))
+            self._enter([branch], self.fate)
+        else:
+            self._enter([branch], self._standing(visit, least))
 
-    def _enter(self, abouts: Iterable[About], proof: Proof, forced: bool) -> None:
-        # A body may rightly fail on values that the model keeps from it, and a sample that takes it makes up for that.
-        if forced and proof.gap and proof.gap.effect != Effect.SETTLED:
-            proof = UNTAKEN
+    def _weigh(self, visit: Visit, finding: Finding) -> bool:
+        """A body's outputs are not the model's. Returns whether only an input that takes the body can tell more."""
+        is_loss = finding.stage == "precision" and finding.severity == "error"
+        if not visit.taken:
+            finding.message = f"In {visit.body.place}, which these inputs do not take: {finding.message}"
+        if is_loss and not (visit.taken and self.is_wrong):
+            finding.caveat = next((each.caveat for each in self.charges if each.caveat), Caveat.HARMLESS_LOSS)
+        elif visit.taken and self.inquiry.within_tolerance and finding.severity == "error":
+            finding.tolerate()
+        return is_loss and not visit.taken
+
+    def _standing(self, visit: Visit, proof: Proof) -> Proof:
+        if not proof.gap or proof.gap.effect == Effect.SETTLED:
+            return proof
+        if not visit.taken:  # It may rightly fail on values that the model keeps from it.
+            return UNTAKEN
+        return WITH_HOLDER if self.fate.compares and proof.gap.reason not in ABOUT_VALUES else proof
+
+    def _enter(self, abouts: Iterable[About], proof: Proof) -> None:
         self.results.proofs += [(about, proof) for about in abouts]
 
 
-def _surely_reaches_all(visit: Visit) -> bool:
-    """Spares a trace of the many small functions in which nothing can be empty, or be left out."""
+def _references_of(visit: Visit, outer: References) -> References | None:
+    return outer.of(visit.body, visit.feeds) if visit.feeds is not None else None
+
+
+def _through_holder(visit: Visit, references: References | None) -> list[tuple[About, Proof]]:
+    """Of a body that can't be localised, but ran in a node that agrees. That holds as far as values reached."""
     body = visit.body
-    may_be_empty = any(node.op in ops.DATA_SIZED | ops.CUTTING or node.bodies for node in body.live)
-    return not may_be_empty and all(tensor.size for tensor in (visit.feeds or {}).values())
+    if visit.unreachable or not visit.taken:
+        proof = Proof(gap=Gap(Reason.UNREACHABLE)) if visit.unreachable else UNTAKEN
+        return [(about, proof) for about in (Branch(body.holder, body.name), *inside(body))]
+    if references is None or references.trace.refusals:
+        return [(about, WITH_HOLDER) for about in _sure_to_run(body)]
+    reach = Reach(body, references.values)
+    proofs: list[tuple[About, Proof]] = [(Branch(body.holder, body.name), WITH_HOLDER)]
+    proofs += [(node, Proof(gap=gap) if (gap := reach.gap(node)) else WITH_HOLDER) for node in body.live]
+
+    def follow(inner: Visit) -> Values | None:
+        theirs = _references_of(inner, references) if inner.taken else None
+        proofs.extend(_through_holder(inner, theirs))
+        return theirs.values if theirs else None
+
+    for node in (node for node in body.live if node.bodies):
+        Visits(references.space, node, references.values, TRIPS).workload().run(follow)
+    return proofs
+
+
+def _sure_to_run(body: Body) -> list[About]:
+    nested = [inner for node in body.live if not (node.condition or node.op == "Loop") for inner in node.bodies]
+    return [Branch(body.holder, body.name), *body.live, *(about for each in nested for about in _sure_to_run(each))]

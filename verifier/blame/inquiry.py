@@ -41,6 +41,8 @@ class Inquiry:
     rest_doubt: Gap | None = None
     """Why the settled units were not shown to be right together, once that was tried."""
     wrong_outputs: set[str] = field(default_factory=set)
+    within_tolerance: bool = False
+    """The user has set one, and all outputs keep to it."""
 
     @cached_property
     def whole(self) -> Outcome:

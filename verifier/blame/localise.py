@@ -1,6 +1,6 @@
 """The one search for blame: the whole, each op on right inputs, groups, and the bodies of nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from opblame.converters.process.runtime import Failure
 from opblame.verifier.blame.bodies import check_bodies
@@ -10,15 +10,21 @@ from opblame.verifier.blame.outputs import OutputCheck, explain_failure
 from opblame.verifier.blame.search import Budget
 from opblame.verifier.blame.subject import Subject
 from opblame.verifier.blame.units import check_units
+from opblame.verifier.graph.structure import Body
 from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.obligations import About
 from opblame.verifier.results.target_results import SampleResults
 
 
-def localise(subject: Subject, budget: Budget, known: Sequence[Finding] = ()) -> SampleResults:
-    """The findings on one sample, and what it proves. `known` are those of earlier samples."""
-    inquiry = _inquire(subject, budget, known)
-    if not (inquiry.results.obstacles or subject.probe):
-        check_bodies(inquiry, lambda inner: _inquire(inner, budget, ()))
+def localise(
+    subject: Subject, budget: Budget, known: Sequence[Finding] = (), compared: Container[About] = ()
+) -> SampleResults:
+    """The findings on one sample, and what it proves. `known` and `compared` are of earlier samples."""
+    level = subject.reach.graph if isinstance(subject.reach.graph, Body) else None
+    here = [each for each in known if any(node.body is level for node in each.nodes) or not (each.nodes or level)]
+    inquiry = _inquire(subject, budget, here)
+    if not inquiry.results.obstacles:
+        check_bodies(inquiry, lambda inner, found: localise(inner, budget, found, compared), known, compared)
     return inquiry.results
 
 

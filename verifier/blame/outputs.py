@@ -61,10 +61,9 @@ class OutputCheck:
         harmless = [finding for finding in inquiry.results.findings if finding.caveat == Caveat.HARMLESS_LOSS]
         for finding in harmless:
             finding.message += "; no output shows it"
-        for finding in inquiry.results.errors if subject.tolerance and self.all_agree() else ():
-            if finding.kind in ("values", "nan"):
-                finding.caveat, finding.topic = Caveat.TOLERATED, None
-                finding.message += "; the outputs are within the tolerance that you set"
+        inquiry.within_tolerance = bool(subject.tolerance) and self.all_agree()
+        for finding in inquiry.results.errors if inquiry.within_tolerance else ():
+            finding.tolerate()
 
     def _of_random(self, name: str) -> Gap:
         """It shows nothing itself, so the groups stand in for it. Those that hold an op at fault were not tried."""

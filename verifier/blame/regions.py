@@ -170,7 +170,7 @@ class Regions:
         return bool(steps) and len(nodes) == 1 and len(piece.nodes) > 1 and not self.conversion.rounded
 
     def is_quantised(self, piece: Piece) -> bool:
-        return self.conversion.quantised and any(node.op in ops.QUANTISING for node in piece.nodes)
+        return self.conversion.quantised and any(node.op in ops.QUANTISING for node in with_inner(piece.nodes))
 
     def source_nodes(self, piece: Piece) -> tuple[Node, ...]:
         """What the piece stands for."""

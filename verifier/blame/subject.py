@@ -153,9 +153,13 @@ class Subject(ABC):
         """The nodes whose bodies must be reached, each with the references of its graph."""
         return ()
 
-    def inside(self, visit: Visit, references: References) -> "Subject | None":
-        """The same stage on a body, which has these references."""
+    def inside(self, visit: Visit, references: References, refused: bool) -> "Subject | None":
+        """The same stage on a body, which has these references. `refused` is said of the node that holds it."""
         return None
+
+    def lies_inside(self, holder: Node, charge: Finding) -> bool:
+        """Whether the node gives the wrong values that its bodies do, so that nothing else is wrong with it."""
+        return False
 
     def branching(self) -> Iterable[tuple[Node, bool]]:
         """A framework's nodes with two branches that we can't look into, and which one this sample takes."""

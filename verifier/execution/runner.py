@@ -49,7 +49,7 @@ class Runner:
 
     @cached_property
     def _adapter(self) -> Adapter | None:
-        halves = self.wide and any(floats.is_half(self.graph.dtype(name)) for name in self.graph.types)
+        halves = self.wide and any(map(floats.is_half, self.graph.dtypes))
         return widen if halves else None
 
     def extract(

@@ -52,9 +52,6 @@ def widen(
 
 
 def _can_widen(extraction: Extraction, node: Node) -> bool:
-    """The types inside subgraphs, local functions and sequences are fixed, and unknown ones can't be restored."""
-    return (
-        not node.bodies
-        and node.op not in ops.RANDOM
-        and all(extraction.graph.is_tensor(name) and extraction.dtype(name) for name in (*node.inputs, *node.outputs))
-    )
+    """The types inside sequences are fixed, and unknown ones can't be restored."""
+    names = (*node.inputs, *node.outputs)
+    return node.op not in ops.RANDOM and all(extraction.graph.is_tensor(n) and extraction.dtype(n) for n in names)

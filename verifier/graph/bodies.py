@@ -18,10 +18,10 @@ def inner_models(graph: Graph, node: Node) -> Iterator[tuple[str, onnx.ModelProt
         if attribute.type == onnx.AttributeProto.GRAPH:
             captured = reads(onnx.NodeProto(attribute=[attribute]))
             passed = dict(zip(captured, captured, strict=True))
-            yield attribute.name, _standing_alone(graph, attribute.g, passed), passed
+            yield attribute.name, _standing_alone(graph, node, attribute.g, passed), passed
     if (function := graph.functions.get(_callee(node.proto))) and not _is_recursive(graph, node.proto):
         passed = {name: given for name, given in zip(function.input, node.proto.input, strict=False) if given}
-        model = _standing_alone(graph, _called(function, node, passed), passed)
+        model = _standing_alone(graph, node, _called(function, node, passed), passed)
         known = {entry.domain for entry in model.opset_import}
         model.opset_import.extend(entry for entry in function.opset_import if entry.domain not in known)
         yield FUNCTION, model, passed
@@ -74,7 +74,7 @@ def _called(function: onnx.FunctionProto, call: Node, passed: Mapping[str, str])
     return body
 
 
-def _standing_alone(outer: Graph, body: onnx.GraphProto, passed: Mapping[str, str]) -> onnx.ModelProto:
+def _standing_alone(outer: Graph, holder: Node, body: onnx.GraphProto, passed: Mapping[str, str]) -> onnx.ModelProto:
     model = onnx.ModelProto(ir_version=outer.shell.ir_version, opset_import=outer.shell.opset_import)
     model.functions.extend(_functions_called(outer, body.node))
     graph = model.graph
@@ -92,7 +92,8 @@ def _standing_alone(outer: Graph, body: onnx.GraphProto, passed: Mapping[str, st
         if output.name in made:
             made.remove(output.name)
         else:
-            graph.node.append(helper.make_node("Identity", [output.name], [f"opblame:output{position}"], output.name))
+            result = f"opblame:output{position}:{len(holder.holders)}"
+            graph.node.append(helper.make_node("Identity", [output.name], [result], output.name))
             output.name = graph.node[-1].output[0]
     return model
 

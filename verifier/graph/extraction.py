@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
+from opblame.converters.backend import Array
 from opblame.converters.onnx_nodes import rename_captured
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.graph.structure import DType, Graph, Node, Piece
+from opblame.verifier.graph.structure import DType, Graph, Node, Piece, in_order
 from opblame.verifier.graph.value_types import type_of, without_shapes
 from opblame.verifier.graph.weights import as_weight
 
 PIECE_MARK = re.compile(r"@piece(\d+)")
 
 Adapter = Callable[["Extraction", onnx.NodeProto, Node, Mapping[str, str]], None]
-"""Adds a node to an extraction, with whatever should surround it. The mapping gives the graph's tensor names."""
+"""Adds a node with no bodies to an extraction, with whatever should surround it. The mapping gives the old names."""
 
 
 def mark(name: str, piece: int, of: int) -> str:
@@ -42,6 +45,9 @@ class Extraction:
         self.model.graph.name = "opblame"
         self.feeds: Values = {}
         self._weights: set[str] = set()
+        self.root = self
+        """The extraction that holds this one, if it is of a body."""
+        self._numbers = count()
 
     def add_pieces(self, pieces: Sequence[Piece], adapter: Adapter | None = None) -> "Extraction":
         for number, piece in enumerate(pieces):
@@ -56,9 +62,45 @@ class Extraction:
 
     def emit(self, op: str, inputs: Sequence[str], output: str = "", **attributes: int) -> str:
         """Add a node of our own."""
-        output = output or f"opblame:{len(self.model.graph.node)}"
+        output = output or f"opblame:{next(self._numbers)}"
         self.model.graph.node.append(helper.make_node(op, inputs, [output], None, None, None, None, **attributes))
         return output
+
+    def constant(self, array: Array) -> str:
+        name = f"opblame:{next(self._numbers)}"
+        self.model.graph.initializer.append(numpy_helper.from_array(array, name))
+        return name
+
+    def _add_holder(self, proto: onnx.NodeProto, node: Node, outer: Mapping[str, str], adapter: Adapter) -> None:
+        """Add a node with bodies, and apply the adapter to each node in them. A local function is inlined."""
+        for body in node.bodies:
+            inner, scope = copy(self), f"opblame:{next(self._numbers)}:"
+            inner.graph, inner.values = body, {}
+            graph = next((each.g for each in proto.attribute if each.name == body.name and each.HasField("g")), None)
+            inner.model = self.model if graph is None else onnx.ModelProto()
+            names = {name: scope + name for name in (*body.formals, *body.weights, *body.producer)}
+            names |= {name: outer[given] for name, given in body.passed.items()}
+            for name in body.weights.keys() - body.passed.keys():
+                inner.model.graph.initializer.append(body.weights[name])
+                inner.model.graph.initializer[-1].name = names[name]
+            inner._add_nodes(in_order(body.live), names, scope, adapter)
+            if graph is None:
+                known = {entry.domain for entry in self.root.model.opset_import}
+                self.root.model.opset_import.extend(
+                    each for each in body.shell.opset_import if each.domain not in known
+                )
+                for name, result in zip(body.outputs, filter(None, proto.output), strict=True):
+                    self.emit("Identity", [names[name]], result)
+                return
+            made = inner.model.graph
+            made.name = graph.name
+            made.input.extend(
+                helper.make_value_info(names[v.name], v.type) for v in graph.input if v.name in body.formals
+            )
+            pairs = zip(body.outputs, graph.output, strict=True)
+            made.output.extend(helper.make_value_info(names[name], value.type) for name, value in pairs)
+            graph.CopyFrom(made)
+        self.model.graph.node.append(proto)
 
     def feed(self, name: str, tensor: Tensor, declared: onnx.TypeProto | None = None) -> str:
         if name not in self.feeds:
@@ -81,18 +123,7 @@ class Extraction:
                 names[name] = self._pad(self.feed(name + suffix, self.values[name], self._declared(name)), name)
         results = {name: names[name] for name in piece.outputs}
         names |= {name: f"{result}:inner" for name, result in results.items() if self._pads(name)}
-        originals = {new: old for old, new in names.items()}
-        for node in piece.nodes:
-            proto = onnx.NodeProto(name=node.name + suffix, op_type=node.op, domain=node.proto.domain)
-            proto.overload = node.proto.overload
-            proto.attribute.extend(node.proto.attribute)
-            proto.input.extend(name and names[name] for name in node.proto.input)
-            proto.output.extend(name and names[name] for name in node.proto.output)
-            rename_captured(proto, names.__getitem__)
-            if adapter:
-                adapter(self, proto, node, originals)
-            else:
-                self.model.graph.node.append(proto)
+        self._add_nodes(piece.nodes, names, suffix, adapter)
         for name in piece.outputs:
             self._pad(names[name], name, results[name])
             output = self.model.graph.output.add(name=results[name])
@@ -100,6 +131,22 @@ class Extraction:
                 output.type.tensor_type.elem_type = _element_type(dtype)
             elif held := self._container_type(name):
                 output.type.CopyFrom(held)
+
+    def _add_nodes(self, nodes: Sequence[Node], names: Mapping[str, str], suffix: str, adapter: Adapter | None) -> None:
+        originals = {new: old for old, new in names.items()}
+        for node in nodes:
+            proto = onnx.NodeProto(name=node.name + suffix, op_type=node.op, domain=node.proto.domain)
+            proto.overload = node.proto.overload
+            proto.attribute.extend(node.proto.attribute)
+            proto.input.extend(name and names[name] for name in node.proto.input)
+            proto.output.extend(name and names[name] for name in node.proto.output)
+            if adapter and node.bodies:
+                self._add_holder(proto, node, names, adapter)
+            elif adapter:
+                adapter(self, proto, node, originals)
+            else:
+                rename_captured(proto, names.__getitem__)
+                self.model.graph.node.append(proto)
 
     def _container_type(self, name: str) -> onnx.TypeProto | None:
         if not self.graph.is_tensor(name):

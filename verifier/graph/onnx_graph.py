@@ -55,7 +55,7 @@ def _add_bodies(graph: Graph, path: Path) -> None:
             parts = {part.name: getattr(flat, part.name) for part in fields(flat)}
             body = Body(**parts, name=name, holder=node, outer=graph, formals=formals, passed=passed)
             for inner in body.nodes:
-                inner.holder = node
+                inner.body = body
             node.bodies.append(body)
             _add_bodies(body, path)
 

@@ -12,11 +12,14 @@ ATTRIBUTE_CHARACTERS = 40
 
 
 def signature(graph: Graph, node: Node, values: Mapping[str, Tensor]) -> str:
+    """Inside a body it is made of the declared types, so that it does not depend on which inputs take that."""
+    graph = node.body or graph
+
     def operand(name: str) -> str:
         if weight := graph.weights.get(name):
             dtype = type_name(helper.tensor_dtype_to_np_dtype(weight.data_type))
             return f"const {dtype}[{','.join(map(str, weight.dims))}]"
-        return values[name].describe() if name in values else "?"
+        return _declared(graph, name) if node.body else values[name].describe() if name in values else "?"
 
     attributes = []
     for attribute in node.proto.attribute:
@@ -32,3 +35,11 @@ def signature(graph: Graph, node: Node, values: Mapping[str, Tensor]) -> str:
             attributes.append(f"{attribute.name}={text[:ATTRIBUTE_CHARACTERS]}")
     operands = ", ".join(operand(name) for name in node.proto.input or node.inputs if name)
     return " ".join([f"({operands})", *attributes])
+
+
+def _declared(graph: Graph, name: str) -> str:
+    if not (dtype := graph.dtype(name)):
+        return "?"
+    tensor = graph.types[name].tensor_type
+    dims = ",".join(str(dim.dim_value) if dim.HasField("dim_value") else "?" for dim in tensor.shape.dim)
+    return f"{type_name(dtype)}[{dims}]" if tensor.HasField("shape") else type_name(dtype)

@@ -78,16 +78,24 @@ class Node:
     random: bool = False
     """Its framework says that it draws random numbers."""
     bodies: list["Body"] = field(default_factory=list, repr=False)
-    holder: "Node | None" = field(default=None, repr=False)
-    """The node whose body it is in."""
+    body: "Body | None" = field(default=None, repr=False)
+    """The one that it is in."""
 
     @property
     def path(self) -> str:
-        return f"{self.holder.path}/{self.name}" if self.holder else self.name
+        """Unique in its model."""
+        return f"{self.body.place}/{self.name}" if self.body else self.name
 
     @property
-    def outermost(self) -> "Node":
-        return self.holder.outermost if self.holder else self
+    def holders(self) -> list["Node"]:
+        """The nodes that it is inside of, outermost first."""
+        return [*self.body.holder.holders, self.body.holder] if self.body else []
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        if not self.body:
+            return (self.index,)
+        return (*self.body.holder.position, self.body.holder.bodies.index(self.body), self.index)
 
     @cached_property
     def may_draw(self) -> bool:
@@ -193,6 +201,16 @@ class Graph:
     def functions(self) -> dict[tuple[str, str, str], onnx.FunctionProto]:
         return {(function.domain, function.name, function.overload): function for function in self.shell.functions}
 
+    @cached_property
+    def dtypes(self) -> list[DType]:
+        """Of each tensor whose type is known, at any depth."""
+        own = (dtype for dtype in map(self.dtype, self.types) if dtype)
+        return [*own, *(dtype for node in self.nodes for body in node.bodies for dtype in body.dtypes)]
+
+    def dtypes_at(self, node: Node) -> set[DType]:
+        """Of what a node at any depth takes and gives."""
+        return {dtype for dtype in map((node.body or self).dtype, (*node.inputs, *node.outputs)) if dtype}
+
     def dtype(self, name: str) -> DType | None:
         number = self.types[name].tensor_type.elem_type if name in self.types else 0
         return helper.tensor_dtype_to_np_dtype(number) if number else None
@@ -251,6 +269,11 @@ class Body(Graph):
     passed: dict[str, str]
     """Its other inputs and weights, to their names in the outer graph."""
 
+    @property
+    def place(self) -> str:
+        """What the paths of its nodes begin with."""
+        return f"{self.holder.path}/{self.name}" if len(self.holder.bodies) > 1 else self.holder.path
+
 
 def with_inner(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes, and those in their bodies at any depth."""
@@ -261,7 +284,7 @@ def with_inner(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
-    return tuple(sorted(set(nodes), key=lambda node: node.index))
+    return tuple(sorted(set(nodes), key=lambda node: node.position))
 
 
 def weight_size(weight: onnx.TensorProto) -> int:

@@ -61,8 +61,8 @@ class Comparator:
         coarsest = dtype
         if floats.is_float(dtype):
             # A cast's rounding is prescribed, unless the expected values never went through it.
-            rounding = [n for n in piece.nodes if n.op not in ops.EXACT or self.noise.rounded]
-            types = {self.graph.dtype(name) for node in rounding for name in (*node.inputs, *node.outputs)}
+            rounding = [n for n in with_inner(piece.nodes) if n.op not in ops.EXACT or self.noise.rounded]
+            types = {each for node in rounding for each in self.graph.dtypes_at(node)}
             candidates = [t for t in (dtype, own, *types) if t and floats.is_float(t) and t.itemsize > 1]
             coarsest = max(candidates, key=floats.eps, default=dtype)
         tolerance = tolerance_for(max(kinds, also, key=_inexact), coarsest, self.noise.tf32, self.gpu)

@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from opblame.converters.backend import Array
 from opblame.converters.process.runtime import Run
@@ -19,7 +18,7 @@ from opblame.verifier.execution.runner import Runner
 from opblame.verifier.execution.widening import widen
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.extraction import Extraction
-from opblame.verifier.graph.structure import DType, Node, Piece
+from opblame.verifier.graph.structure import DType, Node, Piece, with_inner
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.numerics.compare import Difference, Tolerance, chunks, compare, deviations, rms
 
@@ -36,6 +35,8 @@ DRAWS = 4
 LARGE_PIECE_DRAWS = 2
 LARGE_PIECE = 20
 DRAW_SPACING = 1009
+PHASES = 64
+HASH_TURNS = 1e5
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ class _Injector:
         self.noise = noise
         self.graph = runner.graph
         self.boundary = set(piece.inputs)
-        self.cast = {name for node in piece.nodes if node.op in ops.CASTS for name in node.outputs}
+        self.cast = {name for node in with_inner(piece.nodes) if node.op in ops.CASTS for name in node.outputs}
         self.slots: dict[str, Tensor] = {}
         names = {name for node in piece.nodes for name in (*node.inputs, *node.outputs)}
         size = max((noise.shapes[name].size for name in names if name in noise.shapes), default=0)
@@ -206,7 +207,8 @@ class _Injector:
         if self.noise.steps and (step := self._step(extraction, node, name)):
             return self._disturb(extraction, value, name, dtype, step / 2)
         # The other term of a sum may be a weight that was rounded as it was folded, and cancellation shows that.
-        is_operand = name in self.boundary or (name in self.cast and node.op in ("Add", "Sub"))
+        is_given = name not in node.body.producer if node.body and not node.body.formals else name in self.boundary
+        is_operand = is_given or (name in self.cast and node.op in ("Add", "Sub"))
         if not is_operand or is_exponent or (node.op in ops.EXACT and not floats.is_half(dtype)):
             return value
         return self._disturb(extraction, value, name, dtype)
@@ -214,7 +216,7 @@ class _Injector:
     def _step(self, extraction: Extraction, node: Node, name: str) -> float:
         """Of the quantiser that takes this tensor. A product with quantised weights may be given one by a runtime."""
         graph, like = self.graph, self.noise.shapes.get(name)
-        if name != node.operand(0) or not like or not floats.is_float(like.dtype):
+        if extraction.graph is not graph or name != node.operand(0) or not like or not floats.is_float(like.dtype):
             return 0
         if node.op == "QuantizeLinear":
             weight, computed = graph.weights.get(node.operand(1)), self.noise.shapes.get(node.operand(1))
@@ -242,41 +244,44 @@ class _Injector:
         tf32: bool = False,
     ) -> str:
         """`added` is the size of the noise that does not go with each element. None takes that of a long sum."""
-        like = self.noise.shapes.get(name)
-        if (
-            dtype is None
-            or not floats.is_float(dtype)
-            or dtype.itemsize < 2
-            or like is None
-            or not like.size
-            or name in self.graph.static
-        ):
+        is_inside = extraction.root is not extraction
+        like = None if is_inside else self.noise.shapes.get(name)
+        is_float = dtype is not None and floats.is_float(dtype) and dtype.itemsize > 1
+        if not (dtype and is_float and (is_inside or (like and like.size))) or name in extraction.graph.static:
             return value
         coarse = tf32 or floats.is_half(dtype)
         eps = floats.TF32_EPS if tf32 else floats.eps(dtype)
         wide = floats.FLOAT64 if dtype == floats.FLOAT64 else floats.FLOAT32
-        slot = f"opblame:noise{len(self.slots)}"
-        self.slots[slot] = replace(self.pools["0"], shape=like.shape)
-        to = onnx.helper.np_dtype_to_tensor_dtype(wide)
-        # Reading the value's shape keeps the runtime from casting all the noise, at once, before it starts.
-        shaped = extraction.emit(
-            "Reshape", [extraction.feed(slot, self.slots[slot]), extraction.emit("Shape", [value])]
-        )
-        signs = extraction.emit("Cast", [shaped], to=to)
+        emit = extraction.emit
 
-        def constant(label: str, number: float) -> str:
-            extraction.model.graph.initializer.append(
-                numpy_helper.from_array(np.array(number, wide), f"{slot}:{label}")
-            )
-            return f"{slot}:{label}"
+        def constant(number: float) -> str:
+            return extraction.constant(np.array(number, wide))
 
-        step = extraction.emit("Mul", [signs, constant("step", (HALF_ULPS if coarse else ULPS) * eps)])
-        moved = extraction.emit("Mul", [value, extraction.emit("Add", [step, constant("one", 1)])])
-        if added is None:
-            added = (HALF_ULPS if coarse else SUM_ULPS) * eps * rms(like.array())
-        if added:
-            moved = extraction.emit("Add", [moved, extraction.emit("Mul", [signs, constant("sum", added)])])
+        size = emit("Abs", [value])
         # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
-        least_mask = constant("mask", min(1e30, floats.largest(dtype) / 2))
-        is_mask = extraction.emit("Greater", [extraction.emit("Abs", [value]), least_mask])
-        return extraction.emit("Where", [is_mask, value, moved])
+        is_mask = emit("Greater", [size, constant(min(1e30, floats.largest(dtype) / 2))])
+        to = onnx.helper.np_dtype_to_tensor_dtype(wide)
+        if like:
+            # Reading the value's shape keeps the runtime from casting all the noise, at once, before it starts.
+            signs = emit("Cast", [emit("Reshape", [self._slot(extraction, like.shape), emit("Shape", [value])])], to=to)
+        else:
+            # Sizes in a body may change from trip to trip, so there each sign is a hash of its value's low bits.
+            swing, phase = (emit("Cast", [self._slot(extraction, shape)], to=to) for shape in ((), (PHASES,)))
+            phase = emit("Mul", [emit("ReduceMean", [phase], keepdims=0), constant(len(self.slots))])
+            angle = emit("Mul", [emit("Log", [emit("Add", [size, constant(1e-30)])]), constant(HASH_TURNS)])
+            signs = emit("Mul", [emit("Sign", [emit("Sin", [emit("Add", [angle, phase])])]), swing])
+        step = emit("Mul", [signs, constant((HALF_ULPS if coarse else ULPS) * eps)])
+        moved = emit("Mul", [value, emit("Add", [step, constant(1)])])
+        share = (HALF_ULPS if coarse else SUM_ULPS) * eps
+        if added is None and not like:
+            tame = emit("Where", [is_mask, constant(0), value])
+            typical = emit("Sqrt", [emit("ReduceMean", [emit("Mul", [tame, tame])], keepdims=0)])
+            moved = emit("Add", [moved, emit("Mul", [signs, emit("Mul", [typical, constant(share)])])])
+        elif added := share * rms(like.array()) if added is None and like else added:
+            moved = emit("Add", [moved, emit("Mul", [signs, constant(added)])])
+        return emit("Where", [is_mask, value, moved])
+
+    def _slot(self, extraction: Extraction, shape: tuple[int, ...]) -> str:
+        name = f"opblame:noise{len(self.slots)}"
+        self.slots[name] = replace(self.pools["0"], shape=shape)
+        return extraction.root.feed(name, self.slots[name])

@@ -1,6 +1,6 @@
 """The samples of a node's bodies: the values that each captures, and those that a loop carries from trip to trip."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,7 @@ from opblame.verifier.graph.structure import Body, Node
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.inputs.workload import Workload
 
-TRIPS = 3
-"""What a loop carries may be empty at first. A branch that only a later trip takes is checked as an untaken one."""
+LOOPS = ("Loop", "Scan")
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,11 @@ class Visits:
     node: Node
     values: Mapping[str, Tensor]
     """The tensors of the graph that holds the node."""
+    trips: int = 1
+    """The most that a loop is followed for."""
 
     def workload(self) -> Workload[Visit]:
-        return Workload(self.first(), self._following if self.node.op in ("Loop", "Scan") else None)
+        return Workload(self.first(), self._following if self.node.op in LOOPS else None)
 
     def first(self) -> list[Visit]:
         node = self.node
@@ -54,9 +55,31 @@ class Visits:
             ]
         return [Visit(body, self._feeds(body, []), taken=True) for body in node.bodies]
 
+    def unroll(self, run: Callable[[Visit], Values | None]) -> Values | None:
+        """The node's results, if `run` gives those of its body. None where it can't, or the trips are too many."""
+        node, trips = self.node, []
+        visit = next((each for each in self.first() if each.taken), None)
+        while visit:
+            if len(trips) + 1 == self.trips or not (outputs := run(visit)):
+                return None
+            trips.append([outputs[name] for name in visit.body.outputs][node.op == "Loop" :])
+            visit = self._following(visit, outputs) if node.op in LOOPS else None
+        if not trips or node.op not in LOOPS:
+            return dict(zip(node.outputs, trips[0], strict=True)) if trips else None
+        results = dict(zip(node.proto.output, trips[-1], strict=False))
+        states = self._states if node.op == "Scan" else len(node.proto.input) - 2
+        scanned = node.proto.output[states:]
+        axes, backward = (node.attribute(f"scan_output_{key}", [0] * len(scanned)) for key in ("axes", "directions"))
+        for at, name in enumerate(scanned):
+            rows = [trip[states + at].array() for trip in trips]
+            if len({row.shape for row in rows}) > 1:
+                return None
+            results |= self.space.store({name: np.stack(rows[:: -1 if backward[at] else 1], axes[at])})
+        return results
+
     def _following(self, visit: Visit, outputs: Values) -> Visit | None:
         results = [outputs.get(name) for name in visit.body.outputs]
-        if visit.trip + 1 == TRIPS or not all(results):
+        if visit.trip + 1 == self.trips or not all(results):
             return None
         if self.node.op == "Scan":
             later = self._scan_trip(visit.trip + 1, results[: self._states])

@@ -40,7 +40,7 @@ def write_reproducer(
         others = {name: version for name, version in versions.items() if base_of(name) not in child.versions}
         versions = child.labelled_versions() | others
     lines = [
-        f"{', '.join(finding.ops) or 'The whole model'} at {', '.join(finding.nodes) or 'its outputs'}",
+        f"{', '.join(finding.ops) or 'The whole model'} at {', '.join(finding.paths) or 'its outputs'}",
         f"Target {finding.target}, {finding.stage} stage: {finding.message}",
         *([f"Remedy: {finding.remedy}"] if finding.remedy else []),
         f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",

@@ -91,6 +91,12 @@ class Finding:
             self.message += f". {consequence}"
         self.caveat = None
 
+    def tolerate(self) -> None:
+        """Make a warning of an error in values that the user's tolerance covers."""
+        if self.kind in ("values", "nan"):
+            self.caveat, self.topic = Caveat.TOLERATED, None
+            self.message += "; the outputs are within the tolerance that you set"
+
     def as_float64(self) -> "Finding":
         """As a warning that its node computes float64 in float32."""
         harms: tuple[Kind, ...] = ("dtype", "values", "nan")

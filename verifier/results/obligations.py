@@ -79,6 +79,10 @@ class Obligations:
         self.each.setdefault(about, Obligation()).enter(proof)
 
     @property
+    def compared(self) -> set[About]:
+        return {about for about, obligation in self.each.items() if obligation.compared}
+
+    @property
     def open(self) -> dict[About, Gap]:
         return {about: obligation.gap for about, obligation in self.each.items() if obligation.is_open}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.graph.signatures import signature
-from opblame.verifier.graph.structure import Graph, Node, in_order
+from opblame.verifier.graph.structure import Graph, Node, in_order, with_inner
 from opblame.verifier.numerics.compare import number_of
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import About, Branch, Obligation, Obligations, Output
@@ -41,7 +41,8 @@ class ReportBuilder:
     signatures: dict[Node, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._own = set(self.model.nodes)
+        self._nodes = list(with_inner(self.model.nodes))
+        self._own = set(self._nodes)
 
     def add_stage(self, target: str, obligations: Obligations | None = None) -> TargetResults:
         self.stages.append(TargetResults(target, obligations or Obligations()))
@@ -55,14 +56,15 @@ class ReportBuilder:
         return [stage for stage in self.stages if stage.name == target]
 
     def sign(self, values: Mapping[str, Tensor]) -> None:
-        self.signatures = self.signatures or {node: signature(self.model, node, values) for node in self.model.nodes}
+        self.signatures = self.signatures or {node: signature(self.model, node, values) for node in self._nodes}
 
     def own(self, abouts: Iterable[About]) -> tuple[Node, ...]:
-        """The user's nodes that these came from, or are inside of."""
-        nodes = [(a.node if isinstance(a, Branch) else a).outermost for a in abouts if not isinstance(a, Output)]
-        return in_order(
-            n for node in nodes for n in ((node,) if node in self._own else self.own(self.origins.get(node, ())))
-        )
+        """The user's nodes that these came from. Failing that, those that what holds them came from."""
+        nodes = [
+            about.node if isinstance(about, Branch) else about for about in abouts if not isinstance(about, Output)
+        ]
+        sources = {node: self.origins.get(node) or node.holders[-1:] for node in nodes if node not in self._own}
+        return in_order(each for node in nodes for each in (self.own(sources[node]) if node in sources else (node,)))
 
     def findings(self) -> list[tuple[str, Finding]]:
         """Each with its target, errors first."""
@@ -85,8 +87,8 @@ class ReportBuilder:
         return list(first.values())
 
     def finding(self, target: str, finding: Finding) -> report.Finding:
-        nodes, outer = self.own(finding.nodes), in_order(node.outermost for node in finding.nodes)
-        derived = [node for node in outer if node not in self._own] or in_order(n.outermost for n in finding.derived)
+        nodes = self.own(finding.nodes)
+        derived = [node for node in in_order(finding.nodes) if node not in self._own] or in_order(finding.derived)
         return report.Finding(
             severity=finding.severity,
             caveat=finding.caveat,
@@ -95,11 +97,12 @@ class ReportBuilder:
             kind=finding.kind,
             nodes=[node.name for node in nodes],
             ops=[node.op for node in nodes],
-            inner_nodes=[node.path for node in finding.nodes if node.holder],
+            paths=[node.path for node in nodes],
+            holders=[[report.Holder(path=each.path, op=each.op) for each in node.holders] for node in nodes],
             message=finding.message,
             sample=finding.sample,
             worst=finding.worst,
-            onnx_nodes=[] if finding.stage == "precision" and self.model.is_onnx else [node.name for node in derived],
+            onnx_nodes=[] if finding.stage == "precision" and self.model.is_onnx else [node.path for node in derived],
             layers=finding.layers,
             module=next((node.module for node in nodes if node.module), ""),
             source=next((node.source for node in nodes if node.source), ""),
@@ -145,27 +148,34 @@ class ReportBuilder:
         ]
 
     def obligations_by_node(self, target: str) -> dict[Node, list[Obligation]]:
-        """For each of the user's nodes, those of all that it became. What is inside counts only while it is open."""
+        """For each of the user's nodes, those of all that it became, and those inside it that are open."""
         found = defaultdict(list)
         for stage in self.stages_of(target):
             for about, obligation in stage.obligations.each.items():
-                if obligation.is_open or (isinstance(about, Node) and not about.holder):
-                    for node in self.own([about]):
-                        found[node].append(obligation)
+                for node in self.own([about]) if obligation.is_open or isinstance(about, Node) else ():
+                    for each in (node, *(node.holders if obligation.is_open else ())):
+                        found[each].append(obligation)
         return found
 
     def rows(self, target: str) -> list[OpResult]:
         stages, obligations = self.stages_of(target), self.obligations_by_node(target)
         guilty, doubted = (set(self._blamed(stages, errors_only)) for errors_only in (True, False))
-        victims = self.model.descendants(guilty)
+        around = {holder for node in guilty for holder in node.holders}
+        victims = around.union(
+            *((node.body or self.model).descendants([node]) for node in guilty | around if node.body)
+        )
+        victims |= self.model.descendants(node for node in guilty | around if not node.body)
         noise = {own: db for stage in stages for node, db in stage.noise_db.items() for own in self.own([node])}
         spread = {own: e for stage in stages for node, e in stage.accumulated.items() for own in self.own([node])}
         obstacle = next((gap for stage in stages for gap in stage.obligations.obstacles), None)
         rows = []
-        for node in self.model.nodes:
+        for node in self._nodes:
+            graph = node.body or self.model
             gap = _gap_of(obligations[node]) if node in obligations else Gap(Reason.FOLDED)
-            if node not in self.model.live:
+            if any(each not in (each.body or self.model).live for each in (node, *node.holders)):
                 gap = Gap(Reason.UNUSED)
+            elif node in around:
+                gap = None
             elif gap and (gap.reason == Reason.NOT_COMPARED or not obligations):
                 gap = obstacle or gap
             status: Status = "not_checked" if gap else "downstream" if node in victims else "agrees"
@@ -177,6 +187,8 @@ class ReportBuilder:
                 OpResult(
                     target=target,
                     node=node.name,
+                    path=node.path,
+                    holder=node.body.holder.path if node.body else "",
                     op=node.op,
                     status=status,
                     error=number_of(worst.error) if worst and worst.error is not None else None,
@@ -186,7 +198,7 @@ class ReportBuilder:
                     reason=str(gap or ""),
                     reason_code=gap.reason if gap else None,
                     signature=self.signatures.get(node, ""),
-                    inputs=list(dict.fromkeys(p.name for name in node.inputs if (p := self.model.producer.get(name)))),
+                    inputs=list(dict.fromkeys(p.path for name in node.inputs if (p := graph.producer.get(name)))),
                 )
             )
         return rows
@@ -211,23 +223,23 @@ class ReportBuilder:
     def _open(self, gap: Gap, abouts: list[About]) -> NotChecked:
         """A body stands for the nodes in it."""
         bodies = {(about.node, about.name) for about in abouts if isinstance(about, Branch)}
-        inner = {node for holder, name in bodies for body in holder.bodies if body.name == name for node in body.nodes}
+        inner = {n for holder, name in bodies for b in holder.bodies if b.name == name for n in with_inner(b.nodes)}
         names = []
         for about in abouts:
             if isinstance(about, Output):
                 names.append(f"the output {about.name}")
             elif isinstance(about, Branch):
-                place = about.node.path if about.node.holder else self._names([about.node])[0]
+                place = self._names([about.node])[0]
                 names += [] if about.node in inner else [f"the {about.name} of {place}"]
             elif about not in inner:
-                names += [about.path] if about.holder else self._names([about])
+                names += self._names([about])
         entry = _entry(gap, list(dict.fromkeys(names)))
-        entry.nodes = [node.name for node in self.own(abouts)]
+        entry.nodes = [node.path for node in self.own(about for about in abouts if about not in inner)]
         entry.outputs = list(dict.fromkeys(about.name for about in abouts if isinstance(about, Output)))
         return entry
 
     def _names(self, nodes: list[Node]) -> list[str]:
-        return [node.name for node in self.own(nodes) or nodes]
+        return [node.path for node in self.own(nodes) or nodes]
 
 
 def _entry(gap: Gap, names: Sequence[str] = ()) -> NotChecked:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,10 @@ from opblame.converters.process.tensors import Tensor, Writer
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.bodies import FUNCTION
 from opblame.verifier.graph.onnx_files import lift_constants
 from opblame.verifier.graph.onnx_graph import make_graph
-from opblame.verifier.graph.structure import DType, Graph, Node
+from opblame.verifier.graph.structure import Body, Graph, Node, with_inner
 from opblame.verifier.graph.weights import as_weight, weight_array
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.reasons import Remedy
@@ -32,7 +33,7 @@ TF32_SPLIT = 2.0**13 + 1
 class Lower:
     precision: Precision
     keep: tuple[str, ...] = ()
-    """The nodes that are to stay in float32."""
+    """The paths of the nodes that are to stay in float32."""
 
     @property
     def remedy(self) -> Remedy:
@@ -41,25 +42,20 @@ class Lower:
     def apply(self, space: Workspace, deployment: Deployment) -> Deployment:
         graph, precision = deployment.graph, self.precision
         source = _upgraded(space, graph) if precision == "bf16" else graph
-        deliberate = _between_casts(source) if precision != "tf32" else set()
         with Writer(space.folder) as writer:
-            lowering = _Lowering(source, space.folder, writer, floats.HALVES.get(precision, floats.FLOAT32))
-            for node in source.nodes:
-                if precision == "tf32":
-                    lowering.add_tf32(node)
-                else:
-                    lowering.add(node, node.name in self.keep or node in deliberate)
-            model = lowering.finish()
-        for name, tensor in lowering.narrowed.items():
-            model.graph.initializer.append(as_weight(name, tensor, space.folder))
-        derived = make_graph(model, space.write_model(model.SerializeToString()))
-        by_name = {node.name: node for node in graph.nodes}
-        origins: dict[Node, tuple[Node, ...]] = {
-            node: (by_name[name],) for node in derived.nodes if (name := lowering.causes.get(node.name, "")) in by_name
-        }
+            job = _Job(self, space.folder, writer, _model_of(source))
+            _Lowering(job, source, job.model.graph).add_all()
+        for name, tensor in job.narrowed.items():
+            job.model.graph.initializer.append(as_weight(name, tensor, space.folder))
+        for function in job.model.functions[len(source.shell.functions) :]:
+            function.opset_import.extend(job.model.opset_import)
+        derived = make_graph(job.model, space.write_model(job.model.SerializeToString()))
+        by_path = {node.path: node for node in with_inner(graph.nodes)}
+        causes = {node: job.causes.get(node.path, node.path) for node in with_inner(derived.nodes)}
+        origins: dict[Node, tuple[Node, ...]] = {n: (by_path[path],) for n, path in causes.items() if path in by_path}
         stay = {
-            f"they have no {precision} form here": lowering.unable,
-            "the model casts them up and back": {node.op for node in deliberate} - ops.CASTS,
+            f"they have no {precision} form here": job.unable,
+            "the model casts them up and back": job.deliberate - ops.CASTS,
         }
         notes = [
             f"These ops stay in float32, since {why}: {', '.join(sorted(kept))}." for why, kept in stay.items() if kept
@@ -119,18 +115,84 @@ def _opset(graph: Graph) -> int:
     return max((entry.version for entry in graph.shell.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
+@dataclass
+class _Job:
+    """What the lowerings of a graph and of its bodies share."""
+
+    rewrite: Lower
+    folder: Path
+    writer: Writer
+    model: onnx.ModelProto
+    narrowed: dict[str, Tensor] = field(default_factory=dict)
+    causes: dict[str, str] = field(default_factory=dict)
+    """The path of each node that was added, to that of the node it serves."""
+    unable: set[str] = field(default_factory=set)
+    deliberate: set[str] = field(default_factory=set)
+    bodies: int = 0
+
+
 class _Lowering:
-    def __init__(self, graph: Graph, folder: Path, writer: Writer, dtype: DType) -> None:
-        self.graph, self.folder, self.writer, self.dtype = graph, folder, writer, dtype
-        self.number = helper.np_dtype_to_tensor_dtype(dtype)
-        self.model = _model_of(graph)
+    """Of one graph or body. A body's own inputs and outputs keep their types too, so a loop's state does."""
+
+    def __init__(self, job: _Job, graph: Graph, into: onnx.GraphProto, outer: "_Lowering | None" = None) -> None:
+        self.job, self.graph, self.into, self.outer = job, graph, into, outer
+        self.dtype = floats.HALVES.get(job.rewrite.precision, floats.FLOAT32)
+        self.number = helper.np_dtype_to_tensor_dtype(self.dtype)
+        self.scope = str(job.bodies or "")
+        """Ends each new name, since no name in a body may hide one outside it."""
+        self.passed = graph.passed if isinstance(graph, Body) else {}
         self.half: dict[str, str] = {}
         """A float32 tensor of the source, to its half-precision form, where there is one so far."""
         self.full: dict[str, str] = {}
         """Likewise to its float32 form, where that is not the tensor of the same name."""
-        self.narrowed: dict[str, Tensor] = {}
-        self.causes: dict[str, str] = {}
-        self.unable: set[str] = set()
+        self.arguments: dict[str, str] = {}
+        """Of a function: each name that it takes, to the caller's."""
+
+    def add_all(self) -> None:
+        rewrite, graph = self.job.rewrite, self.graph
+        deliberate = _between_casts(graph) if rewrite.precision != "tf32" else set()
+        self.job.deliberate |= {node.op for node in deliberate}
+        for node in graph.nodes:
+            keep = node.path in rewrite.keep or node in deliberate
+            if node.bodies and not keep:
+                self.add_holder(node)
+            elif rewrite.precision == "tf32":
+                self.add_tf32(node)
+            else:
+                self.add(node, keep)
+        used = {*graph.outputs, *(name for node in self.into.node for name in reads(node))}
+        own = (weight for name, weight in graph.weights.items() if name in used and name not in self.passed)
+        self.into.initializer.extend(own)
+
+    def add_holder(self, node: Node) -> None:
+        """Each call of a function gets a lowered copy of its own, in a domain of its own."""
+        proto = self._copy(node)
+        proto.input[:] = [name and self._as_full(name, node) for name in proto.input]
+        for body in node.bodies:
+            self.job.bodies += 1
+            inner = _Lowering(self.job, body, made := onnx.GraphProto(), self)
+            inner.add_all()
+            if body.name == FUNCTION:
+                del proto.input[:], proto.output[:], proto.attribute[:]
+                proto.input.extend(inner.arguments.values())
+                proto.output.extend(node.outputs)
+                proto.domain, proto.overload = f"{proto.domain}.lowered{inner.scope}", ""
+                constants = [helper.make_node("Constant", [], [each.name], value=each) for each in made.initializer]
+                nodes, model = [*constants, *made.node], self.job.model
+                model.functions.append(
+                    helper.make_function(proto.domain, node.op, list(inner.arguments), body.outputs, nodes, [])
+                )
+                known = {entry.domain for entry in model.opset_import}
+                imports = [*body.shell.opset_import, helper.make_opsetid(proto.domain, 1)]
+                model.opset_import.extend(entry for entry in imports if entry.domain not in known)
+            else:
+                graph = next(attribute.g for attribute in proto.attribute if attribute.name == body.name)
+                made.name = graph.name
+                made.input.extend(value for value in graph.input if value.name in body.formals)
+                pairs = zip(body.outputs, graph.output, strict=True)
+                made.output.extend(helper.make_value_info(name, value.type) for name, value in pairs)
+                graph.CopyFrom(made)
+        self.into.node.append(proto)
 
     def add(self, node: Node, keep: bool) -> None:
         proto = self._copy(node)
@@ -142,20 +204,20 @@ class _Lowering:
             ([], []) if keep or (is_shape_arithmetic and node.op not in ops.READS_SHAPE_ONLY) else self._lowerable(node)
         )
         if singles and not (inputs or outputs or keep or is_shape_arithmetic or node.op in ops.EXACT):
-            self.unable.add(node.op)
+            self.job.unable.add(node.op)
         for position, name in enumerate(node.proto.input):
-            if name in singles:
+            if name:
                 proto.input[position] = self._as_half(name, node) if position in inputs else self._as_full(name, node)
-        rename_captured(proto, lambda name: self._as_full(name, node) if name in singles else name)
+        rename_captured(proto, lambda name: self._as_full(name, node))
         if node.op == "Cast" and outputs:
             next(attribute for attribute in proto.attribute if attribute.name == "to").i = self.number
-        self.model.graph.node.append(proto)
-        added = self.model.graph.node[-1]
+        self.into.node.append(proto)
+        added = self.into.node[-1]
         for position in outputs:
             name = node.proto.output[position]
             if name in self.graph.outputs:
-                added.output[position] = f"{name}:half"
-                self._emit(node, "Cast", [f"{name}:half"], name, to=onnx.TensorProto.FLOAT)
+                added.output[position] = f"{name}:half{self.scope}"
+                self._emit(node, "Cast", [added.output[position]], name, to=onnx.TensorProto.FLOAT)
             else:
                 self.full[name] = ""
             self.half[name] = added.output[position]
@@ -163,28 +225,22 @@ class _Lowering:
     def add_tf32(self, node: Node) -> None:
         """TF32 rounds the two factors of a product, and nothing else."""
         proto = self._copy(node)
+        proto.input[:] = [name and self._as_full(name, node) for name in proto.input]
         for position, name in enumerate(node.proto.input[:2] if node.op in ops.MATRIX else ()):
             if self.graph.dtype(name) == floats.FLOAT32:
                 if name not in self.half:
-                    scaled = self._emit(node, "Mul", [name, "opblame:split"], f"{name}:scaled")
-                    rest = self._emit(node, "Sub", [scaled, name], f"{name}:rest")
-                    self.half[name] = self._emit(node, "Sub", [scaled, rest], f"{name}:tf32")
+                    full, split = proto.input[position], f"{name}:split{self.scope}"
+                    self.into.initializer.append(numpy_helper.from_array(np.array(TF32_SPLIT, np.float32), split))
+                    scaled = self._emit(node, "Mul", [full, split], f"{name}:scaled{self.scope}")
+                    rest = self._emit(node, "Sub", [scaled, full], f"{name}:rest{self.scope}")
+                    self.half[name] = self._emit(node, "Sub", [scaled, rest], f"{name}:tf32{self.scope}")
                 proto.input[position] = self.half[name]
-        self.model.graph.node.append(proto)
-
-    def finish(self) -> onnx.ModelProto:
-        used = {*self.graph.outputs, *(name for node in self.model.graph.node for name in reads(node))}
-        weights = [
-            *self.graph.weights.values(),
-            numpy_helper.from_array(np.array(TF32_SPLIT, np.float32), "opblame:split"),
-        ]
-        self.model.graph.initializer.extend(weight for weight in weights if weight.name in used)
-        return self.model
+        self.into.node.append(proto)
 
     def _copy(self, node: Node) -> onnx.NodeProto:
         proto = onnx.NodeProto()
         proto.CopyFrom(node.proto)
-        proto.name = self.causes[node.name] = node.name
+        proto.name = node.name
         return proto
 
     def _lowerable(self, node: Node) -> tuple[list[int], list[int]]:
@@ -221,23 +277,38 @@ class _Lowering:
 
     def _as_half(self, name: str, node: Node) -> str:
         if name not in self.half:
-            self.half[name] = f"{name}:half"
-            if weight := self.graph.weights.get(name):
-                self.narrowed[f"{name}:half"] = self.writer.add(
-                    floats.narrow(weight_array(weight, self.folder), self.dtype)
-                )
+            half = self.half[name] = f"{name}:half{self.scope}"
+            if name in self.passed:
+                self.half[name] = self._borrow(name, half, _Lowering._as_half)
+            elif weight := self.graph.weights.get(name):
+                narrowed = floats.narrow(weight_array(weight, self.job.folder), self.dtype)
+                if self.outer:
+                    self.into.initializer.append(numpy_helper.from_array(narrowed, half))
+                else:
+                    self.job.narrowed[half] = self.job.writer.add(narrowed)
             else:
-                self._emit(node, "Cast", [name], f"{name}:half", to=self.number)
+                self._emit(node, "Cast", [name], half, to=self.number)
         return self.half[name]
 
     def _as_full(self, name: str, node: Node) -> str:
+        if name in self.passed:
+            return self._borrow(name, name, _Lowering._as_full)
         if self.full.get(name) == "":
-            self.full[name] = self._emit(node, "Cast", [name], f"{name}:full", to=onnx.TensorProto.FLOAT)
+            self.full[name] = self._emit(node, "Cast", [name], f"{name}:full{self.scope}", to=onnx.TensorProto.FLOAT)
         return self.full.get(name, name)
 
+    def _borrow(self, name: str, parameter: str, form: Callable[["_Lowering", str, Node], str]) -> str:
+        """A form of an outer tensor. A subgraph captures it, and a function takes it as a parameter."""
+        assert self.outer
+        assert isinstance(self.graph, Body)
+        given = form(self.outer, self.passed[name], self.graph.holder)
+        if self.graph.name != FUNCTION:
+            return given
+        self.arguments[parameter] = given
+        return parameter
+
     def _emit(self, cause: Node, op: str, inputs: list[str], output: str, **attributes: int) -> str:
-        self.model.graph.node.append(
-            helper.make_node(op, inputs, [output], f"{output}:{op}", None, None, None, **attributes)
-        )
-        self.causes[f"{output}:{op}"] = cause.name
+        name = f"{output}:{op}"
+        self.into.node.append(helper.make_node(op, inputs, [output], name, None, None, None, **attributes))
+        self.job.causes[cause.path.removesuffix(cause.name) + name] = cause.path
         return output

@@ -66,7 +66,7 @@ def fingerprints(report: "Report") -> list[str]:
             # One finding gathers all nodes of an op that a probe upsets, and the weights decide which those are.
             where = ["probe", *sorted(set(finding.ops))]
         else:
-            where = sorted(places.get(node, op) for node, op in zip(finding.nodes, finding.ops, strict=False))
+            where = sorted(places.get(node, op) for node, op in zip(finding.paths, finding.ops, strict=False))
         kind = "values" if finding.kind == "nan" else finding.kind  # The inputs decide between these two.
         key = json.dumps([finding.target, report.precision, finding.stage, kind, where])
         seen[key] += 1
@@ -79,8 +79,18 @@ def _probes(report: "Report") -> set[str]:
 
 
 def _places(rows: "Iterable[OpResult]") -> dict[str, str]:
-    """Describe each node without its name. Every target has the same rows, in an order in which they can run."""
-    nodes = {row.node: row for row in rows}
+    """Describe each node without its name. One in a body stands where its holder does, and then where it does there."""
+    bodies: defaultdict[tuple[str, str], dict[str, OpResult]] = defaultdict(dict)
+    for row in rows:
+        bodies[row.holder, row.path.removesuffix(row.node).removeprefix(row.holder)][row.path] = row
+    places: dict[str, str] = {}
+    for (holder, branch), nodes in bodies.items():
+        places |= {path: places.get(holder, "") + branch + place for path, place in _places_in(nodes).items()}
+    return places
+
+
+def _places_in(nodes: "dict[str, OpResult]") -> dict[str, str]:
+    """Every target has the same rows, in an order in which they can run."""
     feeders: dict[str, list[str]] = {}
     depth: dict[str, int] = {}
     for name, row in nodes.items():

@@ -40,6 +40,7 @@ class Reason(StrEnum):
     FULL_PRECISION = auto()
     LEFT_TO_OUTPUTS = auto()
     LEFT_TO_FRAMEWORK = auto()
+    WITH_HOLDER = auto()
     ADMISSIBLE = auto()
     AT_FAULT = auto()
 
@@ -73,6 +74,7 @@ _REASONS = {
     Reason.FULL_PRECISION: (Effect.SETTLED, "it gives nothing in half precision, which could overflow"),
     Reason.LEFT_TO_OUTPUTS: (Effect.SETTLED, "{}, so it was judged by the model's outputs alone"),
     Reason.LEFT_TO_FRAMEWORK: (Effect.SETTLED, "{}"),
+    Reason.WITH_HOLDER: (Effect.SETTLED, "it can't be cut out, so it was compared with the node that holds it"),
     Reason.ADMISSIBLE: (Effect.SETTLED, "it differs from the reference in a way that is allowed"),
     Reason.AT_FAULT: (Effect.SETTLED, "it was compared only together with an op that is at fault"),
     Reason.UNAVAILABLE: (Effect.BLOCKED, "{}"),

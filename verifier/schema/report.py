@@ -37,6 +37,13 @@ class Element(BaseModel):
     size: int
 
 
+class Holder(BaseModel):
+    """An If, a Loop, a Scan or the call of a local function."""
+
+    path: str
+    op: str
+
+
 class Finding(BaseModel):
     severity: Severity
     caveat: Caveat | None = None
@@ -48,8 +55,10 @@ class Finding(BaseModel):
     """In the names of the model as the user gave it. Empty where no node could be singled out."""
     ops: list[str]
     """The op of each of `nodes`."""
-    inner_nodes: list[str] = []
-    """The paths of the nodes at fault inside their bodies, where those are known."""
+    paths: list[str] = []
+    """The `path` of each of `nodes`."""
+    holders: list[list[Holder]] = []
+    """For each of `nodes`, those that it is inside of, outermost first."""
     message: str
     sample: str = ""
     """The name of the inputs that showed it; see `Report.samples`."""
@@ -73,12 +82,22 @@ class Finding(BaseModel):
     waived: str = ""
     """The reason of the waiver that keeps it from failing the command. The verdict takes no notice of waivers."""
 
+    @model_validator(mode="after")
+    def _fill_paths(self) -> Self:
+        self.paths = self.paths or list(self.nodes)
+        self.holders = self.holders or [[] for _ in self.nodes]
+        return self
+
 
 class OpResult(BaseModel):
     """One node on one target, at its worst over all samples."""
 
     target: str
     node: str
+    path: str = ""
+    """Unique in the model: the name, after those of the nodes and branches that it is inside of."""
+    holder: str = ""
+    """The path of the node that it is inside of, if any."""
     op: str
     status: Status
     error: Number | None = None
@@ -92,7 +111,12 @@ class OpResult(BaseModel):
     signature: str = ""
     """Input types and shapes, and attributes."""
     inputs: list[str] = []
-    """The nodes that feed it."""
+    """The paths of the nodes that feed it, in its own graph or body."""
+
+    @model_validator(mode="after")
+    def _fill_path(self) -> Self:
+        self.path = self.path or self.node
+        return self
 
 
 class OutputResult(BaseModel):

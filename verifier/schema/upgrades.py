@@ -32,13 +32,13 @@ def upgrades(report: Report) -> list[Upgrade]:
         upgrade = Upgrade(before=before.name, after=after.name)
         for here, there, changed in ((after, before, upgrade.broke), (before, after, upgrade.mended)):
             theirs = [finding for finding in report.findings if finding.target == there.name]
-            cleared = {op.node for op in report.ops if op.target == there.name and op.status in CLEARED}
+            cleared = {op.path for op in report.ops if op.target == there.name and op.status in CLEARED}
             for finding in (finding for finding in report.findings if finding.target == here.name):
                 twins = [other for other in theirs if _overlap(finding, other)]
                 worsened = here is after and finding.severity == "error" and all(t.severity == "warning" for t in twins)
                 if twins and not worsened:
                     continue
-                doubted = {node for twin in twins for node in twin.nodes}
+                doubted = {node for twin in twins for node in twin.paths}
                 is_sure = _is_absent(finding, there, theirs, cleared | doubted)
                 (changed if is_sure else upgrade.not_compared).append(finding.fingerprint)
         found.append(upgrade)
@@ -47,7 +47,7 @@ def upgrades(report: Report) -> list[Upgrade]:
 
 def _overlap(one: Finding, other: Finding) -> bool:
     if one.nodes or other.nodes:
-        return not set(one.nodes).isdisjoint(other.nodes)
+        return not set(one.paths).isdisjoint(other.paths)
     return one.kind == other.kind
 
 
@@ -58,4 +58,4 @@ def _is_absent(finding: Finding, there: TargetResult, theirs: Sequence[Finding],
     if any(other.severity == "error" and not other.nodes for other in theirs):
         return False
     needs_whole = len(finding.nodes) > 1 or finding.stage == "optimize"
-    return cleared.issuperset(finding.nodes) and not (needs_whole and there.not_checked)
+    return cleared.issuperset(finding.paths) and not (needs_whole and there.not_checked)

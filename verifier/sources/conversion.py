@@ -6,7 +6,7 @@ from functools import cached_property
 
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.structure import Axis, Graph, Input, Node
+from opblame.verifier.graph.structure import Axis, Graph, Input, Node, with_inner
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Stage
 
@@ -51,8 +51,8 @@ class Conversion:
 
     @cached_property
     def quantised(self) -> bool:
-        return any(node.op in ops.QUANTISING for node in self.derived.nodes) and not any(
-            node.op in ops.QUANTISING or "quantize" in node.op for node in self.source.nodes
+        return any(node.op in ops.QUANTISING for node in with_inner(self.derived.nodes)) and not any(
+            node.op in ops.QUANTISING or "quantize" in node.op for node in with_inner(self.source.nodes)
         )
 
 
@@ -61,7 +61,7 @@ def has_halves(graph: Graph) -> bool:
 
 
 def _count_halves(graph: Graph) -> int:
-    return sum(floats.is_half(graph.dtype(name)) for name in graph.types)
+    return sum(map(floats.is_half, graph.dtypes))
 
 
 def pair_converted(source: Graph, converted: Graph, name: str) -> Conversion:

@@ -10,7 +10,7 @@ from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.declared import Declared
 from opblame.verifier.graph.onnx_graph import load_graph
-from opblame.verifier.graph.structure import DType, Graph, Input, Node, in_order
+from opblame.verifier.graph.structure import DType, Graph, Input, Node, in_order, with_inner
 from opblame.verifier.inputs.given import Given
 from opblame.verifier.rewrites.lowering import Lower
 from opblame.verifier.schema.errors import InputError
@@ -200,5 +200,4 @@ def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Pr
 
 def _computing_in(graph: Graph, dtype: DType) -> int:
     """How many of its nodes take or give this type, casts aside."""
-    nodes = (node for node in graph.nodes if node.op not in ops.CASTS)
-    return sum(any(graph.dtype(name) == dtype for name in (*node.inputs, *node.outputs)) for node in nodes)
+    return sum(node.op not in ops.CASTS and dtype in graph.dtypes_at(node) for node in with_inner(graph.nodes))

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.culprits import origins_of
 from opblame.verifier.blame.matching import Matcher, Skeleton
+from opblame.verifier.blame.regions import Regions
 from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.execution.deployment import Deployment
-from opblame.verifier.graph.structure import Graph, Node
+from opblame.verifier.graph.structure import Body, Graph, Node
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import References
+from opblame.verifier.numerics.compare import Tolerance
 from opblame.verifier.results.obligations import Obligations
 from opblame.verifier.results.report_builder import ReportBuilder
 from opblame.verifier.results.target_results import SampleResults, TargetResults
@@ -33,30 +35,42 @@ class PairStage(Stage):
     conversion: Conversion
     origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
     """Filled in with the source nodes of each derived node."""
-    _anchors: dict[str, str] = field(default_factory=dict)
-    _skeletons: tuple[Skeleton, Skeleton] | None = None
+    _anchors: dict[Graph, dict[str, str]] = field(default_factory=dict)
+    """By the source's graph or body."""
+    _skeletons: dict[Graph, Skeleton] = field(default_factory=dict)
 
     def check(self, source: References | Values, references: References) -> SampleResults:
-        conversion, folder = self.conversion, references.space.folder
-        self._skeletons = self._skeletons or (Skeleton(conversion.source, folder), Skeleton(conversion.derived, folder))
-        regions = settle_regions(conversion, self._skeletons, source, references, self._anchors | conversion.hints)
-        kind = QuantisedSubject if conversion.quantised else PairSubject
-        subject = kind(regions, source if isinstance(source, References) else None, self.tolerance)
-        found = self.localise(subject)
+        def subject_of(
+            conversion: Conversion, source: References | Values, derived: References, tolerance: Tolerance | None
+        ) -> PairSubject:
+            ours, theirs = (self._skeleton(graph, derived) for graph in (conversion.source, conversion.derived))
+            hints = self._anchors.get(conversion.source, {}) | conversion.hints
+            regions = settle_regions(conversion, (ours, theirs), source, derived, hints)
+            if not derived.probe:
+                self._learn(regions)
+            kind = QuantisedSubject if conversion.quantised else PairSubject
+            return kind(regions, source if isinstance(source, References) else None, tolerance, subject_of)
+
+        found = self.localise(subject_of(self.conversion, source, references, self.tolerance))
         if not isinstance(source, References):
             references.vouched |= found.cleared
-        if not references.probe:
-            self._anchors = dict(regions.anchors)
-            for piece in regions.pieces:
-                if any(node not in self.origins for node in piece.nodes):
-                    self.origins.update(
-                        {n: own for n, own in origins_of(regions, piece).items() if n not in self.origins}
-                    )
-                for name in piece.outputs:
-                    self.results.spread(
-                        regions.source_nodes(piece)[-1:], regions.expected[name], references.values.get(name)
-                    )
         return found
+
+    def _skeleton(self, graph: Graph, references: References) -> Skeleton:
+        if graph not in self._skeletons:
+            self._skeletons[graph] = Skeleton(graph, references.space.folder)
+        return self._skeletons[graph]
+
+    def _learn(self, regions: Regions) -> None:
+        source = regions.conversion.source
+        is_first, self._anchors[source] = source not in self._anchors, dict(regions.anchors)
+        for piece in regions.pieces:
+            # A node that was inlined has so far been put down to the whole function.
+            if unknown := {n for n in piece.nodes if n not in self.origins or (is_first and isinstance(source, Body))}:
+                self.origins.update({n: own for n, own in origins_of(regions, piece).items() if n in unknown})
+            for name in piece.outputs:
+                actual = regions.references.values.get(name)
+                self.results.spread(regions.source_nodes(piece)[-1:], regions.expected[name], actual)
 
 
 def obligations_of(conversion: Conversion) -> Obligations:
@@ -184,7 +198,7 @@ class ConversionStages:
             lowered = Conversion.of_lowering(rewrite.apply(self.space, Deployment(source.graph)), tf32=False)
             return not self._try(lowered, source, probe=False).errors
 
-        blamed = [node.outermost for finding in found.errors for node in finding.nodes]
+        blamed = [[*node.holders, node][0] for finding in found.errors for node in finding.nodes]
         remedy = remedies.for_precision(source, self.options.precision, blamed, cures)
         for finding in found.errors:
             finding.remedy = remedy

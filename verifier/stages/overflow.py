@@ -3,15 +3,19 @@
 import onnx
 
 from opblame.converters.process.runtime import Run
+from opblame.converters.process.tensors import Values
 from opblame.verifier.graph import floats
-from opblame.verifier.graph.structure import Piece
+from opblame.verifier.graph.structure import Node, Piece
 from opblame.verifier.judging.references import References
+from opblame.verifier.judging.visits import Visit, Visits
 from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed
 from opblame.verifier.results.findings import Evidence, Finding
 from opblame.verifier.results.obligations import Proof
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.sources.conversion import has_halves
 
+TRIPS = 32
 FITS = Proof(Difference(0, error=0))
 
 
@@ -31,8 +35,30 @@ def check_overflows(references: References) -> SampleResults:
                 overflowed.add(name)
                 found.findings.append(finding)
                 proof = Proof(gap=Gap(Reason.AT_FAULT))
+        if (
+            unit.nodes[-1].bodies
+            and overflowed.isdisjoint(unit.inputs)
+            and (inner := _inside(references, unit.nodes[-1]))
+        ):
+            found.findings += inner
+            overflowed |= spoilt.intersection(unit.outputs)
         found.proofs += [(node, proof) for node in unit.nodes]
     return found
+
+
+def _inside(references: References, holder: Node) -> list[Finding]:
+    """The first overflows in the bodies that ran."""
+    findings: list[Finding] = []
+
+    def check(visit: Visit) -> Values | None:
+        if findings or not visit.taken or visit.feeds is None or not has_halves(visit.body):
+            return None
+        inner = references.of(visit.body, visit.feeds)
+        findings.extend(check_overflows(inner).findings)
+        return inner.values
+
+    Visits(references.space, holder, references.values, TRIPS).workload().run(check)
+    return findings
 
 
 def _overflow(references: References, piece: Piece) -> Finding | None:

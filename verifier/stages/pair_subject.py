@@ -2,15 +2,14 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.culprits import culprits, principals
-from opblame.verifier.blame.matching import Skeleton
 from opblame.verifier.blame.regions import Regions
-from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.blame.subject import STATIC, Comparison, Reach, Subject, Symptom
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
@@ -18,11 +17,12 @@ from opblame.verifier.graph.declared import Declared
 from opblame.verifier.graph.structure import Node, Piece, with_inner
 from opblame.verifier.judging.ambiguity import Ambiguity, is_all_open
 from opblame.verifier.judging.references import References
-from opblame.verifier.judging.visits import Visit, Visits
+from opblame.verifier.judging.visits import Visit
 from opblame.verifier.numerics.compare import Difference, Tolerance, has_overflowed
 from opblame.verifier.results.findings import Evidence, Finding, Variant, describe_failure
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
-from opblame.verifier.sources.conversion import Conversion, name_hints
+from opblame.verifier.sources.conversion import Conversion
+from opblame.verifier.stages.twins import Counterpart
 
 STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
@@ -35,6 +35,8 @@ class PairSubject(Subject):
     source: References | None
     """None for a framework."""
     tolerance: Tolerance | None = None
+    enter: Callable[[Conversion, References, References, Tolerance | None], Subject] | None = None
+    """Makes the subject of a body and what that became, from the references of both."""
     variants = (STATIC,)
     composed = True
 
@@ -145,35 +147,24 @@ class PairSubject(Subject):
                     yield node, bool(source[node.condition].array().all())
 
     def enclosing(self) -> Iterable[tuple[Node, References]]:
-        twins = self._twins()
-        ours = [(node, self.references) for node in self.graph.nodes if node.bodies and node not in twins.values()]
+        """The derived graph's own too, unless they are searched with a source's."""
+        parts = self._counterparts.values()
+        searched = {part.twin for part in parts}.union(*(part.piece.nodes for part in parts if part.is_inlined))
+        ours = [(node, self.references) for node in self.graph.nodes if node.bodies and node not in searched]
         return [*((n, self.source) for n in self.conversion.source.nodes if n.bodies and self.source), *ours]
 
-    def inside(self, visit: Visit, references: References) -> Subject | None:
-        regions, body = self.regions, visit.body
-        if not (twin := self._twins().get(body.holder)):
+    def inside(self, visit: Visit, references: References, refused: bool) -> Subject | None:
+        part = self._counterparts.get(visit.body.holder)
+        if not (self.enter and part and (pair := part.conversion_of(visit, references.feeds))):
             return None
-        others = Visits(regions.space, twin, regions.feeds).first()
-        other = next((each for each in others if each.taken == visit.taken), None)
-        if not other or other.feeds is None:
+        conversion, feeds = pair
+        derived = references.of(conversion.derived, feeds)
+        if derived.trace.refusals and not (refused or visit.taken):
             return None
-        inputs = dict(zip(other.body.formals, body.formals, strict=True))
-        inner = {outer: name for name, outer in body.passed.items() if name in references.feeds}
-        inputs |= {
-            name: inner[old]
-            for name, new in other.body.passed.items()
-            if (old := regions.anchors.get(new)) in inner and old
-        }
-        carried = {
-            n: regions.space.retype(references.feeds[inputs[n]], other.feeds[n].dtype) for n in other.body.formals
-        }
-        derived = references.of(other.body, other.feeds | carried)
-        outputs = dict(zip(other.body.outputs, body.outputs, strict=True))
-        conversion = Conversion(self.conversion.stage, body, other.body, inputs, outputs, name_hints(body, other.body))
-        skeletons = Skeleton(body, self.folder), Skeleton(other.body, self.folder)
-        return type(self)(
-            settle_regions(conversion, skeletons, references, derived, conversion.hints), references, self.tolerance
-        )
+        return self.enter(conversion, references, derived, None if visit.taken else self.tolerance)
+
+    def lies_inside(self, holder: Node, charge: Finding) -> bool:
+        return holder in self._counterparts and self._counterparts[holder].differs_only_inside()
 
     @property
     def whole_piece(self) -> Piece:
@@ -209,20 +200,12 @@ class PairSubject(Subject):
             return "It overflows"
         return "It makes a NaN or an infinity" if finding.kind == "nan" else "It loses its accuracy"
 
-    def _twins(self) -> dict[Node, Node]:
-        """A source node with bodies, to the derived one whose bodies take and give the same, place by place."""
-        twins, anchors = {}, self.regions.anchors
-        for piece in self.regions.pieces if self.source else ():
-            ours, theirs = ([node for node in side if node.bodies] for side in (self.nodes(piece), piece.nodes))
-            if len(ours) == len(theirs) == 1 and _form(ours[0]) == _form(theirs[0]):
-                pairs = zip(theirs[0].outputs, ours[0].outputs, strict=True)
-                if all(anchors.get(new) == old or not self._is_read(new) for new, old in pairs):
-                    twins[ours[0]] = theirs[0]
-        return twins
-
-    def _is_read(self, name: str) -> bool:
-        return name in self.graph.outputs or bool(self.graph.consumers[name])
-
-
-def _form(node: Node) -> object:
-    return node.op, len(node.outputs), sorted((len(body.formals), len(body.outputs)) for body in node.bodies)
+    @cached_property
+    def _counterparts(self) -> dict[Node, Counterpart]:
+        """A node with several results may stand in several regions. One that is wrong comes first."""
+        regions = self.regions
+        any_bodies = self.source and any(node.bodies for node in self.conversion.source.nodes)
+        pieces = sorted(regions.pieces if any_bodies else (), key=lambda each: not regions.difference(each).agrees)
+        return {
+            node: Counterpart(regions, node, piece) for piece in pieces for node in self.nodes(piece) if node.bodies
+        }

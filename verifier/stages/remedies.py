@@ -8,7 +8,7 @@ from opblame.verifier.blame.search import shrink
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.graph import floats
-from opblame.verifier.graph.structure import Node, in_order
+from opblame.verifier.graph.structure import Node, in_order, with_inner
 from opblame.verifier.judging.references import References
 from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.rewrites.lowering import Lower
@@ -37,7 +37,7 @@ def for_precision(
     outputs = [name for name in graph.outputs if name in graph.producer and name in values]
 
     def keeping(nodes: Sequence[Node]) -> Lower:
-        return Lower(precision, tuple(node.name for node in nodes))
+        return Lower(precision, tuple(node.path for node in nodes))
 
     def is_promising(nodes: Sequence[Node]) -> bool:
         lowered = keeping(nodes).apply(space, Deployment(graph)).graph
@@ -55,7 +55,8 @@ def for_precision(
     for _ in range(GROWTH_STEPS):
         if is_promising(nodes := in_order(kept)):
             deadline = time.monotonic() + SHRINK_SECONDS
-            fewest = shrink(nodes, lambda some: time.monotonic() < deadline and is_promising(some))  # noqa: B023
+            inner = [node for node in with_inner(nodes) if not node.bodies]
+            fewest = shrink(inner, lambda some: time.monotonic() < deadline and is_promising(some))  # noqa: B023
             return next((each.remedy for each in dict.fromkeys(map(keeping, (fewest, nodes))) if cures(each)), None)
         after = {other for node in kept for name in node.outputs for other in graph.consumers[name]}
         kept |= after | {graph.producer[name] for node in kept for name in node.inputs if name in graph.producer}

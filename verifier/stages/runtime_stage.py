@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opblame.converters.process.runtime import Outcome, Run
 from opblame.converters.process.tensors import Values
@@ -53,13 +54,13 @@ class RuntimeStage(Stage):
             for unit in references.units:
                 self.results.spread(unit.nodes[-1:], references.values[unit.outputs[0]], spread.get(unit.outputs[0]))
         for finding in self.news(found, subject.probe) if spec.optimiser else ():
-            if finding.stage == "optimize" and finding.evidence and finding.evidence.runner.graph is subject.graph:
-                finding.remedy = remedies.for_optimiser(lambda rewrite: self._cures(rewrite, subject, finding))  # noqa: B023
+            if finding.stage == "optimize" and finding.evidence:
+                finding.remedy = remedies.for_optimiser(partial(self._cures, subject.found_in[finding], finding))
         return found
 
-    def _cures(self, rewrite: Rewrite, subject: RuntimeSubject, finding: Finding) -> bool:
+    def _cures(self, subject: RuntimeSubject, finding: Finding, rewrite: Rewrite) -> bool:
         assert finding.evidence
         settings, piece = rewrite.apply(self.runner.space, self.deployment).settings, finding.evidence.piece
-        cured = replace(subject, runner=replace(self.runner, settings=settings))
+        cured = replace(subject, runner=replace(subject.runner, settings=settings))
         outcome = cured.together(piece, finding.variant or STATIC, subject.values)
         return has_all(outcome, piece) and cured.compare(piece, outcome).difference.agrees

@@ -8,15 +8,15 @@ from itertools import chain
 import numpy as np
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
-from opblame.converters.process.tensors import Tensor
+from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import SPECS
 from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_overflow, variants_of
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.structure import Node, Piece, in_order
+from opblame.verifier.graph.structure import Node, Piece, in_order, with_inner
 from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.references import REFERENCES, References, Ruling, Standing
-from opblame.verifier.judging.visits import Visit
+from opblame.verifier.judging.visits import Visit, Visits
 from opblame.verifier.numerics.compare import Difference, Tolerance, compare
 from opblame.verifier.results.findings import Evidence, Finding, Variant
 from opblame.verifier.results.target_results import SampleResults
@@ -25,6 +25,7 @@ from opblame.verifier.schema.reasons import Caveat, Gap, Reason
 
 FLOAT32_SHARE = 1e-5
 """Of an op's largest operand: the error that passing it through float32 explains."""
+MOST_TRIPS_UNROLLED = 256
 
 
 @dataclass(eq=False)
@@ -39,6 +40,8 @@ class RuntimeSubject(Subject):
     """The outcomes of units that were run ahead."""
     after_fault: bool = False
     """The reference's tensors may hold NaN or infinity that the model is not meant to see."""
+    found_in: dict[Finding, "RuntimeSubject"] = field(default_factory=dict)
+    """Filled in with the subject of each finding: this one, or that of a body."""
 
     def __post_init__(self) -> None:
         references, self.spec = self.references, self.runner.runtime.spec
@@ -97,7 +100,9 @@ class RuntimeSubject(Subject):
 
     def compare(self, piece: Piece, run: Run) -> Comparison:
         actual, masks = self.ambiguity.align(piece, self.values, run.outputs)
-        is_unit = sum(node in self.references.trace.by for node in piece.nodes) == 1
+        is_unit = sum(node in self.references.trace.by for node in piece.nodes) == 1 and not any(
+            node.bodies for node in piece.nodes
+        )
         comparator = self.comparator if is_unit else self._joined_comparator
         return Comparison(comparator.compare(piece, self.values, actual), masks)
 
@@ -190,12 +195,46 @@ class RuntimeSubject(Subject):
     def enclosing(self) -> Iterable[tuple[Node, References]]:
         return [(node, self.references) for node in self.graph.nodes if node.bodies]
 
-    def inside(self, visit: Visit, references: References) -> Subject:
+    def inside(self, visit: Visit, references: References, refused: bool) -> Subject:
         references.audit()
         runner = replace(self.piece_runner, graph=visit.body)
-        if isinstance(whole := runner.run_untouched(references.feeds), Failure):  # It was taken inside its node.
+        whole = runner.run_untouched(references.feeds)
+        if isinstance(whole, Failure) and not refused:  # The target takes it inside its node.
+            whole = Run({}, dict.fromkeys(visit.body.outputs, whole.message))
+        elif isinstance(whole, Failure) and whole.phase == "run" and not visit.taken:
             whole = Run({}, unavailable=whole.message)
-        return RuntimeSubject(runner, references, whole, self.tolerance, self.asked_for_halves, after_fault=True)
+        return replace(
+            self,
+            runner=runner,
+            references=references,
+            untouched=whole,
+            tolerance=None if visit.taken else self.tolerance,
+            ready={},
+            after_fault=self.after_fault or not visit.taken,
+        )
+
+    def lies_inside(self, holder: Node, charge: Finding) -> bool:
+        def run(visit: Visit) -> Values | None:
+            piece = Piece((), tuple(visit.body.outputs))
+            runner = replace(self.piece_runner, graph=visit.body)
+            return (
+                got.outputs
+                if visit.feeds is not None and has_all(got := runner.run_untouched(visit.feeds), piece)
+                else None
+            )
+
+        if charge.caveat:
+            return True
+        assert charge.evidence
+        unit = charge.evidence.piece
+        unrolled = Visits(self.runner.space, holder, self.values, MOST_TRIPS_UNROLLED).unroll(run)
+        if not (unrolled and has_all(outcome := self.piece_runner.run_piece(unit, self.values), unit)):
+            return False
+        actual = self.ambiguity.align(unit, unrolled, outcome.outputs)[0]
+        return self._joined_comparator.compare(unit, unrolled, actual).agrees
+
+    def conclude(self, results: SampleResults) -> None:
+        self.found_in.update(dict.fromkeys(results.findings, self))
 
     def evidence_of_whole(self) -> Evidence:
         piece = Piece(tuple(self.graph.nodes), tuple(self.graph.outputs))
@@ -240,8 +279,10 @@ class RuntimeSubject(Subject):
     def _only_skips_rounding(self, piece: Piece, run: Run) -> bool:
         """Whether the piece casts to half precision or quantises, and is off by no more than that does."""
         piece = replace(piece, outputs=tuple(name for name in piece.outputs if name in run.outputs))
-        halves = any(floats.is_half(self.graph.dtype(name)) for node in piece.nodes for name in node.outputs)
-        steps = any(node.op in ops.QUANTISING for node in piece.nodes)
+        halves = any(
+            floats.is_half((n.body or self.graph).dtype(name)) for n in with_inner(piece.nodes) for name in n.outputs
+        )
+        steps = any(node.op in ops.QUANTISING for node in with_inner(piece.nodes))
         comparator = replace(self.comparator.unrounded(steps), probe=halves or self.probe)
         return (halves or steps) and comparator.compare(piece, self.values, run.outputs).agrees
 

@@ -30,7 +30,7 @@ class Stage:
         return None if atol is None and rtol is None else Tolerance(relative=rtol or 0, absolute=atol or 0)
 
     def localise(self, subject: Subject) -> SampleResults:
-        return localise(subject, self.budget, self.results.known(subject.probe))
+        return localise(subject, self.budget, self.results.known(subject.probe), self.results.obligations.compared)
 
     def news(self, found: SampleResults, probe: bool) -> list[Finding]:
         """The findings that no earlier sample has shown, which alone are worth looking for a remedy."""

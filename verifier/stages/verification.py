@@ -74,7 +74,7 @@ class Verification:
         if runtime.spec.twin and (problem := state_of(self.space, name).problem):
             results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine: {problem}"))
             runtime = self.space.runtime(runtime.sibling(runtime.spec.twin))
-        types = {graph.dtype(tensor) for tensor in graph.types}
+        types = set(graph.dtypes)
         wide = runtime.spec.lacks_bf16 and floats.HALVES["bf16"] in types
         results.notes += [runtime.spec.note] if runtime.spec.note else []
         if wide:
@@ -214,7 +214,7 @@ class Verification:
 def _is_out_of_range(conversions: Conversions, sample: Sample) -> bool:
     """Whether an input is itself too large for the float16 that the model computes in. Masks are meant to be."""
     half, deployment = floats.HALVES["fp16"], conversions.deployment
-    if not deployment or all(deployment.graph.dtype(name) != half for name in deployment.graph.types):
+    if not deployment or half not in deployment.graph.dtypes:
         return False
     arrays = [array for array in sample.arrays.values() if floats.is_float(array.dtype)]
     return any(((array > floats.largest(half)) & np.isfinite(array)).any() for array in arrays)

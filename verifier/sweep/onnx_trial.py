@@ -169,7 +169,7 @@ class Trial:
         for about, proof in found.proofs:
             obligations.enter(about, proof)
         # A case's op is its outer nodes. A branch that it does not take is another case's.
-        own = {about for about in obligations.each if isinstance(about, Node) and not about.holder}
+        own = {about for about in obligations.each if isinstance(about, Node) and not about.body}
         return judgement_of(
             [
                 each

@@ -53,11 +53,11 @@ class Plot:
 
 def wrong_together(rows: Sequence[OpResult], findings: Sequence[Finding]) -> dict[str, Finding]:
     """Of one target's nodes, those that are right on their own and blamed in a group, each with its finding."""
-    groups = {(each.target, node): each for each in reversed(findings) if len(each.nodes) > 1 for node in each.nodes}
+    groups = {(each.target, node): each for each in reversed(findings) if len(each.nodes) > 1 for node in each.paths}
     return {
-        row.node: groups[row.target, row.node]
+        row.path: groups[row.target, row.path]
         for row in rows
-        if (row.target, row.node) in groups and row.error is not None and _size(row.error) <= (row.allowed or 0)
+        if (row.target, row.path) in groups and row.error is not None and _size(row.error) <= (row.allowed or 0)
     }
 
 
@@ -65,7 +65,7 @@ def plot(rows: Sequence[OpResult], groups: Mapping[str, Finding] | None = None) 
     """For one target's rows, on a logarithmic scale with a place of their own for zero and for infinity."""
     groups = groups or {}
     joint = {node: _joint_error(finding) for node, finding in groups.items()}
-    measured = [(row.error, row.accumulated, joint.get(row.node)) for row in rows]
+    measured = [(row.error, row.accumulated, joint.get(row.path)) for row in rows]
     sizes = [_size(value) for values in measured for value in values if value is not None]
     if not sizes:
         return None
@@ -89,8 +89,8 @@ def plot(rows: Sequence[OpResult], groups: Mapping[str, Finding] | None = None) 
         worst = max(group, key=lambda row: (URGENCY.get(row.status, 0), _size(row.error or 0)))
         spread = max((_size(row.accumulated) for row in group if row.accumulated is not None), default=None)
         x = round((position + 0.5) * 100 / count, 2)
-        own, allowed, together = height(worst.error), height(worst.allowed), height(joint.get(worst.node))
-        columns.append(Column(x, worst, len(group), own, allowed, height(spread), groups.get(worst.node), together))
+        own, allowed, together = height(worst.error), height(worst.allowed), height(joint.get(worst.path))
+        columns.append(Column(x, worst, len(group), own, allowed, height(spread), groups.get(worst.path), together))
 
     ticks: list[tuple[float, str]] = [(ZERO, "0")]
     for power in range(high, low - 1, -math.ceil((high - low + 1) / MOST_TICKS)):

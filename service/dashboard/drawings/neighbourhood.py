@@ -33,9 +33,9 @@ class Graph:
     """One target's rows, which are in an order in which they can run."""
 
     def __init__(self, rows: Sequence[OpResult]) -> None:
-        self._rows = {row.node: row for row in rows}
+        self._rows = {row.path: row for row in rows}
         self._order = {name: position for position, name in enumerate(self._rows)}
-        self._feeders = {row.node: [name for name in row.inputs if name in self._rows] for row in rows}
+        self._feeders = {row.path: [name for name in row.inputs if name in self._rows] for row in rows}
         self._users: dict[str, list[str]] = {name: [] for name in self._rows}
         for name, feeders in self._feeders.items():
             for feeder in feeders:

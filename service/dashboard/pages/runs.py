@@ -89,7 +89,7 @@ def run_page(
         statuses={name: Counter(row.status for row in each) for name, each in by_target.items()},
         plots={name: error_plot.plot(each, groups[name]) for name, each in by_target.items()},
         groups=groups,
-        findings=[(finding, graphs[finding.target].around(finding.nodes)) for finding in shown],
+        findings=[(finding, graphs[finding.target].around(finding.paths)) for finding in shown],
         finding_page=findings,
         finding_rows=FINDING_ROWS,
         ops=[OpResult.model_validate(row.document) for row in rows],
