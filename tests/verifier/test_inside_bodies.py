@@ -7,8 +7,8 @@ import onnx
 import onnx.inliner
 import pytest
 
-from benchmarks.planting import scramble_names
 from opblame.ci.waivers import Waiver
+from opblame.converters.onnx_nodes import nested
 from tests.core.made_up import waiving
 from tests.models import normal, parse, save
 from tests.verifier.checks import assert_reproduces, verify
@@ -40,6 +40,14 @@ def model(holder, body=RIGHT):
     return parse(text.replace("@", body), w=normal(6, 6) / 3, four=np.array(4))
 
 
+def rename(scope):
+    """The nodes of RIGHT, and the tensors between them."""
+    for node in (inner for outer in scope.node for inner in nested(outer)):
+        node.name = node.name[::-1]
+        for names in (node.input, node.output):
+            names[:] = [f"{name}_new" if name in ("m", "t") else name for name in names]
+
+
 def errors(report):
     return [finding.paths for finding in report.findings if finding.severity == "error"]
 
@@ -60,13 +68,13 @@ def test_a_target_is_blamed_for_the_node_inside(holder, tmp_path):
 @each_holder
 @pytest.mark.parametrize("renamed", [False, True])
 def test_a_conversion_is_blamed_for_each_node_inside(holder, renamed, tmp_path):
-    wrong = model(holder, RIGHT.replace("Tanh", "Sigmoid").replace("Add", "Sub"))
-    if renamed:
-        scramble_names(wrong)
+    wrong = model(holder, RIGHT.replace("MatMul", "Gemm<alpha = 1.01>").replace("Add", "Sub"))
+    for scope in (wrong.graph, *wrong.functions) if renamed else ():
+        rename(scope)
     report = verify(model(holder), INPUTS, converted=save(tmp_path, "wrong.onnx", wrong))
     place = HOLDERS[holder][2]
-    assert errors(report) == [[f"{place}act"], [f"{place}end"]]
-    assert waiving(report, report.findings[:1]) == "fail"
+    assert [path for paths in errors(report) for path in paths] == [f"{place}mix", f"{place}end"]
+    assert waiving(report, report.findings) == "accepted"
 
 
 @each_holder
@@ -81,7 +89,8 @@ def test_a_healthy_body_is_checked_at_each_precision(holder, precision):
 
 @each_holder
 def test_an_overflow_inside_is_named_and_cured(holder):
-    steps = "big = Constant<value = float {400}>() m = Mul(v, big) [square] q = Mul(m, m) [root] r = Sqrt(q) b = Div(r, big)"
+    steps = """big = Constant<value = float {400}>() m = Mul(v, big)
+        [square] q = Mul(m, m) [root] r = Sqrt(q) b = Div(r, big)"""
     report = verify(model(holder, steps), INPUTS, precision="fp16")
     place = HOLDERS[holder][2]
     assert errors(report) == [[f"{place}square"]]
@@ -154,7 +163,8 @@ def test_a_waiver_covers_what_is_inside_a_node_but_no_namesake():
 
 
 def test_a_fingerprint_inside_does_not_depend_on_the_inputs_and_tells_branches_apart():
-    text = """g (bool c, float[4,6] x) => (float[] y) {{ y = If(c) <then_branch = yes () => (float[] a) {{ [{}] a = Sin(x) }},
+    text = """g (bool c, float[4,6] x) => (float[] y) {{
+        y = If(c) <then_branch = yes () => (float[] a) {{ [{}] a = Sin(x) }},
         else_branch = no () => (float[] b) {{ [{}] b = Sin(x) }}> }}"""
     prints = [
         verify(parse(text.format(*names)), INPUTS | {"c": np.array(taken)}, "planted").findings[0].fingerprint

@@ -76,7 +76,7 @@ def _called(function: onnx.FunctionProto, call: Node, passed: Mapping[str, str])
 
 def _standing_alone(outer: Graph, holder: Node, body: onnx.GraphProto, passed: Mapping[str, str]) -> onnx.ModelProto:
     model = onnx.ModelProto(ir_version=outer.shell.ir_version, opset_import=outer.shell.opset_import)
-    model.functions.extend(_functions_called(outer, body.node))
+    model.functions.extend(functions_called(outer, body.node))
     graph = model.graph
     graph.CopyFrom(body)
     lift_constants(graph)
@@ -98,7 +98,7 @@ def _standing_alone(outer: Graph, holder: Node, body: onnx.GraphProto, passed: M
     return model
 
 
-def _functions_called(graph: Graph, nodes: Iterable[onnx.NodeProto]) -> list[onnx.FunctionProto]:
+def functions_called(graph: Graph, nodes: Iterable[onnx.NodeProto]) -> list[onnx.FunctionProto]:
     """A model may have hundreds, and a body for each call."""
     pending = list(nodes)
     called: set[tuple[str, str, str]] = set()

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from opblame.converters.backend import Array
 from opblame.converters.onnx_nodes import rename_captured
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.graph.bodies import functions_called
 from opblame.verifier.graph.structure import DType, Graph, Node, Piece, in_order
 from opblame.verifier.graph.value_types import type_of, without_shapes
 from opblame.verifier.graph.weights import as_weight
@@ -52,6 +53,9 @@ class Extraction:
     def add_pieces(self, pieces: Sequence[Piece], adapter: Adapter | None = None) -> "Extraction":
         for number, piece in enumerate(pieces):
             self._add_piece(piece, mark("", number, len(pieces)), adapter)
+        # A runtime may refuse a model for a function that nothing calls.
+        del self.model.functions[:]
+        self.model.functions.extend(functions_called(self.graph, self.model.graph.node) if self.graph.functions else ())
         return self
 
     def dtype(self, name: str) -> DType | None:
