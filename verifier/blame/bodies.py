@@ -118,7 +118,7 @@ class _Descent:
 
     def _take_over(self, visit: Visit, results: SampleResults) -> None:
         body, branch = visit.body, Branch(self.holder, visit.body.name)
-        unproved = set()
+        unproved: set[About] = set()
         for finding in results.findings:
             self.is_unexplained |= visit.taken and not finding.nodes and finding.severity == "error"
             if self._weigh(visit, finding):
@@ -179,7 +179,7 @@ def _through_holder(visit: Visit, references: References | None) -> list[tuple[A
         proof = Proof(gap=Gap(Reason.UNREACHABLE)) if visit.unreachable else UNTAKEN
         return [(about, proof) for about in (Branch(body.holder, body.name), *inside(body))]
     if references is None or references.trace.refusals:
-        return [(about, WITH_HOLDER) for about in _sure_to_run(body)]
+        return [*((about, UNTAKEN) for about in inside(body)), *((about, WITH_HOLDER) for about in _sure_to_run(body))]
     reach = Reach(body, references.values)
     proofs: list[tuple[About, Proof]] = [(Branch(body.holder, body.name), WITH_HOLDER)]
     proofs += [(node, Proof(gap=gap) if (gap := reach.gap(node)) else WITH_HOLDER) for node in body.live]

@@ -57,7 +57,8 @@ class Visits:
 
     def unroll(self, run: Callable[[Visit], Values | None]) -> Values | None:
         """The node's results, if `run` gives those of its body. None where it can't, or the trips are too many."""
-        node, trips = self.node, []
+        node = self.node
+        trips: list[list[Tensor]] = []
         visit = next((each for each in self.first() if each.taken), None)
         while visit:
             if len(trips) + 1 == self.trips or not (outputs := run(visit)):

@@ -101,7 +101,7 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     spec = runner.runtime.spec
     settings = {name: value for name in KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
     inputs = [names.get(name, name) for name in feeds]
-    layouts = {name: _plain(value.layout) for name, value in (feeds | evidence.expected).items() if value.layout}
+    layouts = {name: _plain(value.layout) for name, value in {**feeds, **evidence.expected}.items() if value.layout}
     has_containers = bool(layouts) or not all(map(runner.graph.is_tensor, evidence.expected))
     scripts.render(
         folder, spec=spec, outputs=outputs, inputs=inputs, settings=settings, layouts=layouts, containers=has_containers
