@@ -15,6 +15,7 @@ WEIGHTS = {
     "zero": np.float32(0),
     "step": np.float32(2**-14),
     "origin": np.int8(0),
+    "lowest": np.int8(-128),
 }
 NUMPY = {
     **{"Sin": np.sin, "Cos": np.cos, "Tanh": np.tanh, "Exp": np.exp, "Neg": np.negative, "Sign": np.sign},
@@ -31,8 +32,8 @@ def model(body, **weights):
     return graph_of(f"g (float[4,4] x) => (float[] y) {{ {body} }}", **WEIGHTS | weights)
 
 
-def quantised(given, made):
-    return f"q_{made} = QuantizeLinear({given}, step, origin) {made} = DequantizeLinear(q_{made}, step, origin)"
+def quantised(given, made, zero="origin"):
+    return f"q_{made} = QuantizeLinear({given}, step, {zero}) {made} = DequantizeLinear(q_{made}, step, {zero})"
 
 
 def values_of(graph):
@@ -129,8 +130,13 @@ PAIRS = {
     ),
     "a quantiser stands for a folded Relu": (
         "a = Sin(x) b = Relu(a) y = Neg(b)",
-        f"p = Sin(x) {quantised('p', 'd')} y = Neg(d)",
+        f"p = Sin(x) {quantised('p', 'd', 'lowest')} y = Neg(d)",
         "d=b",
+    ),
+    "unless it has codes for negative numbers": (
+        "a = Sin(x) b = Relu(a) y = Neg(b)",
+        f"p = Sin(x) {quantised('p', 'd')} y = Neg(d)",
+        "d=a",
     ),
     "but not for one that is still there": (
         "a = Sin(x) b = Relu(a) y = Neg(b)",
