@@ -77,7 +77,8 @@ class Regions:
         """Only the source can leave an element open. What the conversion makes ambiguous had one right answer."""
         twins = {name: self.anchors[name] for name in piece.outputs}
         nodes = self.source_nodes(piece)
-        if not any(node.may_draw or node.op in ambiguity.RANKING or ambiguity.overwrites(node) for node in nodes):
+        tying = (*ambiguity.RANKING, *ambiguity.CLASSIFYING)
+        if not any(node.may_draw or node.op in tying or ambiguity.overwrites(node) for node in nodes):
             return self._break_ties(piece, nodes, actual) if not self.conversion.source.is_onnx else (actual, {})
         expected, given = ({old: side[new] for new, old in twins.items()} for side in (self.expected, actual))
         aligned, masks = self.open_in_source.align(Piece(nodes, tuple(given)), expected, given)

@@ -49,6 +49,12 @@ class Ambiguity:
                 ordered = bool(last.attribute("sorted", 1))
                 if self.free_ties or not ordered or last.op == "MaxPool":
                     return self.break_ties(last, self.read(last.operand(0)), piece, expected, actual, ordered)
+            elif last.op in ambiguity.CLASSIFYING and name in piece.outputs and self.can_read(last.outputs[-1]):
+                ties = ambiguity.tied_labels(
+                    last, self.read(last.outputs[-1]), expected[name].array(), actual[name].array()
+                )
+                if ties.any():
+                    masks[name] = excused[name] = ties
             elif (
                 ambiguity.overwrites(last)
                 and (mask := masks.get(name)) is not None

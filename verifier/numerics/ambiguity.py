@@ -11,6 +11,10 @@ from opblame.verifier.graph.structure import Node
 Read = Callable[[str], Array]
 RANKING = ("TopK", "MaxPool")
 """Ops that give the positions of elements, which may tie."""
+CLASSIFYING = ("TreeEnsembleClassifier", "LinearClassifier")
+"""Ops that give the label with the best score, and the scores."""
+TIE_ULPS = 32
+"""A forest's votes are added in no set order, so equal counts need not give equal sums."""
 
 
 def overwrites(node: Node) -> bool:
@@ -67,6 +71,19 @@ def break_ties_alike(
         ties = distinct & same(picked(expected), picked(aligned))
         aligned[indices] = np.where(ties, expected[indices], aligned[indices]).astype(actual[indices].dtype)
     return aligned
+
+
+def tied_labels(node: Node, scores: Array, expected: Array, actual: Array) -> Array:
+    """Where the labels differ, and both have the best of the `scores`."""
+    lists = (node.attribute(f"classlabels_{kind}") for kind in ("strings", "int64s", "ints"))
+    labels = np.array([each.decode() if isinstance(each, bytes) else each for each in next(filter(None, lists), ())])
+    is_alike = actual.shape == expected.shape and actual.dtype.kind == labels.dtype.kind
+    if not is_alike or not scores.size or scores.shape != (*expected.shape, len(labels)):
+        return np.zeros(expected.shape, np.bool_)
+    best = scores.max(axis=-1, keepdims=True)
+    is_best = scores >= best - TIE_ULPS * floats.eps(scores.dtype) * np.abs(best)
+    want, got = ((is_best & (side[..., None] == labels)).any(axis=-1) for side in (expected, actual))
+    return np.asarray(want & got & (expected != actual))
 
 
 def same(a: Array, b: Array) -> Array:
