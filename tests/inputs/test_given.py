@@ -210,3 +210,62 @@ def test_what_is_no_file_of_arrays(content, problem, tmp_path):
         (tmp_path / "inputs.npz").write_bytes(content)
     with pytest.raises(InputError, match=problem):
         read_inputs([tmp_path / "inputs.npz"], INPUTS, [])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "attention_mask_2 input_ids_2",
+        "input_ids_1 input_ids_2 attention_mask_1 attention_mask_2",
+        "mask_a mask_b ids_b ids_a",
+        "attentionMask inputIds",
+        "val_attn_mask val_ids",
+        "a/attention_mask b/attention_mask a/input_ids b/input_ids",
+    ],
+)
+def test_files_are_paired_by_their_names(names, tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    files = [npy(tmp_path, name, MASK if "mask" in name.lower() else IDS) for name in names.split()]
+    check(*files, count=len(files) // 2)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "attention_mask attention_mask_2",
+        "attention_mask_2 attention_mask",
+        "input_ids attention_mask attention_mask_2",
+        "token_type_ids attention_mask",
+        "input_ids position_ids",
+    ],
+)
+def test_a_file_named_for_one_input_never_feeds_another(names, tmp_path):
+    alike = [Input(each.name, IDS.dtype, each.dims) for each in INPUTS]
+    with pytest.raises(InputError, match="The model takes"):
+        read_inputs([npy(tmp_path, name, IDS) for name in names.split()], alike, [])
+
+
+def test_files_of_one_base_name_are_told_apart(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        np.savez(tmp_path / folder / "inputs.npz", **GOOD)
+    files = [tmp_path / folder / "inputs.npz" for folder in "aba"]
+    names = [sample.name for sample in read_inputs(files, INPUTS, [])]
+    assert names == ["a/inputs.npz", "b/inputs.npz", "a/inputs.npz (2)"]
+
+
+def test_numbers_in_json_fit_either_kind(tmp_path):
+    (file := tmp_path / "in.json").write_text('{"input_ids": [[1.0, 2, 3]], "attention_mask": [[1, 1, 0]]}')
+    (sample,) = read_inputs([file], INPUTS, notes := [])
+    assert [(a.dtype, a.tolist()) for a in sample.arrays.values()] == [("int64", [[1, 2, 3]]), ("float32", [[1, 1, 0]])]
+    assert not notes
+    file.write_text('{"input_ids": [[1.5, 2, 3]], "attention_mask": [[1, 1, 0]]}')
+    with pytest.raises(InputError, match="input_ids is float64, not int64"):
+        read_inputs([file], INPUTS, [])
+
+
+def test_an_object_array_gets_advice(tmp_path):
+    np.savez(tmp_path / "in.npz", input_ids=np.array(["a", "b"], object))
+    with pytest.raises(InputError, match=r"\.astype\(str\)"):
+        read_inputs([tmp_path / "in.npz"], INPUTS, [])

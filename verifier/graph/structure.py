@@ -1,7 +1,7 @@
 """A model as nodes joined by named tensors, and graphs inside nodes. Programs leave the ONNX parts empty."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ import onnx
 from onnx import helper
 
 from opblame.converters import packing
+from opblame.converters.backend import Array
 from opblame.verifier.graph import ops
 from opblame.verifier.graph.value_types import Wrapper, unwrap
 
@@ -46,8 +47,8 @@ class Input:
     """What holds the tensors that `dtype` and `dims` describe, outermost first."""
     text_keys: bool = False
     """Of a map. Otherwise its keys are integers."""
-    default: onnx.TensorProto | None = field(default=None, compare=False, repr=False)
-    """The initializer of its name."""
+    default: Callable[[], Array] | None = field(default=None, compare=False, repr=False)
+    """Reads the initializer of its name."""
 
     def describe(self) -> str:
         dims = ["..."] if self.dims is None else [d.symbol if isinstance(d, Axis) else str(d) for d in self.dims]

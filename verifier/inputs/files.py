@@ -7,6 +7,7 @@ import pickle
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
@@ -15,19 +16,16 @@ from typing import IO, Any
 
 import numpy as np
 import safetensors
-from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
-from onnx import TensorProto, helper, numpy_helper
 
 from opblame.converters.backend import Array
 from opblame.verifier.graph import limits
+from opblame.verifier.inputs.protos import Serialised
 from opblame.verifier.inputs.torch_files import read_torch
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.file_content import ZIP, check_is_content
 
-FORMATS = (
-    "Inputs may be .npz, .npy, .safetensors, tensors from torch.save, ONNX test_data_set folders or Polygraphy's JSON."
-)
+FORMATS = "Inputs may be .npz, .npy, .safetensors, tensors from torch.save, ONNX test_data_set folders or JSON."
 SAFETENSORS_TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -57,26 +55,35 @@ DAMAGE = (
 JSON_START = re.compile(rb"[\xef\xbb\xbf\xff\xfe\s\0]*[\[{]")
 
 
-def read_path(path: Path, names: list[str]) -> Iterator[tuple[str, object]]:
-    """Labels, each with arrays alone or in lists and dicts. `names` are the model's inputs."""
+def read_path(
+    path: Path, names: list[str], has_containers: bool = False, label: str = ""
+) -> Iterator[tuple[str, object]]:
+    """Labels, each with arrays alone or in lists and dicts. `names` are the model's inputs.
+
+    Where the model `has_containers`, a `.pb` file may hold one, and is left `Serialised`.
+    """
     try:
         if path.is_dir():
-            yield from _read_folder(path, names)
+            yield from _read_folder(path, names, has_containers, label or path.resolve().name)
         else:
-            yield path.name, _read_file(path, names)
+            yield label or path.name, _read_file(path, names, has_containers, label or path.name)
     except OSError as error:
         raise InputError(f"Can't read {error.filename or path}: {error.strerror or error}.") from None
 
 
-def _read_folder(folder: Path, names: list[str]) -> Iterator[tuple[str, object]]:
+def _read_folder(folder: Path, names: list[str], has_containers: bool, label: str) -> Iterator[tuple[str, object]]:
     if files := _numbered(folder, r"input_(\d+)\.pb"):
-        tensors = [_read_proto(file, f"{folder.name}/{file.name}") for file in files]
+        protos = [_proto(file, f"{label}/{file.name}") for file in files]
+        if has_containers:
+            yield label, tuple(protos)
+            return
+        tensors = [proto.tensor() for proto in protos]
         by_name = dict(tensors)
         named = len(by_name) == len(tensors) and by_name.keys() <= set(names)
-        yield folder.resolve().name, by_name if named else [array for _, array in tensors]
+        yield label, by_name if named else [array for _, array in tensors]
     elif parts := _numbered(folder, r"test_data_set_?(\d+)") or _numbered(folder, r"(\d+)\.json"):
         for part in parts:
-            yield from read_path(part, names)
+            yield from read_path(part, names, has_containers, f"{label}/{part.name}" if "/" in label else "")
     else:
         raise InputError(f"The folder {folder} holds no input_0.pb and no test_data_set_0. {FORMATS}")
 
@@ -86,24 +93,26 @@ def _numbered(folder: Path, pattern: str) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
-def _read_file(path: Path, names: list[str]) -> object:
+def _read_file(path: Path, names: list[str], has_containers: bool, label: str) -> object:
     head = check_is_content(path)
     try:
         if head.startswith((npy.MAGIC_PREFIX, ZIP[:2])):
             with path.open("rb") as stream:
-                return _read_binary(stream, path.stat().st_size, path.name)
+                return _read_binary(stream, path.stat().st_size, label)
         if head[5:9] == b"\0\0\0{":
             return _read_safetensors(path)
         if JSON_START.match(head) or path.suffix.lower() == ".json":
-            return _read_json(path)
+            return _read_json(path, label)
     except DAMAGE:
-        raise InputError(f"{path.name} is truncated or damaged. Save or download it again.") from None
+        raise InputError(f"{label} is truncated or damaged. Save or download it again.") from None
     if head.startswith(b"\x80"):
         raise InputError(
-            f"{path.name} is a pickle, and loading one could run code. "
+            f"{label} is a pickle, and loading one could run code. "
             "Save the arrays with numpy.savez, or with torch.save in its default format."
         )
-    name, array = _read_proto(path, path.name)
+    if has_containers:
+        return _proto(path, label)
+    name, array = _proto(path, label).tensor()
     return {name: array} if name in names else array
 
 
@@ -134,7 +143,9 @@ def _read_npy(stream: IO[bytes], size: int, label: str) -> Array:
     if dtype.hasobject:
         raise InputError(
             f"{label} holds Python objects, and loading them could run code. "
-            "Save plain arrays, one for each input: numpy.savez(file, **inputs)."
+            "Strings, as from pandas, need .astype(str) before they are saved, and numbers .astype(numpy.float32) or "
+            "the like. Save one plain array for each input, with numpy.savez(file, **inputs), and lists and dicts "
+            "as JSON."
         )
     limits.check_tensor(label, shape, dtype.itemsize)
     if math.prod(shape) * dtype.itemsize > size - stream.tell():
@@ -155,29 +166,31 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def _read_json(path: Path) -> object:
-    def decode(entry: dict[str, Any]) -> object:
+def _read_json(path: Path, label: str) -> object:
+    """Plain lists, or Polygraphy's arrays."""
+
+    def decode(pairs: list[tuple[str, Any]]) -> object:
+        if len(entry := dict(pairs)) < len(pairs):
+            ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{label} has the key {twice!r} twice. For several samples, write a list of objects.")
         text = entry.get("array", entry.get("tensor"))
         if isinstance(text, str):
             raw = base64.b64decode(text, validate=True)
-            return _read_binary(BytesIO(raw), len(raw), f"An array in {path.name}")
+            return _read_binary(BytesIO(raw), len(raw), f"An array in {label}")
         if entry.get("polygraphy_class") == "RunResults":
-            raise InputError(f"{path.name} holds Polygraphy's outputs. Give the file from its --save-inputs.")
+            raise InputError(f"{label} holds Polygraphy's outputs. Give the file from its --save-inputs.")
         return entry
 
     try:
-        return json.loads(path.read_bytes(), object_hook=decode)
+        return json.loads(path.read_bytes(), object_pairs_hook=decode)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path.name} is not valid JSON: {error}. Save it again.") from None
+        raise InputError(f"{label} is not valid JSON: {error}. Save it again.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{label} is not valid JSON: byte {error.start} is not {error.encoding}. Save it as UTF-8."
+        ) from None
 
 
-def _read_proto(path: Path, label: str) -> tuple[str, Array]:
+def _proto(path: Path, label: str) -> Serialised:
     check_is_content(path)
-    try:
-        tensor = TensorProto.FromString(path.read_bytes())
-        limits.check_tensor(label, tensor.dims, helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
-        if tensor.data_location == TensorProto.EXTERNAL:
-            raise InputError(f"{label} keeps its values in another file. Save it with the values inside.")
-        return tensor.name, numpy_helper.to_array(tensor)
-    except (DecodeError, *DAMAGE):
-        raise InputError(f"{label} is truncated, or not a file of tensors. {FORMATS}") from None
+    return Serialised(path, label, FORMATS)

@@ -9,6 +9,7 @@ import numpy as np
 from opblame.converters.backend import Array
 from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.structure import Graph, Input
+from opblame.verifier.inputs.categories import with_categories
 from opblame.verifier.inputs.declared import Shapes
 from opblame.verifier.inputs.flow import Flow
 from opblame.verifier.inputs.roles import infer_roles
@@ -129,4 +130,5 @@ class _Search:
             random = np.random.default_rng([self._seed, turn, number])
             example = self._example.get(one.name)
             arrays[one.name] = fill(roles[one.name], one.dtype, shapes[one.name], random, turn, caution, example)
+            arrays[one.name] = with_categories(arrays[one.name], one.name, self._flow, random)
         return arrays
