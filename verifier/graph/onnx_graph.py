@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -12,14 +12,19 @@ from onnx import helper, shape_inference
 from opblame.converters.onnx_nodes import reads
 from opblame.verifier.graph import limits
 from opblame.verifier.graph.bodies import expanded_size, inner_models
+from opblame.verifier.graph.defaults import Choose, take_defaults
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import Axis, Body, Graph, Input, Node
 from opblame.verifier.graph.value_types import unwrap
 from opblame.verifier.schema.errors import InputError
 
 
-def load_graph(path: Path, folder: Path) -> Graph:
-    return make_graph(read_model(path, folder), path.absolute())
+def load_graph(path: Path, folder: Path, choose: Choose | None = None) -> Graph:
+    model = read_model(path, folder)
+    defaults = take_defaults(model, folder, lambda value: _input(value, path), choose) if choose else {}
+    graph = make_graph(model, path.absolute())
+    graph.inputs = [replace(each, default=defaults.get(each.name)) for each in graph.inputs]
+    return graph
 
 
 def make_graph(model: onnx.ModelProto, path: Path) -> Graph:

@@ -1,6 +1,6 @@
 """The graphs on the way from the user's model to what the targets are given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.declared import Declared
 from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.graph.structure import DType, Graph, Input, Node, in_order, with_inner
-from opblame.verifier.inputs.given import Given
+from opblame.verifier.inputs.given import Given, names_given
 from opblame.verifier.rewrites.lowering import Lower
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Precision
@@ -101,23 +101,36 @@ def make_conversions(
     toolchain: str = "",
     inputs: Given = (),
     shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
+    fed: Collection[str] = (),
 ) -> Conversions:
     """Without `to_onnx`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
 
-    TorchScript does not declare what it takes, which is learnt from the user's `inputs` and `shapes`.
+    TorchScript does not declare what it takes, which is learnt from the user's `inputs` and `shapes`. An input that
+    has a default counts as a weight, unless it is among the `inputs` or outputs are `fed` to it.
     """
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
         )
     kind = model_format(model)
-    theirs = space.start(lambda: load_graph(converted, space.folder)) if converted else None
+
+    def fed_by_user(takes: Sequence[Input]) -> set[str]:
+        return {*names_given(inputs, takes), *fed}
+
+    ours = space.start(lambda: load_graph(model, space.folder, fed_by_user)) if kind == "onnx" else None
+
+    def fed_to_model(_: Sequence[Input]) -> list[str]:
+        return [value.name for value in ours.result().inputs] if ours else []
+
+    theirs = space.start(lambda: load_graph(converted, space.folder, fed_to_model)) if converted else None
     program: Source | None = None
     if kind == "torchscript":
         program = Script(space, model, toolchain, inputs, shapes or {})
     elif kind != "onnx":
         program = (PaddleModel if kind == "paddle" else Program)(space, model, toolchain)
-    conversions = Conversions(space, program.graph if program else load_graph(model, space.folder), program)
+    graph = program.graph if program else ours and ours.result()
+    assert graph
+    conversions = Conversions(space, graph, program)
     conversions.notes += program.notes if program else []
     conversions.deployment = None if program else Deployment(conversions.model)
     if theirs and converted:

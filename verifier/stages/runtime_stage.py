@@ -31,6 +31,10 @@ class RuntimeStage(Stage):
         return Deployment(self.runner.graph, self.runner.settings)
 
     def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
+        fed = [value.name for value in self.runner.graph.inputs if value.default]
+        if fed and self.runner.runtime.spec.freezes_defaults:
+            why = f"{self.runner.title} makes a constant of the input {fed[0]}, which has a default"
+            return Run({}, unavailable=f"{why}. To feed it, remove its initializer from the model")
         return (without_builder(self.runner) if probe else self.runner).run_untouched(feeds)
 
     def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
