@@ -6,6 +6,11 @@ from typing import Literal, TypedDict
 class OptionArguments(TypedDict, total=False):
     precision: Literal["fp32", "tf32", "fp16", "bf16"] | None
     """The precision to convert to and check at."""
+    steps: int | None
+    """The number of steps to run from each set of inputs, feeding outputs back. By default 1, or 3 with a feed and for
+    a decoder that is given no inputs."""
+    feed: dict[str, str] | list[str] | None
+    """The input that an output is fed to in the next step. A decoder's cache and token need none."""
     edges: bool | None
     """Probe edge values even though inputs are given."""
     seed: int | None

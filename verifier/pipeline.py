@@ -4,22 +4,21 @@ import os
 import platform
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from opblame import __version__
 from opblame.converters.process.parent import Confine
-from opblame.converters.process.tensors import Values, type_name
+from opblame.converters.process.tensors import Values, describe
 from opblame.converters.specs import declared
 from opblame.verifier.execution import targets
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import with_inner
-from opblame.verifier.inputs import Sample, generate, probes, read_inputs
+from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.workload import Workload
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.repro.reproducers import write_reproducer
-from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.schema.report import ONNX, Finding, ModelInfo, Report, TargetResult
@@ -27,9 +26,11 @@ from opblame.verifier.schema.report import Sample as SampleRow
 from opblame.verifier.schema.upgrades import upgrades
 from opblame.verifier.sources.conversions import Conversions, make_conversions
 from opblame.verifier.sources.formats import model_format
-from opblame.verifier.stages import screening
 from opblame.verifier.stages.eager import Module
+from opblame.verifier.stages.free_running import FreeRunning
+from opblame.verifier.stages.sampling import choose_samples
 from opblame.verifier.stages.stage import Progress
+from opblame.verifier.stages.stepping import Stepping
 from opblame.verifier.stages.verification import Verification
 
 Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
@@ -37,6 +38,7 @@ Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
 PROBE_NOTE = (
     "What only a probe shows is a warning. If your data holds such values, give them as --inputs to fail on it."
 )
+STEPS_NOTE = "This is a decoder. --steps 3 feeds its cache back, and so reaches the ops that a first step does not."
 
 
 def verify_files(
@@ -65,30 +67,46 @@ def verify_files(
         to_onnx = any(declared(name).takes == "onnx" for name in chosen)
         progress(f"{'Loading and exporting' if to_onnx and kind != 'onnx' else 'Loading'} {model.name}")
         conversions = make_conversions(
-            space, model, converted, options.precision, to_onnx, options.source_toolchain, inputs, options.shapes
+            space,
+            model,
+            converted,
+            options.precision,
+            to_onnx,
+            options.source_toolchain,
+            inputs,
+            options.shapes,
+            options.feed.values(),
         )
         _wake(space, REFERENCES[:2] if conversions.deployment else [])
         notes = list(conversions.notes)
-        workload = Workload(_samples(conversions, inputs, options, notes))
+        stepping = Stepping.of(conversions, options, bool(inputs))
+        workload = Workload(choose_samples(conversions, inputs, options, stepping, notes), stepping.following)
         verification = Verification(conversions, chosen, options, progress, module)
         verification.engine = saved = engine and space.folder / "model.engine"
+        free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
         samples: list[SampleRow] = []
 
         def check(sample: Sample) -> Values | None:
             outputs = verification.check(sample)
-            tensors = {
-                name: f"{type_name(a.dtype)}[{','.join(map(str, a.shape))}]" for name, a in sample.arrays.items()
-            }
+            tensors = {name: describe(array) for name, array in sample.arrays.items()}
             rejected = verification.rejected.pop(sample.name, "")
             samples.append(SampleRow(name=sample.name, origin=sample.origin, tensors=tensors, rejected=rejected))
+            if free_running and outputs:
+                free_running.step(sample, outputs)
             return outputs
 
         workload.run(check)
         verification.finish()
         builder = verification.builder
+        for stage in builder.stages:
+            stage.obligations.obstacles += stepping.obstacles
         results = [builder.result(name) for name in builder.targets]
         for result in results:
             result.version = space.version_of(result.name)
+            result.notes += free_running.notes(result.name) if free_running else []
+        notes += stepping.notes
+        if stepping.decoder and stepping.decoder.caches and stepping.steps == 1 and builder.verdict() == "incomplete":
+            notes.append(STEPS_NOTE)
         if engine and saved:
             notes.append(_keep_engine(saved, engine, results, samples[0].name))
         report = Report(
@@ -105,6 +123,7 @@ def verify_files(
             ops=[row for name in builder.targets for row in builder.rows(name)],
             outputs=[output for name in builder.targets for output in builder.outputs(name)],
             samples=samples,
+            generations=free_running.results if free_running else [],
             seed=options.seed,
             notes=notes,
             environment=_environment(conversions),
@@ -129,39 +148,6 @@ def _keep_engine(saved: Path, destination: Path, results: Sequence[TargetResult]
 def _wake(space: Workspace, names: Sequence[str]) -> None:
     for name in names:
         space.start(space.child_of(name).describe)
-
-
-def _samples(conversions: Conversions, inputs: Inputs, options: Options, notes: list[str]) -> Iterator[Sample]:
-    """The user's files are read at once, so that a bad one is refused before any work. Probes are made as needed."""
-    space, takes = conversions.space, conversions.inputs
-    hints = conversions.as_onnx
-    try:
-        samples = read_inputs(inputs, takes, notes) if inputs else []
-    except InputError:
-        read_inputs(inputs, conversions.model.inputs, notes)
-        fixed = "; ".join(value.describe() for value in takes)
-        raise InputError(
-            f"The inputs fit the model, but the converted file has fixed its sizes: it takes {fixed}."
-        ) from None
-    probing = not samples or options.edges
-    space.reuse_builds = probing or len(samples) > 1
-    if not samples or options.shapes:
-        example = conversions.program.example if conversions.program else None
-        samples += generate(
-            takes,
-            hints,
-            space.folder,
-            options,
-            lambda arrays: screening.rejection(conversions, space.store(arrays)),
-            example,
-        )
-
-    def with_probes() -> Iterator[Sample]:
-        yield from samples
-        if probing:
-            yield from probes(samples[0], takes, hints, space.folder, options)
-
-    return with_probes()
 
 
 def _findings(verification: Verification, repro: Path | None, progress: Progress) -> list[Finding]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opblame.converters.backend import Array
+from opblame.converters.containers import layout_of
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,15 @@ class Sample:
     """Short, for people."""
     origin: Literal["given", "generated", "probe"]
     arrays: dict[str, Array]
-    """By the model's input names, in the model's exact dtypes."""
+    """By the model's input names, in the model's exact dtypes. A sequence or a map is a `Container`."""
+    step: int = 0
+    """Its place in a run of steps, from 1. 0 where no step follows from it."""
 
 
 def fingerprint(arrays: Mapping[str, Array]) -> bytes:
     """Equal for equal arrays, so that repeats can be told without keeping them."""
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        digest.update(repr((name, array.shape)).encode())
+        digest.update(repr((name, layout_of(array) or array.shape)).encode())
         digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
     return digest.digest()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
 from pydantic_core import PydanticCustomError
 
 from opblame.converters import specs, toolchains
@@ -60,6 +60,31 @@ def write_shapes(shapes: dict[str, list[list[int]]]) -> list[str]:
     return [f"{name}={'x'.join(map(str, dims))}" for name, sizes in shapes.items() for dims in sizes]
 
 
+def parse_feeds(texts: list[str]) -> dict[str, str]:
+    """Read `OUTPUT=INPUT` texts."""
+    feeds: dict[str, str] = {}
+    for text in texts:
+        output, _, name = (part.strip() for part in text.partition("="))
+        if not (output and name):
+            raise InputError(f"Can't read the feed {text!r}. Write it as OUTPUT=INPUT, such as state_out=state.")
+        if feeds.setdefault(output, name) != name:
+            raise InputError(f"The output {output} is fed to both {feeds[output]} and {name}. Give it one input.")
+    return feeds
+
+
+def write_feeds(feeds: dict[str, str]) -> list[str]:
+    return [f"{output}={name}" for output, name in feeds.items()]
+
+
+def _feeds_from_texts(value: object) -> object:
+    """Python may write them as the flag does."""
+    texts = [value] if isinstance(value, str) else value
+    try:
+        return parse_feeds(list(map(str, texts))) if isinstance(texts, list | tuple) else value
+    except InputError as error:
+        raise PydanticCustomError("feed", "{why}", {"why": str(error).removesuffix(".")}) from None
+
+
 @dataclass(frozen=True)
 class Spelling:
     """How users write an option, where its name and type do not say it all."""
@@ -89,6 +114,15 @@ class Options(BaseModel):
         Spelling("shape", "NAME=DIMS", examples=("input_ids=2x32",), parse=parse_shapes, write=write_shapes),
     ] = {}
     """The shape, or shapes, at which to generate an input, by its name."""
+    steps: Annotated[int | None, Spelling(metavar="N")] = Field(default=None, ge=1)
+    """The number of steps to run from each set of inputs, feeding outputs back. By default 1, or 3 with a feed and for
+    a decoder that is given no inputs."""
+    feed: Annotated[
+        dict[str, str],
+        BeforeValidator(_feeds_from_texts),
+        Spelling("feed", "OUTPUT=INPUT", examples=("state_out=state",), parse=parse_feeds, write=write_feeds),
+    ] = {}
+    """The input that an output is fed to in the next step. A decoder's cache and token need none."""
     edges: Annotated[bool, Spelling(label="Try edge inputs")] = False
     """Probe edge values even though inputs are given."""
     seed: int = Field(default=0, ge=0)

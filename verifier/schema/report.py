@@ -163,6 +163,32 @@ class Sample(BaseModel):
     """Why the reference could not run it, if so."""
 
 
+class Divergence(BaseModel):
+    """Where a target first gives another token than the reference."""
+
+    step: int
+    """From 1."""
+    row: int
+    """Of the batch."""
+    expected: int
+    actual: int
+    margin: Number
+    """How far the reference's best logit is above its second best there."""
+
+
+class Generation(BaseModel):
+    """Greedy generation on one target, with its own cache and tokens fed back. It has no part in the verdict."""
+
+    target: str
+    sample: str
+    """The name of the first step's inputs."""
+    steps: int = 0
+    """How many tokens of each row were compared."""
+    divergence: Divergence | None = None
+    stopped: str = ""
+    """Why the target could not go on, if so."""
+
+
 class ModelInfo(BaseModel):
     name: str
     format: str
@@ -201,6 +227,7 @@ class Report(BaseModel):
     ops: list[OpResult] = []
     outputs: list[OutputResult] = []
     samples: list[Sample] = []
+    generations: list[Generation] = []
     seed: int = 0
     notes: list[str] = []
     environment: dict[str, str] = {}

@@ -1,0 +1,85 @@
+"""Chooses the samples of a run: the user's or generated ones, those that take other branches, and probes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from opblame.verifier.inputs import Sample, generate, probes, read_inputs
+from opblame.verifier.inputs.decoders import Decoder
+from opblame.verifier.inputs.given import Given
+from opblame.verifier.inputs.wrapping import Wrapping
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.options import Options
+from opblame.verifier.sources.conversions import Conversions
+from opblame.verifier.stages import screening
+from opblame.verifier.stages.branches import other_sides
+from opblame.verifier.stages.stepping import Stepping
+
+
+def choose_samples(
+    conversions: Conversions, inputs: Given, options: Options, stepping: Stepping, notes: list[str]
+) -> Iterator[Sample]:
+    """The user's files are read at once, so that a bad one is refused before any work. Probes are made as needed."""
+    space, takes, hints = conversions.space, conversions.inputs, conversions.as_onnx
+    given = [stepping.started(each) for each in _given(conversions, inputs, stepping.decoder, notes)] if inputs else []
+    probing = not given or options.edges
+    space.reuse_builds = probing or len(given) > 1 or stepping.steps > 1
+    wrapping = Wrapping(takes, hints, space.folder)
+    samples = [*given, *(_generated(conversions, wrapping, options) if not given or options.shapes else ())]
+    base = next(filter(None, map(wrapping.unwrapped, samples)), None)
+    if not given:
+        others = other_sides(conversions, samples, wrapping, options)
+        chosen = stepping.with_first_step(samples)
+        base = base if any(each is samples[0] for each in chosen) else wrapping.unwrapped(chosen[0])
+        samples = [*chosen, *others]
+
+    def with_probes() -> Iterator[Sample]:
+        yield from samples
+        if probing and base:
+            yield from map(wrapping.wrapped, probes(base, takes, hints, space.folder, options))
+
+    return with_probes()
+
+
+def _given(conversions: Conversions, inputs: Given, decoder: Decoder | None, notes: list[str]) -> list[Sample]:
+    takes, said = conversions.inputs, list[str]()
+    try:
+        samples = read_inputs(inputs, takes, said)
+    except InputError:
+        if decoder and decoder.derived and (samples := _first_steps(conversions, inputs, decoder, notes)):
+            return samples
+        read_inputs(inputs, conversions.model.inputs, [])
+        fixed = "; ".join(value.describe() for value in takes)
+        raise InputError(
+            f"The inputs fit the model, but the converted file has fixed its sizes: it takes {fixed}."
+        ) from None
+    notes += said
+    return samples
+
+
+def _first_steps(conversions: Conversions, inputs: Given, decoder: Decoder, notes: list[str]) -> list[Sample]:
+    """Of inputs that hold no cache, as a tokenizer gives them. None where one holds a part of a cache."""
+    samples = read_inputs(inputs, conversions.inputs, notes, optional=decoder.derived)
+    partial = [sample for sample in samples if len(sample.arrays) < len(conversions.inputs)]
+    if any(name in sample.arrays for sample in partial for name in decoder.emptied):
+        return []
+    for sample in partial:
+        made = [name for name in decoder.inputs if name not in sample.arrays and name not in decoder.caches]
+        also = f" It was given {', '.join(made)} to match." if made else ""
+        notes.append(f"{sample.name} holds no cache, so it was run as a first step, with an empty one.{also}")
+    names = {sample.name for sample in partial}
+    return [replace(each, arrays=decoder.completed(each.arrays)) if each.name in names else each for each in samples]
+
+
+def _generated(conversions: Conversions, wrapping: Wrapping, options: Options) -> list[Sample]:
+    space, example = conversions.space, conversions.program.example if conversions.program else None
+    generated = generate(
+        conversions.inputs,
+        conversions.as_onnx,
+        space.folder,
+        options,
+        lambda arrays: screening.rejection(conversions, space.store(wrapping.wrap(arrays))),
+        example,
+    )
+    samples = list(map(wrapping.wrapped, generated))
+    emptied = wrapping.without_optionals(samples[-1])
+    return samples + [each for each in emptied if not screening.rejection(conversions, space.store(each.arrays))]
