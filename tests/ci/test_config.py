@@ -36,6 +36,11 @@ def plan(*arguments, content=CONFIG, name="opblame.toml"):
     return make_plan(make_parser().parse_args(["verify", *arguments]))
 
 
+def test_steps_and_feeds():
+    (check,) = plan(content='[[models]]\npath = "a.onnx"\nsteps = 4\nfeed = ["h_out=h", "c_out=c"]').checks
+    assert (check.options.steps, check.options.feed) == (4, {"h_out": "h", "c_out": "c"})
+
+
 def test_paths_start_at_the_file_and_the_nearest_setting_wins():
     a, b = plan("--config=ml/ci.toml", "--seed=0", "--repro=r", name="ml/ci.toml").checks
     assert (a.name, a.model, a.inputs) == ("a.onnx", Path("ml/out/a.onnx"), [Path("ml/data/a.npz")])

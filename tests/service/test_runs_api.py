@@ -30,6 +30,12 @@ def test_a_form_becomes_a_queued_run_with_its_files_and_options(service):
     assert len(service.objects()) == 4
 
 
+def test_a_form_takes_steps_and_feeds(service):
+    options = service.start(steps="4", feed=["h_out=h", "Identity:0=c:0"])["options"]
+    assert (options["steps"], options["feed"]) == (4, {"h_out": "h", "Identity:0": "c:0"})
+    assert "OUTPUT=INPUT" in service.post(feed="h_out").json()["detail"]
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
