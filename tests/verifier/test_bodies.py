@@ -136,3 +136,12 @@ def test_a_loop_of_no_trips_is_followed_past_a_first_state_of_zeros(tmp_path):
     inputs = {"n": np.array(0), **YES}
     assert verify(right, inputs, converted=save(tmp_path, "same.onnx", right)).verdict == "pass"
     assert verify(right, inputs, converted=save(tmp_path, "wrong.onnx", wrong)).verdict == "fail"
+
+
+def test_a_sample_that_takes_a_branch_has_the_last_word(tmp_path):
+    right = model(choice("[act] b = Relu(x)"))
+    positive = {**NO, "x": np.abs(X["x"])}
+    same_there = save(tmp_path, "abs.onnx", model(choice("[act] b = Abs(x)")))
+    assert verify(right, [YES, positive], converted=same_there).findings == []
+    (finding,) = verify(right, [YES, NO], converted=same_there).findings
+    assert (finding.nodes, "do not take" in finding.message) == (["act"], False)

@@ -110,6 +110,6 @@ def test_a_reproducer_for_cuda_does_not_run_on_the_cpu(tmp_path):
     if ort_cuda.CUDA in ort_cuda.onnxruntime.get_available_providers():
         pytest.skip("needs a GPU to be absent")
     models.save(tmp_path, "model.onnx", models.parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
-    scripts.render(tmp_path, spec=SPECS["onnxruntime-cuda"], outputs=[], inputs=[], settings={})
+    scripts.render(tmp_path, spec=SPECS["onnxruntime-cuda"], outputs=[], inputs=[], settings={}, containers=False)
     with pytest.raises(SystemExit, match="2"):
         runpy.run_path(tmp_path / "repro.py")["run"]({"x": normal(2)})

@@ -67,7 +67,7 @@ def test_search_out_of_time_gives_the_group_so_far():
     assert "time for searching ran out" in finding.message
 
 
-def test_fault_inside_a_branch_names_the_enclosing_node():
+def test_fault_inside_a_branch_is_named():
     graph = """g (bool c, float[3,4] x) => (float[3,4] y) {
         t = Tanh(x)
         choice = If(c) <
@@ -76,21 +76,21 @@ def test_fault_inside_a_branch_names_the_enclosing_node():
         >
         y = Sin(choice)
     }"""
-    assert blamed(verify(parse(graph), INPUTS | {"c": np.array(True)}, "planted")) == [["choice"]]
+    assert blamed(verify(parse(graph), INPUTS | {"c": np.array(True)}, "planted")) == [["wrong"]]
 
 
-def test_fused_fault_inside_a_loop_names_the_enclosing_node():
+def test_fused_fault_inside_a_loop_is_named():
     graph = """g (float[3,4] x) => (float[3,4] y) <int64 turns = {1}, bool go = {1}> {
         loop = Loop(turns, go, x) <body = body (int64 i, bool on, float[3,4] v) => (bool still, float[3,4] w) {
             still = Identity(on) [fused] e = Exp(x) [wrong_fused] w = Mul(e, v)
         }>
         y = Neg(loop)
     }"""
-    assert blamed(verify(parse(graph), INPUTS, "planted")) == [["loop"]]
+    assert blamed(verify(parse(graph), INPUTS, "planted")) == [["fused", "wrong_fused"]]
 
 
-def test_fused_fault_inside_a_function_names_the_call():
+def test_fused_fault_inside_a_function_is_named():
     graph = """g (float[3,4] x) => (float[3,4] y) { call = local.wave(x) y = Neg(call) }
     <domain: "local", opset_import: ["": 18]>
     wave (p) => (r) { [fused] e = Exp(p) [wrong_fused] r = Sin(e) }"""
-    assert blamed(verify(parse(graph), INPUTS, "planted")) == [["call"]]
+    assert blamed(verify(parse(graph), INPUTS, "planted")) == [["fused", "wrong_fused"]]

@@ -107,7 +107,8 @@ class _Descent:
             ran = visit.taken and self.fate.compares
             is_sound = references and not (references.trace.refusals and (ran or not visit.taken))
             if references and is_sound and (inner := self.subject.inside(visit, references, self.is_refused)):
-                self._take_over(visit, self.localise(inner, [*self.known, *self.found]))
+                known = [each for each in (*self.known, *self.found) if not (each.forced and visit.taken)]
+                self._take_over(visit, self.localise(inner, known))
             elif ran:
                 self.results.proofs += _through_holder(visit, references)
             elif self.fate.gap and self.fate.gap.reason not in ABOUT_AMBIGUITY:
@@ -128,8 +129,11 @@ class _Descent:
                 self.found.append(finding)
         nodes = set(inside(body))
         earlier = (each for each in (*self.known, *self.found) if not nodes.isdisjoint(each.nodes))
-        self.causes += [each for each in earlier if visit.taken or each.kind in REFUSALS]
-        self.results.noise_db |= results.noise_db if visit.taken else {}
+        self.causes += [each for each in earlier if not each.forced and (visit.taken or each.kind in REFUSALS)]
+        if visit.taken:
+            self.results.noise_db |= results.noise_db
+            judged = {about for about, proof in results.proofs if proof.difference}
+            self.results.taken |= results.taken | set(filter(judged.__contains__, body.nodes))
 
         for about, proof in results.proofs:
             if not isinstance(about, Output):
@@ -150,6 +154,7 @@ class _Descent:
         """A body's outputs are not the model's. Returns whether only an input that takes the body can tell more."""
         is_loss = finding.stage == "precision" and finding.severity == "error"
         if not visit.taken:
+            finding.forced = finding.kind not in REFUSALS
             finding.message = f"In {visit.body.place}, which these inputs do not take: {finding.message}"
         if is_loss and not (visit.taken and self.is_wrong):
             finding.caveat = next((each.caveat for each in self.charges if each.caveat), Caveat.HARMLESS_LOSS)

@@ -63,6 +63,8 @@ class Finding:
     """The warning becomes an error if an output behind it is wrong in one of these ways."""
     variant: Variant | None = None
     """How its nodes were cut out, if they are right alone."""
+    forced: bool = False
+    """It was found in a body that the sample does not take, so a sample that does has the last word."""
     derived: tuple[Node, ...] = ()
     """What the nodes became, for a fault between two graphs."""
     layers: list[str] = field(default_factory=list)

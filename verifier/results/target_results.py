@@ -24,6 +24,8 @@ class SampleResults:
     noise_db: dict[Node, float] = field(default_factory=dict)
     cleared: set[Node] = field(default_factory=set)
     """The nodes that were run and gave the expected values."""
+    taken: set[Node] = field(default_factory=set)
+    """The nodes in bodies that were judged on values that the model does give them."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -41,6 +43,7 @@ class TargetResults:
     noise_db: dict[Node, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     builds: int = 0
+    taken: set[Node] = field(default_factory=set)
 
     def known(self, probe: bool) -> list[Finding]:
         """The findings of earlier samples, about whose nodes this one can tell nothing new."""
@@ -48,7 +51,9 @@ class TargetResults:
 
     def enter(self, results: SampleResults, sample: str, probe: bool) -> None:
         """A probe can only add warnings. So it settles no obligation, or a fault that it alone reached would pass."""
-        for finding in results.findings:
+        self.taken |= set() if probe else results.taken
+        self.findings = list(filter(self._stands, self.findings))
+        for finding in filter(self._stands, results.findings):
             finding = replace(finding, sample=sample)
             if probe:
                 ops = () if finding.stage == "precision" else tuple(sorted({node.op for node in finding.nodes}))
@@ -69,11 +74,15 @@ class TargetResults:
             for node in nodes:
                 self.accumulated[node] = max(error, self.accumulated.get(node, 0))
 
+    def _stands(self, finding: Finding) -> bool:
+        return not (finding.forced and self.taken.issuperset(finding.nodes))
+
     def _add(self, finding: Finding) -> None:
         """What another sample has shown is not added again, though an error replaces a warning."""
         for known in list(self.findings):
             if finding.topic is not None and (known.caveat, known.topic) == (finding.caveat, finding.topic):
                 known.nodes = in_order((*known.nodes, *finding.nodes))
+                known.forced &= finding.forced
                 known.derived = in_order((*known.derived, *finding.derived))
                 return
             if known.caveat and not finding.caveat:
