@@ -154,7 +154,7 @@ class _Descent:
         """A body's outputs are not the model's. Returns whether only an input that takes the body can tell more."""
         is_loss = finding.stage == "precision" and finding.severity == "error"
         if not visit.taken:
-            finding.forced = finding.kind not in REFUSALS
+            finding.forced = bool(self.holder.condition) and finding.kind not in REFUSALS
             finding.message = f"In {visit.body.place}, which these inputs do not take: {finding.message}"
         if is_loss and not (visit.taken and self.is_wrong):
             finding.caveat = next((each.caveat for each in self.charges if each.caveat), Caveat.HARMLESS_LOSS)

@@ -64,7 +64,7 @@ class Finding:
     variant: Variant | None = None
     """How its nodes were cut out, if they are right alone."""
     forced: bool = False
-    """It was found in a body that the sample does not take, so a sample that does has the last word."""
+    """It was found in a branch that the sample does not take, so a sample that does has the last word."""
     derived: tuple[Node, ...] = ()
     """What the nodes became, for a fault between two graphs."""
     layers: list[str] = field(default_factory=list)
