@@ -57,7 +57,8 @@ def test_every_fault_of_the_converter_is_named_in_one_run(saved, tmp_path):
     found = {finding.nodes[0]: finding for finding in report.findings}
     assert blamed(report) == [["pd_op.lgamma.0"], ["pd_op.rnn.0"], ["pd_op.gelu.0"]]
     assert (found["pd_op.lgamma.0"].kind, found["pd_op.rnn.0"].module) == ("unsupported", "GRU")
-    assert any("the else branch of pd_op.if.0" in note for note in report.notes)
+    untaken = [gap for target in report.targets for gap in target.gaps if gap.reason == "untaken"]
+    assert any("the else_branch of pd_op.if.0" in str(gap) for gap in untaken)
 
     (tmp_path / "onnxruntime").symlink_to(Path(find_spec("onnxruntime").origin).parent)
     done = subprocess.run(

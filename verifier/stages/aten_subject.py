@@ -29,14 +29,17 @@ UNFAITHFUL = Gap(
 
 
 def program_units(graph: Graph, values: Mapping[str, Tensor]) -> list[Piece]:
-    """An unused result would change the conversion: many converters take an op only if they need give just one."""
+    """An unused result would change the conversion: many converters take an op only if they need give just one.
+
+    An in-place op that is cut out shares no memory with other views of what it writes, so its own result stands for them.
+    """
     read = {*graph.outputs, *(name for node in graph.live for name in node.inputs)}
     units = []
     for node in filter(graph.live.__contains__, graph.nodes):
         names = [name for name in node.outputs if name in values]
-        used = [name for name in names if name in read]
-        own = [] if any("@" not in name for name in used) else names[:1]
-        units += [Piece((node,), tuple(dict.fromkeys([*own, *used])))] if names else []
+        results = [name for name in names if "@" not in name] or names
+        used = [name for name in results if name in read]
+        units += [Piece((node,), tuple(used or results[:1]))] if names else []
     return units
 
 
