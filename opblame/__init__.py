@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opblame.api import verify
+    from opblame.report import Report
     from opblame.verifier.schema.errors import InputError
-    from opblame.verifier.schema.report import Finding, Report
+    from opblame.verifier.schema.report import Finding
 
 __version__ = "0.1.0"
 __all__ = ["Finding", "InputError", "Report", "verify"]
@@ -17,7 +18,7 @@ __all__ = ["Finding", "InputError", "Report", "verify"]
 _HOMES = {
     "Finding": "verifier.schema.report",
     "InputError": "verifier.schema.errors",
-    "Report": "verifier.schema.report",
+    "Report": "report",
     "verify": "api",
 }
 

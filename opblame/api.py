@@ -13,6 +13,7 @@ import onnx
 
 from opblame.converters.process.tensors import ALIGNMENT
 from opblame.option_arguments import OptionArguments
+from opblame.report import Report
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
 from opblame.verifier.inputs.files import read_path
 from opblame.verifier.inputs.given import POSITIONAL
@@ -20,7 +21,6 @@ from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options, make_options
-from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.formats import locate
 from opblame.verifier.stages.eager import Module
 
@@ -74,7 +74,7 @@ def verify(
         else:
             path = folder / "model.pt2"
             sets, module = _save_torch(model, sets, chosen, path)
-        return verify_files(
+        report = verify_files(
             locate(path),
             chosen,
             inputs=[given if isinstance(given, Path | Mapping | tuple) else (given,) for given in sets],
@@ -82,6 +82,7 @@ def verify(
             repro=None if repro is None else Path(repro),
             module=module,
         )
+    return Report(**dict(report))
 
 
 def _list_options(docstring: str) -> str:

@@ -30,12 +30,12 @@ def main() -> int:
     names = [value.name for value in session.get_inputs()]
     results = session.run(None, dict(zip(names, np.load(HERE / "inputs.npz").values(), strict=True)))
     status = 0
-    for output, got, want in zip(session.get_outputs(), results, np.load(HERE / "expected.npz").values(), strict=True):
+    for at, (got, want) in enumerate(zip(results, np.load(HERE / "expected.npz").values(), strict=True)):
         allowed = 0.0
         if want.dtype.kind == "f":
             rounding = 64 * np.finfo(want.dtype).eps * np.abs(want[np.isfinite(want)]).max(initial=0)
             allowed = rounding if ALLOWED is None else ALLOWED
-        print(f"{output.name}\n  expected {want.dtype}{list(want.shape)} {want}")
+        print(f"output {at}\n  expected {want.dtype}{list(want.shape)} {want}")
         print(f"  actual   {got.dtype}{list(got.shape)} {got}")
         if (got.shape, got.dtype) != (want.shape, want.dtype) or not np.allclose(got, want, 0, allowed, True):
             status = 1

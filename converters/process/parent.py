@@ -8,12 +8,15 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
+
+import psutil
 
 from opblame.converters.backend import UnavailableError
 from opblame.converters.process.messages import Answered, Commands, Request, Unavailable
@@ -25,6 +28,7 @@ Hosted = TypeVar("Hosted", bound=Commands)
 
 CHILD = Path(__file__).with_name("child.py")
 START_SECONDS = 300
+WATCH_SECONDS = 0.1
 QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
 """Children run side by side, and BLAS threads that wait for a core spin and starve the others."""
 
@@ -37,16 +41,21 @@ class CrashError(Exception):
         self.hung = hung
 
 
+class OutgrownError(UnavailableError):
+    """The child took more memory than the call allowed, and was ended."""
+
+
 @dataclass
 class _Remote:
     _child: "Child"
     _commands: object
     _seconds: float
+    _memory: int | None
 
     def __getattr__(self, command: str) -> Callable[..., Any]:
         def call(*arguments: object, **named: object) -> Any:
             bound = inspect.signature(partial(getattr(self._commands, command), None)).bind(*arguments, **named)
-            return self._child.call(command, self._seconds, **bound.arguments)
+            return self._child.call(command, self._seconds, self._memory, **bound.arguments)
 
         return call
 
@@ -71,6 +80,7 @@ class Child:
             self.command = confine(self.command, folder)
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._family: list[psutil.Process] = []
         self.versions: dict[str, str] = {}
         self._closed = False
 
@@ -86,17 +96,18 @@ class Child:
         suffix = f"@{self.toolchain.name}" if self.toolchain else ""
         return {f"{name}{suffix}": version for name, version in self.versions.items()}
 
-    def ask(self, commands: Callable[[], Hosted], seconds: float) -> Hosted:
+    def ask(self, commands: Callable[[], Hosted], seconds: float, memory: int | None = None) -> Hosted:
         """Stands for the child's host, which implements the protocol `commands`. Each call may take `seconds`.
 
+        With `memory`, a call that allocates more bytes than that raises OutgrownError.
         mypy admits no protocol where a `type` is expected, hence the callable.
         """
-        return cast(Hosted, _Remote(self, commands, seconds))
+        return cast(Hosted, _Remote(self, commands, seconds, memory))
 
-    def call(self, command: str, seconds: float, **arguments: object) -> Any:
+    def call(self, command: str, seconds: float, memory: int | None = None, /, **arguments: object) -> Any:
         with self._lock:
             self.describe()
-            return self._exchange(command, seconds, arguments)
+            return self._exchange(command, seconds, arguments, memory)
 
     def restart(self) -> None:
         """The next call gets a new process, which nothing earlier can have spoilt."""
@@ -127,20 +138,34 @@ class Child:
         except (CrashError, UnavailableError) as error:
             self._stop()
             raise UnavailableError(str(error)) from None
+        with suppress(psutil.Error):  # A sandbox runs the host in a process below its own.
+            self._family = [own := psutil.Process(self._process.pid), *own.children(recursive=True)]
 
-    def _exchange(self, command: str, seconds: float, arguments: dict[str, object]) -> Any:
+    def _allocated(self) -> int:
+        """Whether it has been written to or not, so that a huge tensor shows before it fills the machine."""
+        with suppress(psutil.Error):
+            return sum(member.memory_info().data for member in self._family)
+        return 0
+
+    def _exchange(self, command: str, seconds: float, arguments: dict[str, object], memory: int | None = None) -> Any:
         process = self._process
         assert process
         assert process.stdin
         assert process.stdout
+        most = None if memory is None else self._allocated() + memory
         with suppress(BrokenPipeError):
             process.stdin.write(json.dumps(Request(command=command, arguments=arguments)).encode() + b"\n")
             process.stdin.flush()
         waiting = select.poll()
         waiting.register(process.stdout, select.POLLIN)
-        if not waiting.poll(min(seconds, 86400) * 1000):
-            self._stop()
-            raise CrashError(f"gave no answer in {seconds:.0f} s", hung=True)
+        deadline = time.monotonic() + seconds
+        while not waiting.poll(WATCH_SECONDS * 1000):
+            if most is not None and self._allocated() > most:
+                self._stop()
+                raise OutgrownError(f"it took over {memory:,} bytes of memory")
+            if time.monotonic() > deadline:
+                self._stop()
+                raise CrashError(f"gave no answer in {seconds:.0f} s", hung=True)
         line = process.stdout.readline()
         if not line.endswith(b"\n"):
             status = process.wait()

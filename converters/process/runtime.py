@@ -10,7 +10,7 @@ from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process import tensors
 from opblame.converters.process.host import RUNNING
 from opblame.converters.process.messages import PluginCommands, RuntimeCommands
-from opblame.converters.process.parent import START_SECONDS, Child, CrashError
+from opblame.converters.process.parent import START_SECONDS, Child, CrashError, OutgrownError
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import Spec, as_described
 from opblame.converters.toolchains import Toolchain
@@ -31,6 +31,8 @@ class Run:
     rejected: list[str] = field(default_factory=list)
     helpers: list[str] = field(default_factory=list)
     """The nodes outside a piece of a program that were compiled with it, since they compute its sizes."""
+    outgrown: bool = False
+    """It is `unavailable` since it took more memory than was allowed."""
 
     def why_missing(self, name: str) -> str:
         return self.skipped.get(name) or self.unavailable or "the runtime gave no tensor for it"
@@ -79,6 +81,7 @@ class Runtime:
         weight_bytes: int,
         keep: bool,
         settings: Settings,
+        memory: int | None = None,
     ) -> Outcome:
         """Build and run a model. With `keep`, the build may be reused for other feeds of the same shapes."""
         held = next((tensor.layout for tensor in feeds.values() if tensor.layout), None)
@@ -86,7 +89,7 @@ class Runtime:
             kind = "empty optional" if held.kind == "none" else held.kind
             return Failure("build", f"it takes no {kind} as an input, only tensors")
         try:
-            reply = self.child.ask(RuntimeCommands, seconds).run(
+            reply = self.child.ask(RuntimeCommands, seconds, memory).run(
                 model=str(model),
                 feeds=tensors.to_json(feeds),
                 settings={**self.settings, **settings},
@@ -102,7 +105,9 @@ class Runtime:
         except UnavailableError as error:
             if self.spec.gpu:  # Its kept builds may be what fills the GPU's memory.
                 self.child.restart()
-            return Run({}, unavailable=f"{self.spec.title} could not be run: {error}")
+            (self.child.folder / RUNNING).unlink(missing_ok=True)
+            why = f"{self.spec.title} could not be run: {error}"
+            return Run({}, unavailable=why, outgrown=isinstance(error, OutgrownError))
         self.builds += reply["built"]
         if "failed" in reply:
             # A refused build is too common to pay for a new process, unless the driver says that one is needed.

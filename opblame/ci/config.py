@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,9 +82,7 @@ def read_config(path: Path) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.{_show_line(text, str(error))}") from None
     except ValidationError as error:
-        # A misspelt key also shows as a missing one.
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise InputError(f"{path}: {_explain(first)}") from None
+        raise InputError(f"{path}: {_explain(_first(error))}") from None
 
     titles = [entry.title for entry in config.models]
     if repeated := next((title for title in titles if titles.count(title) > 1), None):
@@ -94,6 +92,22 @@ def read_config(path: Path) -> Config:
             known = _suggest(waiver.model or "", titles)
             raise InputError(f"{path}: [[waivers]] number {number}: no model is called {waiver.model!r}. {known}")
     return config
+
+
+def read_waivers(given: Iterable[object]) -> list[Waiver]:
+    """From mappings with the keys of `[[waivers]]`."""
+    waivers = list(given)
+    if wrong := [each for each in waivers if not isinstance(each, Mapping)]:
+        raise InputError(f"A waiver is a mapping such as {{'fingerprint': ..., 'reason': ...}}, not {wrong[0]!r}.")
+    try:
+        return Config.model_validate({"waivers": waivers}).waivers
+    except ValidationError as error:
+        raise InputError(_explain(_first(error))) from None
+
+
+def _first(error: ValidationError) -> Mapping[str, Any]:
+    """A misspelt key also shows as a missing one."""
+    return min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
 
 
 def _show_line(text: str, message: str) -> str:

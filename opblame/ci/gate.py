@@ -77,8 +77,12 @@ def judge(name: str, verified: Verified, waivers: list[Waiver], fail_on: FailOn,
         report.baseline = Baseline(name=verified.baseline_name, fixed=changes.fixed, not_checked=changes.not_checked)
     elif fail_on == "new":
         report.notes.append("This model has no baseline yet, so every error counts as new.")
+    return outcome_of(name, report, fail_on, verified.url)
 
-    outcome = Outcome(name=name, result=report.verdict, fail_on=fail_on, url=verified.url, report=report)
+
+def outcome_of(name: str, report: Report, fail_on: FailOn = "error", url: str = "") -> Outcome:
+    """As its findings are marked."""
+    outcome = Outcome(name=name, result=report.verdict, fail_on=fail_on, url=url, report=report)
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if errors and not any(map(outcome.is_blocking, errors)):
         outcome.result = "incomplete" if any(target.not_checked for target in report.targets) else "accepted"

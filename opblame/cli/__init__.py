@@ -9,7 +9,7 @@ from opblame.cli.arguments import Parser
 from opblame.cli.crashes import CRASHED, report_crash
 from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
-from opblame.views.escaping import for_terminal
+from opblame.verifier.schema.escaping import for_terminal
 
 
 def make_parser() -> Parser:

@@ -4,7 +4,7 @@ import sys
 import traceback
 
 from opblame.verifier.schema.errors import InternalError
-from opblame.views.escaping import for_terminal
+from opblame.verifier.schema.escaping import for_terminal
 
 CRASHED = 3
 """As for anything else that could not be checked."""

@@ -19,11 +19,11 @@ from opblame.cli.destinations import prepare
 from opblame.cli.plan import Check
 from opblame.client import Attachment, Client, Fields
 from opblame.verifier.schema.errors import InputError, InternalError
+from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.file_content import check_is_content
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.formats import external_files, locate
-from opblame.views.escaping import for_terminal
 from opblame.views.terminal import Progress
 from opblame.workers.sandboxed.archives import is_archive
 

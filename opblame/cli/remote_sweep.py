@@ -18,9 +18,9 @@ import httpx
 
 from opblame.client import Client
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.report import Finding
 from opblame.verifier.schema.sweep import CaseResult, SweepOptions, SweepReport
-from opblame.views.escaping import for_terminal
 
 POLL_SECONDS = 1
 

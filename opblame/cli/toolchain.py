@@ -55,7 +55,7 @@ def _is_program(text: str) -> bool:
 
 def _list(_: Namespace, only: str = "") -> int:
     from opblame.converters import specs, toolchains
-    from opblame.views.escaping import for_terminal
+    from opblame.verifier.schema.escaping import for_terminal
 
     known, targets = toolchains.toolchains(), specs.available()
     for name in [only] if only else known:

@@ -5,9 +5,9 @@ from importlib.resources import files
 
 from opblame import __version__
 from opblame.ci.gate import Summary
+from opblame.verifier.schema.escaping import plain
 from opblame.verifier.schema.report import Number, OpResult, Report
 from opblame.views import wording
-from opblame.views.escaping import plain
 
 OPS_SHOWN = 500
 """For each target."""

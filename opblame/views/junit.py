@@ -3,9 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opblame.ci.gate import Outcome, Summary
+from opblame.verifier.schema.escaping import plain
 from opblame.verifier.schema.report import Report
 from opblame.views import wording
-from opblame.views.escaping import plain
 
 COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

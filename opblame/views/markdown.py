@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 
 from opblame.ci.gate import Outcome, Summary
+from opblame.verifier.schema.escaping import plain
 from opblame.verifier.schema.report import Finding, Report
 from opblame.views import wording
-from opblame.views.escaping import plain
 
 MAX_CHARACTERS = 60_000
 """A comment on GitHub holds 65,536."""

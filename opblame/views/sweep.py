@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from textwrap import fill, shorten
 from typing import TypeVar
 
+from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.report import ONNX
 from opblame.verifier.schema.sweep import OUTCOMES, CaseResult, SweepReport, SweptTarget
-from opblame.views.escaping import for_terminal
 
 T = TypeVar("T")
 

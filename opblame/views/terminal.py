@@ -4,9 +4,9 @@ import os
 import sys
 
 from opblame.ci.gate import Outcome, Summary
+from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.report import Finding, Report
 from opblame.views import wording
-from opblame.views.escaping import for_terminal
 
 FINDINGS_SHOWN = 25
 COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}

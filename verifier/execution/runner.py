@@ -1,7 +1,7 @@
 """Runs a graph, or pieces of it, on a runtime."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,9 @@ from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.deployment import BuildSettings
 from opblame.verifier.execution.widening import widen
 from opblame.verifier.execution.workspace import Workspace
-from opblame.verifier.graph import floats
+from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.extraction import PIECE_MARK, Adapter, Extraction, mark
-from opblame.verifier.graph.structure import Graph, Piece, weight_size
+from opblame.verifier.graph.structure import Graph, Node, Piece, weight_size, with_inner
 
 SLICE_BYTES = 128 * 2**20
 """Of inputs, outputs and weights in one build. A larger op gets a slice to itself."""
@@ -27,6 +27,7 @@ SLICE_NODES = 1000
 FILE_NAME = re.compile(r"\S+\.onnx")
 
 PATIENCE_SECONDS = 20.0
+LOOPS = ("Loop", "prim::Loop", "higher_order.while_loop", "pd_op.while")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,8 @@ class Runner:
     dynamic: bool = False
     padded: bool = False
     settings: BuildSettings = field(default_factory=BuildSettings)
+    limited: bool = False
+    """Hold it to the limits on tensors and loops. That is for references, which meet the model before any target."""
 
     def using(self, **settings: Any) -> "Runner":
         return replace(self, settings=replace(self.settings, **settings))
@@ -46,6 +49,10 @@ class Runner:
     @property
     def title(self) -> str:
         return self.runtime.spec.brand or self.runtime.spec.title
+
+    @cached_property
+    def _has_loop(self) -> bool:
+        return bool(loops_in(self.graph.nodes))
 
     @cached_property
     def _adapter(self) -> Adapter | None:
@@ -116,11 +123,20 @@ class Runner:
 
     def _run(self, model: Path, feeds: Values, nodes: int, weight_bytes: int, keep: bool) -> Outcome:
         # A hang is what takes far longer than any healthy model of this size could.
-        megabytes = (weight_bytes + sum(tensor.nbytes for tensor in feeds.values())) / 2**20
-        seconds = PATIENCE_SECONDS + 0.2 * nodes + 3 * megabytes + 50 * self.space.reference_seconds
-        seconds *= self.runtime.spec.patience
+        size = weight_bytes + sum(tensor.nbytes for tensor in feeds.values())
+        seconds = 0.2 * nodes + 3 * size / 2**20 + 50 * self.space.reference_seconds
+        if self.limited and self._has_loop:
+            seconds += limits.loop_seconds()
+        else:
+            seconds = (seconds + PATIENCE_SECONDS) * self.runtime.spec.patience
         keep = keep or self.space.reuse_builds
-        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message())
+        memory = limits.memory_for(size) if self.limited else None
+        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory)
+
+
+def loops_in(nodes: Iterable[Node]) -> list[Node]:
+    """Those at any depth that may never end."""
+    return [node for node in with_inner(nodes) if node.op in LOOPS]
 
 
 def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:

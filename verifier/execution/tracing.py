@@ -3,15 +3,16 @@
 import time
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Values
-from opblame.verifier.execution.runner import SLICE_BYTES, SLICE_NODES, Runner
-from opblame.verifier.graph import floats
-from opblame.verifier.graph.structure import Axis, Graph, Node, Piece, in_order, weight_size
+from opblame.verifier.execution import runaway
+from opblame.verifier.execution.runner import SLICE_BYTES, SLICE_NODES, Runner, has_all, loops_in
+from opblame.verifier.graph import floats, limits
+from opblame.verifier.graph.structure import Axis, Body, Graph, Node, Piece, in_order, weight_size
 from opblame.verifier.graph.weights import weight_array
 
 FIRST_SLICE_NODES = 16
@@ -38,13 +39,15 @@ class Trace:
 def trace(runners: Sequence[Runner], feeds: Values, prefer: Mapping[Node, str], patient: bool = True) -> Trace:
     """Each node is computed by the first runner that can, or by the one that `prefer` names.
 
-    Unless `patient`, the trace ends at the first node that rejects its inputs.
+    Unless `patient`, the trace ends at the first node that rejects its inputs. A patient one raises LimitError for a
+    tensor or a loop that is past its limit.
     """
     started = time.monotonic()
     graph, space = runners[0].graph, runners[0].space
     constants = {
         name: weight_array(graph.weights[name], space.folder) for name in graph.outputs if name in graph.weights
     }
+    runners = [replace(runner, limited=True) for runner in runners]
     tracer = _Tracer(runners, Trace(graph, feeds | (space.store(constants) if constants else {})), prefer, patient)
     for nodes in tracer.slices():
         tracer.compute(nodes)
@@ -60,6 +63,11 @@ class _Tracer:
     patient: bool
     largest: int = 0
 
+    @property
+    def _is_binding(self) -> bool:
+        """Whether running away shows the model to be past a limit. A body may be given what the model keeps from it."""
+        return self.patient and not isinstance(self.trace.graph, Body)
+
     def slices(self) -> Iterator[list[Node]]:
         """Sizes are unknown before a run, so each output is taken to be twice the largest so far."""
         graph = self.trace.graph
@@ -68,6 +76,10 @@ class _Tracer:
         size, most = 0, FIRST_SLICE_NODES
         for node in graph.nodes:
             if node in graph.live and any(map(graph.can_cut, node.outputs)):
+                if loops_in([node]):  # Alone, so that one which never ends is waited for only once.
+                    yield from (batch, [node])
+                    batch, size = [], 0
+                    continue
                 batch.append(node)
                 size += 0 if node.outputs[0] in graph.static else 2 * self.largest
                 size += sum(weight_size(graph.weights[name]) for name in node.inputs if name in graph.weights)
@@ -101,11 +113,17 @@ class _Tracer:
         return Piece(in_order(chosen), tuple(made))
 
     def _compute_one(self, node: Node, piece: Piece) -> None:
-        failures = {}
+        failures: dict[str, Failure] = {}
+        loops = loops_in(piece.nodes)
         for runner in sorted(self.runners, key=lambda runner: runner.runtime.spec.name != self.prefer.get(node)):
             if not (failure := self._attempt(runner, [node], piece)):
                 return
             failures[runner.runtime.spec.name] = failure
+            # A second reference tells a fault of the first from a loop that never ends.
+            if loops and len(failures) > 1 and any(each.phase == "hang" and each.built for each in failures.values()):
+                if self._is_binding:
+                    raise limits.endless(loops)
+                break
             # The last resort takes any index, so it must not decide what two others have rejected.
             both_reject = failure.phase == "reject" and any(other.phase == "run" for other in failures.values())
             if both_reject or (not self.patient and failure.phase not in ("build", "reject")):
@@ -139,8 +157,14 @@ class _Tracer:
 
     def _attempt(self, runner: Runner, nodes: list[Node], piece: Piece) -> Failure | None:
         outcome = runner.run_piece(piece, self.trace.values)
+        if isinstance(outcome, Run) and self.patient:
+            runaway.check_sizes(runner.graph, outcome.outputs)
+        if len(nodes) == 1 and runner is self.runners[0] and self._is_binding and not has_all(outcome, piece):
+            runaway.check_failure(runner, piece, self.trace.values, outcome)
         if not isinstance(outcome, Run):
             return outcome
+        if outcome.outgrown:
+            return Failure("run", outcome.unavailable, built=True)
         if missing := [name for name in piece.outputs if name not in outcome.outputs]:
             return Failure("reject" if missing[0] in outcome.rejected else "build", outcome.why_missing(missing[0]))
         self.trace.values |= {name: outcome.outputs[name] for name in piece.outputs}

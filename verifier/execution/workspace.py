@@ -36,6 +36,8 @@ class Workspace(ExitStack):
         """Whether more samples of the same shapes are to come."""
         self.reference_seconds = 0.0
         """The longest that the reference has taken over the model, as a yardstick for hangs."""
+        self.endless_samples = 0
+        """On how many generated samples a loop of the model did not end."""
         self._threads = ThreadPoolExecutor(max_workers=16)
         self.callback(self._threads.shutdown, cancel_futures=True)
         self._children = self.enter_context(ExitStack())

@@ -6,8 +6,9 @@ import onnx
 from onnx import helper
 
 from opblame.converters.onnx_nodes import nested, reads
+from opblame.verifier.graph.expansion import callee
 from opblame.verifier.graph.onnx_files import lift_constants
-from opblame.verifier.graph.structure import Body, Graph, Node
+from opblame.verifier.graph.structure import Graph, Node
 
 FUNCTION = "function"
 
@@ -19,39 +20,12 @@ def inner_models(graph: Graph, node: Node) -> Iterator[tuple[str, onnx.ModelProt
             captured = reads(onnx.NodeProto(attribute=[attribute]))
             passed = dict(zip(captured, captured, strict=True))
             yield attribute.name, _standing_alone(graph, node, attribute.g, passed), passed
-    if (function := graph.functions.get(_callee(node.proto))) and not _is_recursive(graph, node.proto):
+    if function := graph.functions.get(callee(node.proto)):
         passed = {name: given for name, given in zip(function.input, node.proto.input, strict=False) if given}
         model = _standing_alone(graph, node, _called(function, node, passed), passed)
         known = {entry.domain for entry in model.opset_import}
         model.opset_import.extend(entry for entry in function.opset_import if entry.domain not in known)
         yield FUNCTION, model, passed
-
-
-def expanded_size(model: onnx.ModelProto) -> int:
-    """The number of nodes at any depth, with a function's counted once for each call."""
-    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def size_of(nodes: Iterable[onnx.NodeProto]) -> int:
-        keys = [_callee(proto) for node in nodes for proto in nested(node)]
-        for key in functions.keys() & keys:
-            if key in sizes:
-                continue
-            sizes[key] = 0  # While it is counted, in case it calls itself.
-            sizes[key] = size_of(functions[key].node)
-        return sum(1 + sizes.get(key, 0) for key in keys)
-
-    return size_of(model.graph.node)
-
-
-def _callee(proto: onnx.NodeProto) -> tuple[str, str, str]:
-    return proto.domain, proto.op_type, proto.overload
-
-
-def _is_recursive(graph: Graph, call: onnx.NodeProto) -> bool:
-    return isinstance(graph, Body) and (
-        _callee(graph.holder.proto) == _callee(call) or _is_recursive(graph.outer, call)
-    )
 
 
 def _called(function: onnx.FunctionProto, call: Node, passed: Mapping[str, str]) -> onnx.GraphProto:
@@ -103,7 +77,7 @@ def functions_called(graph: Graph, nodes: Iterable[onnx.NodeProto]) -> list[onnx
     pending = list(nodes)
     called: set[tuple[str, str, str]] = set()
     while pending:
-        for key in {_callee(proto) for proto in nested(pending.pop())}.intersection(graph.functions) - called:
+        for key in {callee(proto) for proto in nested(pending.pop())}.intersection(graph.functions) - called:
             called.add(key)
             pending += graph.functions[key].node
     return [function for key, function in graph.functions.items() if key in called]

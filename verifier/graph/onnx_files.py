@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,16 +17,26 @@ from opblame.converters import packing
 from opblame.converters.onnx_nodes import nested, subgraphs
 from opblame.converters.process.tensors import ALIGNMENT
 from opblame.verifier.graph import limits
+from opblame.verifier.graph.onnx_names import as_text, respell
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.file_content import check_is_weights
 
 CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 def read_model(path: Path, folder: Path) -> onnx.ModelProto:
     """The model with every large weight in a file in `folder`, and its Constant nodes' values among the weights."""
+    return open_model(path, folder)[0]
+
+
+def open_model(path: Path, folder: Path) -> tuple[onnx.ModelProto, Path]:
+    """As `read_model`, with the file to give runtimes. That is a copy where they would trip over links or names."""
     model = _parse(path)
     limits.check_nodes(path.name, sum(1 for _ in _all_nodes(model)))
+    was_respelt, data, file = respell(model, as_text), _external_paths(model, path), path
+    if was_respelt or (data and any(map(_is_linked, [path, *data]))):
+        file = _plain_copy(model, path, data, folder / uuid.uuid4().hex)
     lift_constants(model.graph)
     with (folder / f"{uuid.uuid4().hex}.weights").open("wb", buffering=0) as shared:
         for weight in model.graph.initializer:
@@ -33,11 +44,30 @@ def read_model(path: Path, folder: Path) -> onnx.ModelProto:
         for weight in _inner_tensors(model):
             _move(weight, path, None)
     # Protobuf frees a message's memory only as a whole.
-    return onnx.ModelProto.FromString(model.SerializeToString())
+    return onnx.ModelProto.FromString(model.SerializeToString()), file
 
 
 def external_paths(path: Path) -> list[Path]:
-    model = _parse(path)
+    respell(model := _parse(path), as_text)
+    return _external_paths(model, path)
+
+
+def _is_linked(file: Path) -> bool:
+    """ONNX Runtime and onnx refuse external data that is a link, or that lies elsewhere than the model's real file."""
+    return file.is_symlink() or file.stat().st_nlink > 1
+
+
+def _plain_copy(model: onnx.ModelProto, path: Path, data: list[Path], folder: Path) -> Path:
+    folder.mkdir()
+    for file in data:
+        copy = folder / file.relative_to(path.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    (folder / path.name).write_bytes(model.SerializeToString())
+    return folder / path.name
+
+
+def _external_paths(model: onnx.ModelProto, path: Path) -> list[Path]:
     weights = [*model.graph.initializer, *_inner_tensors(model)]
     return sorted({_locate(weight, path)[0] for weight in weights if weight.data_location == TensorProto.EXTERNAL})
 
@@ -150,18 +180,26 @@ def _damaged(weight: TensorProto, model: Path) -> InputError:
 
 
 def _locate(weight: TensorProto, model: Path) -> tuple[Path, int]:
-    where = {entry.key: entry.value for entry in weight.external_data}
+    where = {entry.key: as_text(entry.value) for entry in weight.external_data}
     location, offset = where.get("location", ""), where.get("offset", "0")
     file = model.parent / location
-    # The second folder admits Hugging Face's cache, where the model and its data are links into one folder.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    if "\0" in location or ".." in Path(location).parts or not any(map(file.resolve().is_relative_to, homes)):
+    leads_out = "\0" in location or ".." in Path(location).parts or not file.is_relative_to(model.parent)
+    if leads_out or not any(map(Path(os.path.realpath(file)).is_relative_to, _homes(model))):
         raise InputError(f"{model.name} keeps weights in {location}, outside its folder. Save them beside the model.")
     if not file.is_file():
         raise InputError(f"{model.name} keeps its weights in {location}, which is missing. Put that file beside it.")
+    check_is_weights(file)
     if not offset.isdecimal() or file.stat().st_size < int(offset) + _byte_length(weight, model):
-        raise InputError(
-            f"{location} is too short for the weights of {model.name}: it is truncated, or a Git LFS pointer. "
-            "Download it again."
-        )
+        raise InputError(f"{location} is too short for the weights of {model.name}. Download or copy it again.")
     return file, int(offset)
+
+
+def _homes(model: Path) -> list[Path]:
+    """Where its external data may really lie. A link to anywhere else could put a private file into a reproducer.
+
+    In Hugging Face's cache each file is a link into its repository's `blobs`, and from there perhaps into the cache's.
+    """
+    homes = [model.parent.resolve(), model.resolve().parent]
+    if model.is_symlink() and (blobs := (model.parent / model.readlink()).parent.resolve()).name == "blobs":
+        homes += [blobs, blobs.parent.parent / "blobs"]
+    return homes

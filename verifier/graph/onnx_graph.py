@@ -11,25 +11,26 @@ from onnx import helper, shape_inference
 
 from opblame.converters.onnx_nodes import reads
 from opblame.verifier.graph import limits
-from opblame.verifier.graph.bodies import expanded_size, inner_models
+from opblame.verifier.graph.bodies import inner_models
 from opblame.verifier.graph.defaults import Choose, take_defaults
-from opblame.verifier.graph.onnx_files import read_model
+from opblame.verifier.graph.expansion import check_expansion
+from opblame.verifier.graph.onnx_files import open_model
 from opblame.verifier.graph.structure import Axis, Body, Graph, Input, Node
 from opblame.verifier.graph.value_types import unwrap
 from opblame.verifier.schema.errors import InputError
 
 
 def load_graph(path: Path, folder: Path, choose: Choose | None = None) -> Graph:
-    model = read_model(path, folder)
+    model, file = open_model(path, folder)
     defaults = take_defaults(model, folder, lambda value: _input(value, path), choose) if choose else {}
-    graph = make_graph(model, path.absolute())
+    graph = make_graph(model, file.absolute())
     graph.inputs = [replace(each, default=defaults.get(each.name)) for each in graph.inputs]
     return graph
 
 
 def make_graph(model: onnx.ModelProto, path: Path) -> Graph:
     if model.functions:
-        limits.check_nodes(path.name, expanded_size(model))
+        check_expansion(model, path.name)
     graph = _flat_graph(model, path, [_input(value, path) for value in _fed(model.graph)])
     graph.path = path
     for name, declared in graph.types.items():

@@ -13,11 +13,13 @@ from opblame.converters.backend import Array
 from opblame.converters.containers import Layout
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.onnx_files import read_model
+from opblame.verifier.graph.onnx_names import as_text, respell
 from opblame.verifier.graph.structure import weight_size
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.repro import programs, scripts
 from opblame.verifier.results.findings import Evidence, Finding
 from opblame.verifier.schema import report
+from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.options import base_of
 from opblame.verifier.sources.conversions import Conversions
 
@@ -46,7 +48,7 @@ def write_reproducer(
         f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",
         f"To see it: python repro.py{_where(found)}",
     ]
-    (folder / "README.txt").write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
+    (folder / "README.txt").write_text("".join(f"{for_terminal(line)}\n" for line in lines), encoding="utf-8")
     return folder.name
 
 
@@ -88,26 +90,32 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
         if weight.data_location == onnx.TensorProto.EXTERNAL:
             weight.CopyFrom(numpy_helper.from_array(weight_array(weight, runner.space.folder), weight.name))
     names = _use_native_types(model)
+    respell(model, _harmless)  # The script prints names, and so do runtimes when they fail.
     onnx.save(model, folder / "model.onnx", save_as_external_data=large, location="model.onnx.data")
 
     outputs, wanted = [], []
     for name, tensor in evidence.expected.items():
         array, tolerance = _native(tensor.array()), evidence.tolerances[name]
         floor = tolerance.floor(array) if floats.is_float(array.dtype) else 0
-        outputs.append((names.get(name, name), tolerance.relative, floor, tolerance.same_dtype))
+        outputs.append((_harmless(names.get(name, name)), tolerance.relative, floor, tolerance.same_dtype))
         wanted.append(array)
     _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
     _save(folder / "expected.npz", wanted)
     spec = runner.runtime.spec
     settings = {name: value for name in KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
-    inputs = [names.get(name, name) for name in feeds]
-    layouts = {name: _plain(value.layout) for name, value in {**feeds, **evidence.expected}.items() if value.layout}
+    inputs = [_harmless(names.get(name, name)) for name in feeds]
+    given = {**feeds, **evidence.expected}
+    layouts = {_harmless(name): _plain(value.layout) for name, value in given.items() if value.layout}
     has_containers = bool(layouts) or not all(map(runner.graph.is_tensor, evidence.expected))
     scripts.render(
         folder, spec=spec, outputs=outputs, inputs=inputs, settings=settings, layouts=layouts, containers=has_containers
     )
     if parts := [*spec.repro_needs, *(["containers.py"] if has_containers else [])]:
         scripts.take_along(parts, folder)
+
+
+def _harmless(name: str | bytes) -> str:
+    return for_terminal(as_text(name))
 
 
 def _plain(layout: Layout) -> tuple[object, ...]:

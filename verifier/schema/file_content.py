@@ -5,8 +5,9 @@ from pathlib import Path
 from opblame.verifier.schema.errors import InputError
 
 ZIP = b"PK\x03\x04"
+LFS_POINTER = b"version https://git-lfs"
 NOT_CONTENT = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
+    LFS_POINTER: "is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
     b"<": "is an HTML or XML page, most likely from a download that failed. Download the raw file again.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
 }
@@ -25,6 +26,17 @@ def check_is_content(path: Path) -> bytes:
         if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start) and not is_safetensors(head):
             raise InputError(f"{path.name} {problem}")
     return head
+
+
+def check_is_weights(path: Path) -> None:
+    """Raw weights may begin with any few bytes, so only a long mark counts."""
+    if (
+        read_head(path)
+        .removeprefix(b"\xef\xbb\xbf")
+        .lower()
+        .startswith((LFS_POINTER, b"<!doctype html", b"<?xml version"))
+    ):
+        check_is_content(path)
 
 
 def is_safetensors(head: bytes) -> bool:

@@ -8,6 +8,7 @@ from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.file_content import ZIP, check_is_content, is_safetensors, read_head
 from opblame.verifier.schema.model_names import OWN_SUFFIXES, SHARED_SUFFIXES
 from opblame.verifier.sources import paddle_files
+from opblame.verifier.sources.not_files import check_is_file
 
 Format = Literal["onnx", "pt2", "torchscript", "paddle"]
 
@@ -39,6 +40,7 @@ def is_model(path: Path) -> bool:
 
 
 def model_format(path: Path) -> Format:
+    check_is_file(path, is_model)
     head = check_is_content(path)
     if path.suffix.lower() in paddle_files.CHECKPOINTS:
         raise InputError(f"{path.name} holds Paddle's weights, with no graph. {paddle_files.SAVE_IT}")

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.file_content import check_is_weights
 from opblame.verifier.schema.model_names import PADDLE_SUFFIXES
 
 WEIGHTS = ".pdiparams"
@@ -46,4 +47,7 @@ def newest_forms(programs: list[Path]) -> list[Path]:
 
 
 def weights_of(program: Path) -> Path | None:
-    return weights if (weights := program.with_suffix(WEIGHTS)).is_file() else None
+    if not (weights := program.with_suffix(WEIGHTS)).is_file():
+        return None
+    check_is_weights(weights)
+    return weights

@@ -5,6 +5,7 @@ from pathlib import Path
 from opblame.verifier.execution.targets import toolchain_with
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources.paddle_files import weights_of
 from opblame.verifier.sources.source import Source
 
 REQUIREMENTS = "paddlepaddle paddle2onnx packaging"
@@ -15,6 +16,7 @@ class PaddleModel(Source):
     package = "opblame.converters.paddle"
 
     def __init__(self, space: Workspace, path: Path, toolchain: str = "") -> None:
+        weights_of(path)  # Refuses a Git LFS pointer, before Paddle takes its seconds to start.
         needs = f"{path.name} needs Paddle and Paddle2ONNX"
         super().__init__(space, path, toolchain_with(["paddle", "paddle2onnx"], toolchain, needs, REQUIREMENTS))
         reply = self._load()

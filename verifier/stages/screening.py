@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.execution.runner import Runner
-from opblame.verifier.graph import floats
+from opblame.verifier.execution.runner import Runner, loops_in
+from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.structure import DType, Graph
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.numerics.compare import relative_noise
@@ -13,21 +13,31 @@ from opblame.verifier.sources.conversions import Conversions
 
 NOISE = 1e-4
 HALF_NOISE_ULPS = 20
+MOST_ENDLESS = 2
 
 
 def rejection(conversions: Conversions, feeds: Values) -> str:
     """Why the reference will not take these inputs; empty if it does."""
-    outputs = reference_outputs(conversions, feeds)
+    outputs = reference_outputs(conversions, feeds, generated=True)
     return outputs if isinstance(outputs, str) else ""
 
 
-def reference_outputs(conversions: Conversions, feeds: Values) -> Values | str:
+def reference_outputs(conversions: Conversions, feeds: Values, generated: bool = False) -> Values | str:
     if conversions.program:
         return conversions.program.trace(feeds, outputs_only=True)
     outcome = _run(conversions, conversions.model, feeds)
     if isinstance(outcome, Failure):
+        if outcome.phase == "hang" and outcome.built and generated:
+            _count_endless(conversions)
         return outcome.message if outcome.phase != "build" else {}
     return outcome.outputs
+
+
+def _count_endless(conversions: Conversions) -> None:
+    """Each such sample is waited out, so the search for one that the model accepts must end early."""
+    conversions.space.endless_samples += 1
+    if conversions.space.endless_samples >= MOST_ENDLESS and (loops := loops_in(conversions.model.nodes)):
+        raise limits.endless(loops)
 
 
 def all_agree(
@@ -56,7 +66,8 @@ def all_agree(
 
 
 def _run(conversions: Conversions, graph: Graph, feeds: Values, runtime: str = REFERENCES[0]) -> Outcome:
-    return Runner(conversions.space, conversions.space.runtime(runtime), graph, wide=True).run_untouched(feeds)
+    space = conversions.space
+    return Runner(space, space.runtime(runtime), graph, wide=True, limited=True).run_untouched(feeds)
 
 
 def _close(graph: Graph, expected: Values, actual: Values, names: Mapping[str, str]) -> bool:

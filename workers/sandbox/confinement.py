@@ -22,7 +22,7 @@ GPU_FILES = ("/sys",)
 DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 PACKAGES = ("opblame", "opblame.converters", "opblame.verifier", "opblame.workers")
 SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "OPBLAME_TENSORRT_PLUGINS")
-PASSED_ON = ("OMP_NUM_THREADS", "OPBLAME_MAX_NODES", "OPBLAME_MAX_TENSOR_BYTES")
+PASSED_ON = ("OMP_NUM_THREADS", "OPBLAME_MAX_NODES", "OPBLAME_MAX_TENSOR_BYTES", "OPBLAME_MAX_LOOP_SECONDS")
 NOBODY = "65534"
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=\[)")
-"""GitHub's runner obeys a line of the log that starts with `::` or holds `##[`."""
+LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=(?:vso)?\[)")
+"""GitHub's runner obeys a line of the log that starts with `::` or holds `##[`, and Azure's one with `##vso[`."""
 
 
 def plain(text: str) -> str:
