@@ -21,5 +21,7 @@ class OptionArguments(TypedDict, total=False):
     """The error allowed in the model's outputs, relative to each expected value, in place of the derived tolerance."""
     search_seconds: float | None
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    opset: int | None
+    """The opset at which to export a PyTorch model, in place of the exporter's default."""
     source_toolchain: str | None
     """The toolchain in which the model's own framework and its exporter run."""

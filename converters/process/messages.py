@@ -124,6 +124,8 @@ class Description(TypedDict):
     """The nodes that draw random numbers."""
     notes: NotRequired[list[str]]
     example: NotRequired[Stored]
+    labels: NotRequired[dict[str, str]]
+    """Outputs, to the keys under which the model returns them."""
 
 
 @final

@@ -133,6 +133,8 @@ class Options(BaseModel):
     """The error allowed in the model's outputs, relative to each expected value, in place of the derived tolerance."""
     search_seconds: Annotated[float, Spelling(metavar="S")] = Field(default=120, ge=0)
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    opset: Annotated[int | None, Spelling(metavar="N")] = Field(default=None, ge=7, le=1000)
+    """The opset at which to export a PyTorch model, in place of the exporter's default."""
     source_toolchain: Annotated[ToolchainName, Spelling(metavar="NAME", label="The model's toolchain")] = ""
     """The toolchain in which the model's own framework and its exporter run."""
 

@@ -122,6 +122,8 @@ class Caveat(StrEnum):
     RUNTIME_WARNING = auto()
     INTERFACE = auto()
     INTERMITTENT = auto()
+    STATE = auto()
+    SIZE_LIMIT = auto()
 
 
 class Remedy(BaseModel, frozen=True):
