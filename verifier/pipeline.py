@@ -76,6 +76,7 @@ def verify_files(
             inputs,
             options.shapes,
             options.feed.values(),
+            options.opset,
         )
         _wake(space, REFERENCES[:2] if conversions.deployment else [])
         notes = list(conversions.notes)
@@ -96,6 +97,7 @@ def verify_files(
             return outputs
 
         workload.run(check)
+        Workload(verification.sizes.further_samples(given=bool(inputs))).run(check)
         verification.finish()
         builder = verification.builder
         for stage in builder.stages:

@@ -1,6 +1,6 @@
 """How one graph was made from another: by export, by the user's converter, or by lowering its precision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -64,13 +64,18 @@ def _count_halves(graph: Graph) -> int:
     return sum(map(floats.is_half, graph.dtypes))
 
 
-def pair_converted(source: Graph, converted: Graph, name: str) -> Conversion:
-    """Inputs and outputs are paired by name, or where they were renamed, by position."""
+def pair_converted(source: Graph, converted: Graph, name: str, labels: Mapping[str, str]) -> Conversion:
+    """Inputs and outputs are paired by name, or where they were renamed, by position.
+
+    `labels` are further names of the source's outputs.
+    """
     inputs = _pair([value.name for value in converted.inputs], [value.name for value in source.inputs])
     if inputs is None:
         takes = ["; ".join(value.describe() for value in graph.inputs) for graph in (converted, source)]
         raise InputError(f"{name} takes other inputs than the model: {takes[0]}. The model takes {takes[1]}.")
-    outputs = _pair(source.outputs, converted.outputs)
+    keyed = {output: label for output, label in labels.items() if label in converted.outputs}
+    is_keyed = len(keyed) in (len(source.outputs), len(converted.outputs))
+    outputs = keyed if is_keyed else _pair(source.outputs, converted.outputs)
     if outputs is None:
         outputs = {output: output for output in source.outputs if output in converted.outputs}
     if not outputs:
