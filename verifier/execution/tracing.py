@@ -124,6 +124,8 @@ class _Tracer:
                 if self._is_binding:
                     raise limits.endless(loops)
                 break
+            if failure.phase == "reject" and len(failures) == 2:
+                failures |= self._without_sizes(piece, failures)
             # The last resort takes any index, so it must not decide what two others have rejected.
             both_reject = failure.phase == "reject" and any(other.phase == "run" for other in failures.values())
             if both_reject or (not self.patient and failure.phase not in ("build", "reject")):
@@ -131,6 +133,15 @@ class _Tracer:
         self.trace.refusals[node] = failures
         if self.patient and not self.trace.rejects_inputs(node):
             self._make_up(node, piece)
+
+    def _without_sizes(self, piece: Piece, failures: dict[str, Failure]) -> dict[str, Failure]:
+        """Told its inputs' sizes, a runtime refuses to build for wrong ones, as it would for an op that it lacks."""
+        first = self.runners[0]
+        name = first.runtime.spec.name
+        if name not in failures or failures[name].phase != "build" or not self.trace.graph.is_dynamic:
+            return {}
+        outcome = replace(first, dynamic=True).run_piece(piece, self.trace.values)
+        return {name: outcome} if isinstance(outcome, Failure) and outcome.phase == "run" else {}
 
     def _make_up(self, node: Node, piece: Piece) -> None:
         """Stand-ins for the results of an op that no reference knows, so that the ops behind it can be checked."""

@@ -53,7 +53,7 @@ def all_agree(
         if not isinstance(outcome := _run(conversions, conversion.derived, feeds[conversion.derived]), Run):
             return False
         outputs[conversion.derived] = outcome.outputs
-        if not conversion.quantised and not _close(
+        if not conversion.quantised and not close(
             conversion.derived, outputs[conversion.source], outcome.outputs, conversion.outputs
         ):
             return False
@@ -62,7 +62,7 @@ def all_agree(
     graph = conversions.deployment.graph
     others = list(targets) if has_witness else [*targets, _run(conversions, graph, feeds[graph], REFERENCES[1])]
     same = {name: name for name in graph.outputs}
-    return all(isinstance(other, Run) and _close(graph, outputs[graph], other.outputs, same) for other in others)
+    return all(isinstance(other, Run) and close(graph, outputs[graph], other.outputs, same) for other in others)
 
 
 def _run(conversions: Conversions, graph: Graph, feeds: Values, runtime: str = REFERENCES[0]) -> Outcome:
@@ -70,7 +70,7 @@ def _run(conversions: Conversions, graph: Graph, feeds: Values, runtime: str = R
     return Runner(space, space.runtime(runtime), graph, wide=True, limited=True).run_untouched(feeds)
 
 
-def _close(graph: Graph, expected: Values, actual: Values, names: Mapping[str, str]) -> bool:
+def close(graph: Graph, expected: Values, actual: Values, names: Mapping[str, str]) -> bool:
     types = {dtype for name in graph.types if (dtype := graph.dtype(name))}
     pairs = [(expected.get(old), actual.get(new)) for new, old in names.items()]
     return all(want and got and is_close(want, got, types) for want, got in pairs)

@@ -1,0 +1,217 @@
+"""Finds the nodes that hold a size, in a graph that runs at one size of an axis and not at another.
+
+The node that fails is often not the one. So each suspect's constant is set to the new size on trial, and a holder is a
+node whose cure lets the graph get further.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+
+import numpy as np
+import onnx
+
+from opblame.converters.backend import Array
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.tracing import trace
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Graph, Node, in_order
+from opblame.verifier.graph.weights import as_weight, weight_array
+from opblame.verifier.inputs.resizing import stretched
+
+SIZES_AT = {"Reshape": 1, "Expand": 1, "Tile": 1, "Split": 1, "ConstantOfShape": 0, "Range": 1, "Slice": 2, "Resize": 3}
+"""The operand of each op that holds sizes."""
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+MOST_SUSPECTS = 8
+MOST_TRIALS = 24
+"""For one failure."""
+MOST_CURES = 200
+
+Changes = set[tuple[int, int]]
+"""Sizes where the graph runs, each with what it has become."""
+
+
+@dataclass(frozen=True)
+class Cure:
+    node: Node
+    position: int
+    operand: Array
+
+
+@dataclass
+class Diagnosis:
+    holders: list[Node] = field(default_factory=list)
+    stuck: Node | None = None
+    """What still fails once they are cured."""
+    limit: Node | None = None
+    """The node whose constant that failure is about, if it is about one."""
+
+
+def suspects(graph: Graph, stuck: Node) -> list[Node]:
+    """Nearest first."""
+    return [node for node in graph.closure(stuck.outputs, ()).nodes[::-1] if node.operand(SIZES_AT.get(node.op, 99))]
+
+
+def array_of(runner: Runner, values: Values, name: str) -> Array:
+    graph = runner.graph
+    return weight_array(graph.weights[name], runner.space.folder) if name in graph.weights else values[name].array()
+
+
+def shape_of(graph: Graph, values: Values, name: str) -> tuple[int, ...]:
+    return tuple(graph.weights[name].dims) if name in graph.weights else values[name].shape if name in values else ()
+
+
+def diagnose(runner: Runner, working: Values, failing: Values, change: tuple[int, int], is_batch: bool) -> Diagnosis:
+    """`working` and `failing` are feeds, which differ by `change` in one axis. No weight is as long as a batch."""
+    good = trace([runner], working, {}, patient=False)
+    if good.refusals:
+        return Diagnosis()
+    own = {node.name: node for node in runner.graph.nodes}
+    search, diagnosis = _Search(runner, good.values, failing, change, is_batch), Diagnosis()
+    while stuck := search.advance():
+        cures = islice(search.cures(stuck), MOST_TRIALS if len(diagnosis.holders) < MOST_CURES else 0)
+        if not (cure := next((cure for cure in cures if search.adopts(cure, stuck)), None)):
+            limit = search.limit(stuck)
+            diagnosis.stuck, diagnosis.limit = own[stuck.name], limit and own[limit.name]
+            break
+        diagnosis.holders.append(own[cure.node.name])
+    diagnosis.holders = list(in_order(diagnosis.holders))
+    return diagnosis
+
+
+@dataclass
+class _Search:
+    runner: Runner
+    """Of the graph as it has been cured so far."""
+    good: Values
+    bad: Values
+    change: tuple[int, int]
+    is_batch: bool
+    _operands: list[Tensor] = field(default_factory=list)
+    """Their files last as long as they do."""
+
+    def advance(self) -> Node | None:
+        """Compute up to the next node that fails."""
+        graph = self.runner.graph
+        rest = replace(graph, nodes=[node for node in graph.nodes if self.bad.keys().isdisjoint(node.outputs)])
+        traced = trace([replace(self.runner, graph=rest)], self.bad, {}, patient=False)
+        self.bad = traced.values
+        return next(iter(traced.refusals), None)
+
+    def adopts(self, cure: Cure, stuck: Node) -> bool:
+        """Take the cure on if `stuck` then runs."""
+        operand = self.runner.space.store({"": cure.operand})[""]
+        runner = replace(self.runner, graph=_cured(self.runner, cure, operand))
+        stale = self.runner.graph.tainted([cure.node])
+        known = {name: tensor for name, tensor in self.bad.items() if name not in stale}
+        piece = runner.graph.closure(stuck.outputs, known)
+        if works := has_all(runner.run_piece(piece, known), piece):
+            self.runner, self.bad = runner, known
+            self._operands.append(operand)
+        return works
+
+    def cures(self, stuck: Node) -> Iterator[Cure]:
+        """The likeliest first."""
+        frozen = [node for node in suspects(self.runner.graph, stuck) if self._may_hold(node, stuck)][:MOST_SUSPECTS]
+        changes = {node: {self.change} | self._changes(stuck) | self._changes(node) for node in frozen}
+        return chain(
+            (cure for node in frozen for cure in self._replacing(node, changes[node])),
+            self._stretching(stuck),
+            (cure for node in frozen if node.op == "Reshape" for cure in self._freeing(node)),
+        )
+
+    def limit(self, stuck: Node) -> Node | None:
+        """The node that reads a table or a size which has not grown with the axis."""
+        graph, sizes = self.runner.graph, {old for old, _ in self._changes(stuck)}
+        if stuck.op == "Squeeze" or (stuck.op in ("Reshape", "Split") and self._may_hold(stuck, stuck)):
+            return stuck
+        if stuck.op == "Gather" and stuck.operand(0) in graph.constant and self._changes(stuck):
+            return stuck
+        for name in self._tables(stuck):
+            if not sizes.isdisjoint(set(self._shapes(name)[0]) - {1}):
+                return stuck
+        # A slice past the end of a table is silently cut short, and fails where it is used.
+        for node in graph.closure(graph.static.intersection(stuck.inputs), ()).nodes[::-1]:
+            if node.op == "Slice" and node.operand(0) in graph.constant and self._changes(stuck):
+                table, part = self._shapes(node.operand(0))[1], self._shapes(node.outputs[0])
+                if any(a != b == size for a, b, size in zip(*part, table, strict=True)):
+                    return node
+        return None
+
+    def _shapes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return shape_of(self.runner.graph, self.good, name), shape_of(self.runner.graph, self.bad, name)
+
+    def _changes(self, node: Node) -> Changes:
+        pairs = (zip(*self._shapes(name), strict=False) for name in node.inputs)
+        return {(old, new) for sizes in pairs for old, new in sizes if old != new}
+
+    def _sizes(self, node: Node) -> Array:
+        return array_of(self.runner, self.bad, node.operand(SIZES_AT[node.op]))
+
+    def _may_hold(self, node: Node, stuck: Node) -> bool:
+        """Whether its sizes are as they were, though they may have had to change."""
+        name = node.operand(SIZES_AT[node.op])
+        if not name or name not in self.runner.graph.static:
+            return False
+        if not np.array_equal(self._sizes(node), array_of(self.runner, self.good, name)):
+            return False
+        if node is stuck or node.op == "Reshape":
+            return bool(self._changes(node))
+        before, after = self._shapes(node.outputs[0])
+        return before == after
+
+    def _replacing(self, node: Node, changes: Changes) -> Iterator[Cure]:
+        """The new size in each place that has the old one, and then in all of them."""
+        sizes, position = self._sizes(node), SIZES_AT[node.op]
+        flat = sizes.reshape(-1)
+        for old, new in sorted(changes, key=lambda change: change != self.change):
+            places = np.flatnonzero(flat == old).tolist()
+            for chosen in [*([place] for place in places), *([places] if len(places) > 1 else [])]:
+                cured = flat.copy()
+                cured[chosen] = new
+                yield Cure(node, position, cured.reshape(sizes.shape))
+
+    def _freeing(self, node: Node) -> Iterator[Cure]:
+        """A size such as batch times heads is left for the Reshape to work out."""
+        result, sizes = self._shapes(node.outputs[0])[0], self._sizes(node)
+        for place, size in enumerate(sizes.tolist()):
+            if size > 0 and not size % self.change[0]:
+                yield Cure(node, 1, np.array([*result[:place], -1, *result[place + 1 :]], sizes.dtype))
+
+    def _tables(self, node: Node) -> list[str]:
+        """Its operands that no input's values have a part in, and that have kept their shapes."""
+        names = self.runner.graph.static.intersection(node.proto.input) - node.shape_operands
+        return [name for name in node.inputs if name in names and len(set(self._shapes(name))) == 1]
+
+    def _stretching(self, stuck: Node) -> Iterator[Cure]:
+        """A constant that was folded at the traced size, such as a mask or a first state. Not one that was learned."""
+        for name in () if stuck.op in WEIGHTED else self._tables(stuck):
+            shape, position = self._shapes(name)[0], list(stuck.proto.input).index(name)
+            for old, new in self._changes(stuck):
+                places = [axis for axis, size in enumerate(shape) if size == old]
+                for axes in [*([place] for place in places), *([places] if len(places) > 1 else [])]:
+                    table = array_of(self.runner, self.bad, name)
+                    if self.is_batch or _is_made(table, axes[0]):
+                        yield Cure(
+                            stuck, position, stretched(table, [new if a in axes else s for a, s in enumerate(shape)])
+                        )
+
+
+def _is_made(table: Array, axis: int) -> bool:
+    """Whether it counts, masks or repeats itself along the axis, as nothing learned does."""
+    if not floats.is_float(table.dtype):
+        return table.itemsize > 1 or table.dtype.kind == "b"  # Not a quantised weight.
+    return bool((table == table.take([0], axis)).all() or ((table == table.min()) | (table == table.max())).all())
+
+
+def _cured(runner: Runner, cure: Cure, operand: Tensor) -> Graph:
+    graph = runner.graph
+    name = f"opblame:cure{len(graph.weights)}"
+    proto = onnx.NodeProto()
+    proto.CopyFrom(cure.node.proto)
+    proto.input[cure.position] = name
+    node = replace(cure.node, proto=proto, inputs=(*cure.node.inputs, name))
+    weight = as_weight(name, operand, runner.space.folder)
+    nodes = [node if each is cure.node else each for each in graph.nodes]
+    return replace(graph, nodes=nodes, weights=graph.weights | {name: weight}, path=None)
