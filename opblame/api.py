@@ -37,6 +37,7 @@ def verify(
     *,
     converted: PathLike | onnx.ModelProto | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    dynamic_shapes: object = None,
     repro: PathLike | None = None,
     **options: Unpack[OptionArguments],
 ) -> Report:
@@ -44,13 +45,14 @@ def verify(
 
     Args:
         model: The path of an ONNX, .pt2, TorchScript or Paddle model, or else a ModelProto, an ExportedProgram, a
-            ScriptModule or an nn.Module. An nn.Module is exported in this process, in the mode that it is in, on the
-            largest set of `inputs`. An axis is dynamic where another set, or one of `shapes`, differs from that one.
+            ScriptModule or an nn.Module. An nn.Module is exported in this process, in the mode that it is in.
+            Without `dynamic_shapes`, an axis is dynamic where the sets of `inputs`, or `shapes`, differ.
         inputs: One set of inputs or a list of sets. A set is a path, a mapping by name, a tuple by position, or one
             array or tensor. With none, inputs are generated, but TorchScript needs some.
         targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
         converted: An ONNX model that was made from `model`, to check in place of opblame's own conversion.
         shapes: Input name to the shape, or shapes, at which to generate it.
+        dynamic_shapes: The dynamic axes of an nn.Module, as `torch.export.export` or `torch.onnx.export` takes them.
         repro: A folder in which to write a reproducer for each finding.
         **options: The other options of `opblame verify`. None stands for the default.
 
@@ -65,6 +67,8 @@ def verify(
         **options,
     )
     sets = _input_sets(inputs)
+    if dynamic_shapes is not None and not _is_plain_module(model):
+        raise InputError("dynamic_shapes is for an nn.Module. Any other model has its axes already.")
     with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
         folder, module = Path(temporary), None
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
@@ -73,7 +77,7 @@ def verify(
             jit.save(model, str(path := folder / "model.pt"))
         else:
             path = folder / "model.pt2"
-            sets, module = _save_torch(model, sets, chosen, path)
+            sets, module = _save_torch(model, sets, chosen, dynamic_shapes, path)
         report = verify_files(
             locate(path),
             chosen,
@@ -150,13 +154,20 @@ def _fields(message: onnx.ModelProto | onnx.GraphProto, but: str) -> dict[str, A
     return {field.name: value for field, value in message.ListFields() if field.name != but}
 
 
-def _save_torch(model: Any, sets: list[Any], options: Options, path: Path) -> tuple[list[Any], Module | None]:
+def _is_plain_module(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule))
+
+
+def _save_torch(
+    model: Any, sets: Sequence[Any], options: Options, dynamic_shapes: object, path: Path
+) -> tuple[list[Any], Module | None]:
     """Returns the sets of inputs as the saved program takes them, and a way to run a module on the same."""
     torch = sys.modules.get("torch")
     name = type(model).__name__
     if not torch or not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise InputError(f"model must be a path, a ModelProto, an ExportedProgram or an nn.Module, not a {name}.")
-    from opblame.converters.pytorch import capturing
+    from opblame.converters.pytorch import capturing, original, signatures
 
     module = None
     try:
@@ -165,8 +176,9 @@ def _save_torch(model: Any, sets: list[Any], options: Options, path: Path) -> tu
                 raise InputError(f"{name} can only be exported on inputs. Give some: verify(model, inputs=(x,)).")
             names = capturing.parameter_names(model)
             sets = [one for given in sets for one in (_read(given, names) if isinstance(given, Path) else [given])]
-            program = capturing.capture(model, sets, options.shapes)
-            model, module = program, capturing.as_exported(model, program)
+            model, sets, dynamic_shapes = signatures.in_one_signature(model, sets, dynamic_shapes)
+            program = capturing.capture(model, sets, options.shapes, dynamic_shapes)
+            model, module = program, original.Original(model, program)
         capturing.save(model, path)
         return [capturing.flatten(model, given) for given in sets], module
     except capturing.CaptureError as error:

@@ -139,7 +139,8 @@ class Child:
             self._stop()
             raise UnavailableError(str(error)) from None
         with suppress(psutil.Error):  # A sandbox runs the host in a process below its own.
-            self._family = [own := psutil.Process(self._process.pid), *own.children(recursive=True)]
+            own = psutil.Process(self._process.pid)
+            self._family = [own, *own.children(recursive=True)]
 
     def _allocated(self) -> int:
         """Whether it has been written to or not, so that a huge tensor shows before it fills the machine."""

@@ -2,22 +2,22 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind
 
-from opblame.converters.backend import Array
 from opblame.converters.pytorch import internals
 from opblame.converters.pytorch.arrays import from_array, to_array
+from opblame.converters.pytorch.attributes import Snapshot
 from opblame.converters.pytorch.reasons import reason
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Shapes = Mapping[str, Sequence[Sequence[int]]]
 
 
 class CaptureError(Exception):
@@ -29,33 +29,105 @@ def parameter_names(module: torch.nn.Module) -> list[str]:
 
 
 def capture(
-    module: torch.nn.Module, sets: Sequence[object], shapes: Mapping[str, Sequence[Sequence[int]]]
+    module: torch.nn.Module, sets: Sequence[object], shapes: Shapes, dynamic_shapes: Any = None
 ) -> ExportedProgram:
-    """Export on the largest set of inputs. An axis is dynamic if another set, or one of `shapes`, differs along it."""
+    """Export so that the program takes every set of inputs, if some example allows that.
+
+    Without `dynamic_shapes`, an axis is dynamic if another set, or one of `shapes`, differs along it.
+    """
     try:
-        calls = [internals.map_leaves(_as_tensor, _call(given)) for given in sets]
+        calls = [internals.map_leaves(_as_tensor, as_call(given)) for given in sets]
         calls.sort(key=lambda call: -sum(getattr(leaf, "nbytes", 0) for leaf in internals.leaves(call)))
-        args, kwargs = calls[0]
-        leaves = internals.leaves(calls[0])
-        others = defaultdict(list)
-        for other_args, other_kwargs in calls[1:]:
-            in_order = (other_args, [other_kwargs.get(key) for key in kwargs])
-            for leaf, other in zip(leaves, internals.leaves(in_order), strict=False):
-                others[id(leaf)].append(getattr(other, "shape", ()))
-        for name, value in (dict(zip(parameter_names(module), args, strict=False)) | kwargs).items():
-            others[id(value)] += shapes.get(name, [])
-        dynamic: Any = ShapesCollection()  # type: ignore[no-untyped-call]
-        grows_from_one = False
-        for leaf in leaves:
-            if isinstance(leaf, torch.Tensor):
-                same_rank = [shape for shape in others[id(leaf)] if len(shape) == leaf.dim()]
-                axes = {axis for shape in same_rank for axis, size in enumerate(shape) if size != leaf.shape[axis]}
-                dynamic[leaf] = dict.fromkeys(axes, Dim.AUTO)
-                grows_from_one |= any(leaf.shape[axis] < 2 for axis in axes)
-        with internals.sizes_of_one_dynamic(grows_from_one):
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
+        rows = [internals.leaves((args, [kwargs.get(key) for key in calls[0][1]])) for args, kwargs in calls]
+        outcomes: list[ExportedProgram | Exception] = []
+        for attempt in _attempts(module, calls[0], rows, shapes, dynamic_shapes):
+            try:
+                outcomes.append(program := _export(module, *attempt))
+            except Exception as error:
+                outcomes.append(error)
+                continue
+            if len(rows) == 1 or _takes_all(program, rows):
+                program.example_inputs = calls[0]
+                return program
+        best = next((each for each in outcomes if isinstance(each, ExportedProgram)), outcomes[0])
+        if isinstance(best, Exception):
+            raise best
+        best.example_inputs = calls[0]
+        return best
     except Exception as error:
         raise CaptureError(reason(error)) from error
+
+
+def _examples(largest: Call, rows: list[list[Any]]) -> Iterator[Call]:
+    """The largest set, and then one in which each axis that varies has the sum of its sizes.
+
+    Tracing takes a size of 0 or 1 for a special case, and a decoder's every step has one: an empty cache, or one
+    token. Sums are larger, and keep relations such as mask = cache + tokens. Tracing reads no values.
+    """
+    yield largest
+
+    def joined(leaf: Any, *others: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        shapes = [other.shape for other in others if getattr(other, "ndim", None) == leaf.ndim]
+        sizes = [sum(axis) if len(set(axis)) > 1 else axis[0] for axis in zip(leaf.shape, *shapes, strict=True)]
+        return leaf if tuple(sizes) == leaf.shape else leaf.new_zeros(sizes)
+
+    leaves = [joined(*column) for column in zip(*rows, strict=False)]
+    if len(leaves) == len(rows[0]) and any(new is not old for new, old in zip(leaves, rows[0], strict=True)):
+        remaining = iter(leaves)
+        yield internals.map_leaves(lambda _: next(remaining), largest)
+
+
+def _attempts(
+    module: torch.nn.Module, largest: Call, rows: list[list[Any]], shapes: Shapes, dynamic_shapes: Any
+) -> Iterator[tuple[Call, Any, bool]]:
+    """Each is an example, its dynamic shapes, and whether an axis may be dynamic though it is 0 or 1 there."""
+    for example in _examples(largest, rows):
+        if dynamic_shapes is None:
+            yield example, *_varying(module, example, rows, shapes)
+        else:  # As torch.onnx.export takes them: a name stands for a dynamic axis.
+            axes = internals.map_leaves(lambda dim: Dim.DYNAMIC if isinstance(dim, str) else dim, dynamic_shapes)
+            yield from ((example, axes, True), (example, axes, False))
+
+
+def _varying(module: torch.nn.Module, example: Call, rows: list[list[Any]], shapes: Shapes) -> tuple[Any, bool]:
+    args, kwargs = example
+    leaves = internals.leaves(example)
+    others = defaultdict(list)
+    for row in rows:
+        for leaf, other in zip(leaves, row, strict=False):
+            others[id(leaf)].append(getattr(other, "shape", ()))
+    for name, value in (dict(zip(parameter_names(module), args, strict=False)) | kwargs).items():
+        others[id(value)] += shapes.get(name, [])
+    dynamic: Any = ShapesCollection()  # type: ignore[no-untyped-call]
+    grows_from_one = False
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            same_rank = [shape for shape in others[id(leaf)] if len(shape) == leaf.dim()]
+            axes = {axis for shape in same_rank for axis, size in enumerate(shape) if size != leaf.shape[axis]}
+            dynamic[leaf] = dict.fromkeys(axes, Dim.AUTO)
+            grows_from_one |= any(leaf.shape[axis] < 2 for axis in axes)
+    return dynamic, grows_from_one
+
+
+def _export(module: torch.nn.Module, example: Call, dynamic: Any, from_one: bool) -> ExportedProgram:
+    snapshot = Snapshot(module)
+    try:
+        with internals.sizes_of_one_dynamic(from_one):
+            return torch.export.export(module, *example, dynamic_shapes=dynamic)
+    finally:
+        snapshot.restore()
+
+
+def _takes_all(program: ExportedProgram, rows: list[list[Any]]) -> bool:
+    guards = internals.guards(program)
+    try:
+        for row in rows:
+            guards(row)
+    except Exception:
+        return False
+    return True
 
 
 def save(program: ExportedProgram, path: Path) -> None:
@@ -69,7 +141,7 @@ def flatten(program: ExportedProgram, given: object) -> object:
     """Arguments as the program is called become a mapping by its inputs' names. Anything else is left as it is."""
     if isinstance(given, Path):
         return given
-    args, kwargs = _call(given)
+    args, kwargs = as_call(given)
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     keywords = internals.keywords(program)
     if kwargs and set(kwargs) != set(keywords):
@@ -86,66 +158,7 @@ def flatten(program: ExportedProgram, given: object) -> object:
     return flat
 
 
-def as_exported(module: torch.nn.Module, program: ExportedProgram) -> Callable[[Sequence[Array]], list[Array] | str]:
-    """The module, taking the program's flat inputs and giving its flat outputs, or why it failed."""
-    signature, inputs = program.graph_signature, internals.user_placeholders(program)
-    constants = {
-        spec.arg.name: spec.arg.value for spec in signature.input_specs if isinstance(spec.arg, ConstantArgument)
-    }
-    results = [spec.arg for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
-
-    def run(arrays: Sequence[Array]) -> list[Array] | str:
-        given = iter(arrays)
-        leaves = [
-            constants[node.name] if node.name in constants else _like(next(given), node.meta["val"]) for node in inputs
-        ]
-        args, kwargs = internals.unflatten(program, leaves)
-        try:
-            with _without_traces(module):
-                returned = internals.leaves(module(*args, **kwargs))
-                pairs = [
-                    (arg, leaf)
-                    for arg, leaf in zip(results, returned, strict=True)
-                    if not isinstance(arg, ConstantArgument)
-                ]
-                named = [(arg.name, np.array(to_array(leaf))) for arg, leaf in pairs]
-        except Exception as error:
-            return f"does not run as its export does: {reason(error)}"
-        first = dict(reversed(named))
-        if any(array.tobytes() != first[name].tobytes() for name, array in named):
-            return "gives two different outputs where its export gives one twice"
-        return [first[name] for name in dict(named)]
-
-    return run
-
-
-def _like(array: Array, fake: object) -> object:
-    value = from_array(array, fake)
-    return value.to(fake.device) if isinstance(fake, torch.Tensor) else value
-
-
-@contextmanager
-def _without_traces(module: torch.nn.Module) -> Iterator[None]:
-    """Leaves the module's buffers and attributes, and the random generator, as they were."""
-    tables = [table for each in module.modules() for table in (vars(each), each._buffers)]
-    saved = [dict(table) for table in tables]
-    tensors = [value for table in saved for value in table.values() if isinstance(value, torch.Tensor)]
-    contents = [tensor.detach().clone() for tensor in tensors]
-    fast = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # It zeroes padded positions, and no export takes it.
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
-        for table, entries in zip(tables, saved, strict=True):
-            table.update(entries)
-        for tensor, content in zip(tensors, contents, strict=True):
-            if tensor.shape == content.shape and not torch.equal(tensor, content):
-                tensor.detach().copy_(content)
-
-
-def _call(given: object) -> Call:
+def as_call(given: object) -> Call:
     if isinstance(given, Mapping):
         return (), dict(given)
     return (given if isinstance(given, tuple) else (given,)), {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.export.graph_signature import ConstantArgument, OutputKind
 
 from opblame.converters.process.messages import Description, DynamicAxis, InputEntry, NodeEntry
 from opblame.converters.pytorch import internals
@@ -34,8 +35,17 @@ def describe(flow: Dataflow, guards: internals.Guards) -> Description:
         "inputs": [_input(node, ranges) for node in flow.inputs],
         "nodes": [_node(step, flow) for step in flow.listed],
         "outputs": list(dict.fromkeys(flow.outputs)),
+        "labels": _labels(flow),
         "random": [step.node.name for step in flow.listed if any(map(_is_random, with_inner_nodes(step.node)))],
     }
+
+
+def _labels(flow: Dataflow) -> dict[str, str]:
+    signature = flow.program.graph_signature
+    results = [spec.arg for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
+    pairs = zip(results, internals.result_keys(flow.program), strict=False)
+    keys = [key for result, key in pairs if not isinstance(result, ConstantArgument)]
+    return {name: key for name, key in reversed(list(zip(flow.outputs, keys, strict=False))) if key}
 
 
 def op_title(node: fx.Node) -> str:

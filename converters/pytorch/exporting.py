@@ -19,7 +19,8 @@ from opblame.converters.pytorch.translation import Translation, take_origins
 class Exporter:
     """Translates once. Optimising is the exporter's last step, so both forms of the model come from that."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, opset: int | None = None) -> None:
+        self.opset = opset
         self.inputs = [node.name for node in flow.inputs]
         self.outputs = list(flow.outputs)
         self.failure = ""
@@ -44,7 +45,9 @@ class Exporter:
             internals.watch_translation(translation.translate),
             internals.watch_assembly(translation.assemble),
         ):
-            exported = torch.onnx.export(flow.program, dynamo=True, optimize=False, verbose=False)
+            exported = torch.onnx.export(
+                flow.program, dynamo=True, opset_version=self.opset, optimize=False, verbose=False
+            )
         assert exported
         self._exported = exported
         self.inputs += map(decomposition.tensor, translation.holes)

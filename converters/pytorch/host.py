@@ -8,7 +8,6 @@ gc.set_threshold(200_000, 20, 100)
 
 import tempfile
 import traceback
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,12 +24,12 @@ from opblame.converters.process.messages import (
     Traced,
 )
 from opblame.converters.process.tensors import Values, Writer
-from opblame.converters.pytorch import describing, internals, isolating
+from opblame.converters.pytorch import buffers, describing, internals, isolating
 from opblame.converters.pytorch.arrays import to_array
 from opblame.converters.pytorch.dataflow import Dataflow
 from opblame.converters.pytorch.eager import Eager, RejectedError
 from opblame.converters.pytorch.excerpt import Excerpt
-from opblame.converters.pytorch.messages import IsolatedNodes, ProgramCommands
+from opblame.converters.pytorch.messages import IsolatedNodes, ProgramCommands, State
 from opblame.converters.pytorch.reasons import reason
 
 if TYPE_CHECKING:
@@ -42,12 +41,14 @@ class Loaded:
         self.model = model
         self.flow = Dataflow(internals.load(Path(model)))
         self.guards = internals.guards(self.flow.program)
+        self._exporters: dict[int | None, Exporter] = {}
 
-    @cached_property
-    def exporter(self) -> "Exporter":
+    def exporter(self, opset: int | None) -> "Exporter":
         from opblame.converters.pytorch.exporting import Exporter
 
-        return Exporter(self.flow)
+        if opset not in self._exporters:
+            self._exporters[opset] = Exporter(self.flow, opset)
+        return self._exporters[opset]
 
     def example(self) -> Feeds | None:
         leaves = internals.flat_example(self.flow.program)
@@ -61,6 +62,7 @@ class Host(ProgramCommands):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._loaded: Loaded | None = None
+        self._opset: int | None = None
 
     def describe(self) -> dict[str, str]:
         return {"torch": str(torch.__version__), "onnxscript": version("onnxscript")}
@@ -94,7 +96,14 @@ class Host(ProgramCommands):
         return {"values": tensors.to_json(values)}
 
     def export(self, model: str, optimize: bool) -> Exported | Failed:
-        return self._load(model).exporter.export(optimize, self.folder)
+        return self._load(model).exporter(self._opset).export(optimize, self.folder)
+
+    def use_opset(self, opset: int | None) -> None:
+        self._opset = opset
+
+    def kept_state(self, model: str, feeds: Stored) -> list[State]:
+        loaded = self._load(model)
+        return buffers.kept_state(loaded.flow, loaded.guards, tensors.arrays_from_json(feeds))
 
     def open_device(self, device: str, tf32: bool) -> dict[str, str]:
         if device == "cpu":

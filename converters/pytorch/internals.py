@@ -5,9 +5,10 @@ and outputs and stops at the first op that it can't translate.
 """
 
 import json
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,28 @@ _SCHEMA_HINTS: dict[type, Any] = {}
 
 leaves = pytree.tree_leaves
 map_leaves = pytree.tree_map
+
+
+def leaves_by_path(tree: object) -> dict[str, Any]:
+    return {pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(tree)[0]}
+
+
+def result_keys(program: ExportedProgram) -> list[str]:
+    """For each flat result, its path such as `present.0.key`. Empty where only positions lead to it."""
+
+    def paths(structure: pytree.TreeSpec) -> list[list[object]]:
+        if structure.is_leaf():
+            return [[]]
+        parts = structure.children()
+        keys = structure.context if _are_keys(structure.context, len(parts)) else range(len(parts))
+        return [[key, *path] for key, part in zip(keys, parts, strict=True) for path in paths(part)]
+
+    found = paths(program.call_spec.out_spec)
+    return [".".join(map(str, path)) if any(isinstance(key, str) for key in path) else "" for path in found]
+
+
+def _are_keys(context: object, count: int) -> bool:
+    return isinstance(context, list) and len(context) == count and all(isinstance(key, str | int) for key in context)
 
 
 @contextmanager
@@ -114,7 +137,7 @@ def save(program: ExportedProgram, path: Path) -> None:
 
     def plain(structure: pytree.TreeSpec) -> object:
         parts = list(map(plain, structure.children()))
-        if structure.type is dict:
+        if _are_keys(structure.context, len(parts)):
             return dict(zip(structure.context, parts, strict=True))
         return 0 if structure.is_leaf() else tuple(parts)
 
@@ -135,11 +158,15 @@ def sizes_of_one_dynamic(on: bool) -> AbstractContextManager[object]:
 
 
 def _load_structure(original: Callable[[str], Any], text: str) -> Any:
-    """A container whose class is not registered here, such as transformers' ModelOutput, becomes a tuple."""
+    """A container whose class is not registered here, such as transformers' ModelOutput, becomes a dict or a tuple."""
 
     def plain(part: dict[str, Any]) -> dict[str, Any]:
-        known = part["type"] is None or part["type"].startswith("builtins.")
-        return part if known else part | {"type": "builtins.tuple", "context": "null"}
+        if part["type"] is None or part["type"].startswith("builtins."):
+            return part
+        with suppress(TypeError, ValueError):
+            if _are_keys(json.loads(part["context"]), len(part["children_spec"])):
+                return part | {"type": "builtins.dict"}
+        return part | {"type": "builtins.tuple", "context": "null"}
 
     try:
         return original(text)
@@ -195,6 +222,10 @@ def op_name(node: fx.Node) -> str:
     """Without namespace and overload; empty for what is not an ATen or custom op."""
     schema = getattr(node.target, "_schema", None)
     return str(schema.name).partition("::")[2] if schema else ""
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:

@@ -13,7 +13,26 @@ class IsolatedNodes(TypedDict):
     """False where the child's GPU can do no more."""
 
 
-class ProgramCommands(SourceCommands, DeviceCommands, Protocol):
+class State(TypedDict):
+    """Buffers or attributes that a call writes."""
+
+    names: list[str]
+    nodes: list[str]
+    """Those that write them."""
+    shown: bool
+    """A later call gave another result for it."""
+
+
+class TorchCommands(SourceCommands, Protocol):
+    """Of a program and of TorchScript."""
+
+    def use_opset(self, opset: int | None) -> None:
+        """For the exports that follow. None is the exporter's default."""
+
+    def kept_state(self, model: str, feeds: Stored) -> list[State]: ...
+
+
+class ProgramCommands(TorchCommands, DeviceCommands, Protocol):
     def trace(self, model: str, feeds: Stored, outputs_only: bool, device: str = "cpu") -> Traced | Failed: ...
 
     def isolate(self, model: str, traced: Stored, device: str, skip: list[str]) -> IsolatedNodes: ...

@@ -16,6 +16,7 @@ import torch
 HERE = Path(__file__).parent
 ALLOWED: float | None = None
 """The absolute error that rounding explains. None derives it from an output's type and largest value."""
+OPSET: int | None = None
 
 
 def run() -> list[torch.Tensor]:
@@ -24,7 +25,7 @@ def run() -> list[torch.Tensor]:
         torch.view_as_complex(torch.tensor(array)) if like.is_complex() else torch.tensor(array).to(like.dtype)
         for array, like in zip(np.load(HERE / "inputs.npz").values(), program.example_inputs[0], strict=True)
     ]
-    exported = torch.onnx.export(program, dynamo=True, verbose=False)
+    exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False)
     assert exported
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -248,15 +248,18 @@ def captured(node: Node) -> Iterator[Value]:
     return (value for value in read if value not in own)
 
 
-def keeps_state(graph: Any) -> bool:
-    """Whether a run may change the module."""
-    nodes = [inner for node in graph.nodes() for inner in nested(node)]
-    targets = [value for node in nodes for value in _written(node)]
-    for value in targets:
-        if (viewed := _viewed(value.node())) is not None:
-            targets.append(viewed)
-    kinds = {node.kind() for node in nodes}
-    return "prim::SetAttr" in kinds or any(value.node().kind() == "prim::GetAttr" for value in targets)
+def state_writers(graph: Any) -> list[tuple[str, Node]]:
+    """Each attribute of the module that a run may change, with a node that computes its next value."""
+    writers = []
+    for node in (inner for outer in graph.nodes() for inner in nested(outer)):
+        if node.kind() == "prim::SetAttr":
+            writers.append((node.s("name"), node.inputsAt(1).node()))
+        for value in _written(node):
+            while (viewed := _viewed(value.node())) is not None:
+                value = viewed
+            if value.node().kind() == "prim::GetAttr":
+                writers.append((value.node().s("name"), node))
+    return writers
 
 
 def is_tensor(value: Value) -> bool:

@@ -23,8 +23,8 @@ UNLISTED = "-"
 
 
 class Exporter:
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
+    def __init__(self, loaded: Loaded, opset: int | None = None) -> None:
+        self._loaded, self._opset = loaded, opset
         self._steps = {step.name: step for step in loaded.flow.steps if step.outputs}
         self._unsupported: dict[str, str] = {}
         self._is_blind = False
@@ -65,6 +65,7 @@ class Exporter:
                 self._arguments(graph),
                 str(path),
                 dynamo=False,
+                opset_version=self._opset,
                 input_names=list(dynamic),
                 output_names=loaded.outputs,
                 dynamic_axes=dynamic,

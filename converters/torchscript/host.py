@@ -20,6 +20,7 @@ from opblame.converters.process.messages import (
 from opblame.converters.process.tensors import Values, Writer
 from opblame.converters.process.unfit import explained
 from opblame.converters.pytorch.arrays import dtype_name, to_array
+from opblame.converters.pytorch.messages import State
 from opblame.converters.pytorch.reasons import reason
 from opblame.converters.torchscript.excerpt import Excerpt
 from opblame.converters.torchscript.loading import Loaded, last_line, load
@@ -38,6 +39,7 @@ class Host(ScriptCommands):
         self._loaded: Loaded | None = None
         self._inputs: list[InputEntry] = []
         self._samples: list[Stored] = []
+        self._opset: int | None = None
 
     def describe(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}
@@ -82,7 +84,13 @@ class Host(ScriptCommands):
     def export(self, model: str, optimize: bool) -> Exported | Failed:
         from opblame.converters.torchscript.exporting import Exporter
 
-        return Exporter(self._load(model)).export(optimize, self.folder)
+        return Exporter(self._load(model), self._opset).export(optimize, self.folder)
+
+    def use_opset(self, opset: int | None) -> None:
+        self._opset = opset
+
+    def kept_state(self, model: str, feeds: Stored) -> list[State]:
+        return self._load(model).kept_state(tensors.arrays_from_json(feeds))
 
     def excerpt(self, model: str, nodes: list[str], traced: Stored) -> str | None:
         """The folder that holds it, or None where these nodes make no module."""

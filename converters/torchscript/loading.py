@@ -1,19 +1,21 @@
 """A TorchScript file, twice: untouched as the reference, and with its calls inlined, to read its inner tensors."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
-from opblame.converters.backend import Feeds
+from opblame.converters.backend import Array, Feeds
 from opblame.converters.process import tensors
 from opblame.converters.process.messages import Description, InputEntry, Stored
 from opblame.converters.process.unfit import UnfitError
-from opblame.converters.pytorch.arrays import is_value
+from opblame.converters.pytorch.arrays import is_value, to_array
+from opblame.converters.pytorch.messages import State
+from opblame.converters.pytorch.replaying import Call, remembers
 from opblame.converters.torchscript import describing
-from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap, keeps_state
+from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap, nested, state_writers
 from opblame.converters.torchscript.signature import Signature
 from opblame.converters.torchscript.tapping import Listener, Tapped
 
@@ -46,7 +48,7 @@ class Loaded:
         has_modes = any(node.s("name") == "training" for node in self.graph.findAllNodes("prim::GetAttr"))
         if was_training and has_modes:
             self.notes.append("The module was saved in training mode. Like the exporter, opblame called eval().")
-        self._keeps_state = keeps_state(self.graph)
+        self._writers = state_writers(self.graph)
         feeds, self.result, taken = self._survey([tensors.arrays_from_json(sample) for sample in samples])
         self.example = feeds
         given = self.signature.given(feeds)
@@ -102,6 +104,24 @@ class Loaded:
             "notes": [*self.notes, *notes],
         }
 
+    def kept_state(self, feeds: Feeds) -> list[State]:
+        def fresh() -> Call:
+            module = self._as_saved(self.untouched)
+
+            def call(arrays: Sequence[Array]) -> list[Array]:
+                torch.manual_seed(0)
+                results = leaves(module(*self.signature.call(dict(zip(feeds, arrays, strict=True)))))
+                return [to_array(result).copy() for result in results]
+
+            return call
+
+        if not self._writers:
+            return []
+        shown = remembers(lambda: nullcontext(fresh()), list(feeds.values()))
+        writers = {node for _, node in self._writers if shown}
+        nodes = [step.name for step in self.flow.steps if not writers.isdisjoint(nested(step.node))]
+        return [{"names": list(dict(self._writers)), "nodes": nodes, "shown": shown}]
+
     def _run_untouched(self, feeds: Feeds) -> Any:
         return self._as_saved(self.untouched)(*self.signature.call(feeds))
 
@@ -110,7 +130,7 @@ class Loaded:
 
     def _as_saved(self, module: Any) -> Any:
         """An export has no memory, so each run is the module's first."""
-        return copy.deepcopy(module) if self._keeps_state else module
+        return copy.deepcopy(module) if self._writers else module
 
     def _survey(self, samples: list[Feeds]) -> tuple[Feeds, Any, dict[Node, bool]]:
         """The first sample that runs, its result, and the branches on which all that run agree."""

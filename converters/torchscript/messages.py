@@ -2,7 +2,8 @@
 
 from typing import Protocol, TypedDict, final
 
-from opblame.converters.process.messages import Failed, InputEntry, Refused, SourceCommands, Stored
+from opblame.converters.process.messages import Failed, InputEntry, Refused, Stored
+from opblame.converters.pytorch.messages import TorchCommands
 
 
 @final
@@ -15,7 +16,7 @@ class Arguments(TypedDict):
     """The type of the module's weights, if it has any."""
 
 
-class ScriptCommands(SourceCommands, Protocol):
+class ScriptCommands(TorchCommands, Protocol):
     def signature(self, model: str) -> Arguments | Refused | Failed: ...
 
     def take(self, inputs: list[InputEntry], samples: list[Stored]) -> None:

@@ -17,6 +17,7 @@ import torch
 HERE = Path(__file__).parent
 ALLOWED: float | None = None
 """The absolute error that rounding explains. None derives it from an output's type and largest value."""
+OPSET: int | None = None
 
 
 def main() -> int:
@@ -26,8 +27,9 @@ def main() -> int:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory() as folder:
         arguments = tuple(map(torch.tensor, inputs.values()))
-        torch.onnx.export(module, arguments, f"{folder}/model.onnx", input_names=list(inputs), dynamo=False)
-        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+        file = f"{folder}/model.onnx"
+        torch.onnx.export(module, arguments, file, input_names=list(inputs), opset_version=OPSET, dynamo=False)
+        session = onnxruntime.InferenceSession(file, options)
         results = session.run(None, {value.name: inputs[value.name] for value in session.get_inputs()})
     status = 0
     for got, want in zip(results, np.load(HERE / "expected.npz").values(), strict=True):

@@ -89,8 +89,10 @@ def test_a_scripted_module_runs_in_the_toolchain_that_is_named(tmp_path, monkeyp
     report = verify(
         torch.jit.script(Counter()), {"pair_0": x, "pair_1": x + 1, "mask": x > 0}, source_toolchain="other"
     )
-    assert (report.verdict, report.environment["torch@other"]) == ("pass", torch.__version__)
-    assert set(statuses(report, "onnx").values()) == {"agrees"}
+    assert report.environment["torch@other"] == torch.__version__
+    assert blamed(report) == [["add"]]
+    assert "writes calls, which the export freezes" in report.findings[0].message
+    assert all(output.agrees for output in report.outputs)
 
 
 def test_inputs_that_the_module_rejects_are_an_error_with_its_reason():

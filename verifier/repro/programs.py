@@ -19,7 +19,7 @@ def write_export(
     """False where these nodes make no model. `allowed` is the absolute error that the script admits."""
     if not program.save_excerpt(nodes, traced, folder):
         return False
-    scripts.copy_with(Path(str(files(program.package))) / "repro.py", folder, ALLOWED=allowed)
+    scripts.copy_with(Path(str(files(program.package))) / "repro.py", folder, ALLOWED=allowed, OPSET=program.opset)
     return True
 
 

@@ -69,6 +69,13 @@ class Conversions:
         return self.model if self.model.is_onnx else next(exports, None)
 
     @property
+    def missed_opset(self) -> int | None:
+        """The opset of an export that is not at the one which was asked for."""
+        asked = self.program.opset if self.program else None
+        imports = self.steps[0].derived.shell.opset_import if asked and self.steps else []
+        return next((entry.version for entry in imports if not entry.domain and entry.version != asked), None)
+
+    @property
     def has_holes(self) -> bool:
         """The export lacks some nodes, and takes their results as inputs."""
         return any(
@@ -102,12 +109,15 @@ def make_conversions(
     inputs: Given = (),
     shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
     fed: Collection[str] = (),
+    opset: int | None = None,
 ) -> Conversions:
     """Without `to_onnx`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
 
     TorchScript does not declare what it takes, which is learnt from the user's `inputs` and `shapes`. An input that
     has a default counts as a weight, unless it is among the `inputs` or outputs are `fed` to it.
     """
+    if opset and (converted or not to_onnx or model_format(model) not in ("pt2", "torchscript")):
+        raise InputError("An opset is for opblame's own export of a PyTorch model to ONNX, and this run makes none.")
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
@@ -132,6 +142,8 @@ def make_conversions(
     assert graph
     conversions = Conversions(space, graph, program)
     conversions.notes += program.notes if program else []
+    if program:
+        program.opset = opset
     conversions.deployment = None if program else Deployment(conversions.model)
     if theirs and converted:
         _add_converted(conversions, theirs.result(), converted.name)
@@ -163,7 +175,8 @@ def export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Co
 
 
 def _add_converted(conversions: Conversions, graph: Graph, name: str) -> None:
-    model, conversion = conversions.model, pair_converted(conversions.model, graph, name)
+    model = conversions.model
+    conversion = pair_converted(model, graph, name, conversions.program.labels if conversions.program else {})
     conversions.add(conversion)
     conversions.converted = name
     if conversions.program:

@@ -10,13 +10,13 @@ from pathlib import Path
 from opblame.converters.process import tensors
 from opblame.converters.process.parent import Child
 from opblame.converters.process.tensors import Values
-from opblame.converters.pytorch.messages import ProgramCommands
+from opblame.converters.pytorch.messages import ProgramCommands, State, TorchCommands
 from opblame.converters.toolchains import Toolchain, toolchains
 from opblame.verifier.execution.targets import toolchain_with
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import limits
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.sources.source import SECONDS, Source, attempt
+from opblame.verifier.sources.source import SECONDS, Export, Source, attempt
 
 INSTALL = "pip install '.[torch]'"
 SAVE = "Save it with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
@@ -33,13 +33,30 @@ class CudaRun:
     """Nodes whose tensors were not computed on the GPU."""
 
 
-class Program(Source):
+class TorchSource(Source):
+    """A program or TorchScript."""
+
+    framework = "PyTorch"
+
+    def export(self, optimize: bool = True) -> Export:
+        attempt("PyTorch", lambda: self._host().use_opset(self.opset))
+        return super().export(optimize)
+
+    def kept_state(self, feeds: Values) -> list[State] | str:
+        """What it keeps from one call to the next, or why that can't be told."""
+        reply = attempt("PyTorch", lambda: self._host().kept_state(str(self._path), tensors.to_json(feeds)))
+        return reply if isinstance(reply, list) else reply["failure"]
+
+    def _host(self) -> TorchCommands:
+        return self._child.ask(TorchCommands, SECONDS)
+
+
+class Program(TorchSource):
     """Tensors take the form that the exporter gives them: a complex one is real, with a last axis of 2.
 
     A node that writes in place has a further output, `tensor@node`, for each view of its target that is read later.
     """
 
-    framework = "PyTorch"
     package = "opblame.converters.pytorch"
     unoptimised = "torch.onnx.export(..., optimize=False)"
 

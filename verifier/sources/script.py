@@ -15,14 +15,13 @@ from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats
 from opblame.verifier.inputs.given import Given, read_undeclared
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.sources.program import torch_toolchain, unloadable
-from opblame.verifier.sources.source import SECONDS, Source, attempt
+from opblame.verifier.sources.program import TorchSource, torch_toolchain, unloadable
+from opblame.verifier.sources.source import SECONDS, attempt
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 
 
-class Script(Source):
-    framework = "PyTorch"
+class Script(TorchSource):
     package = "opblame.converters.torchscript"
     unoptimised = "torch.onnx.export(..., do_constant_folding=False)"
 

@@ -59,6 +59,8 @@ class Source:
     """How a user exports without the exporter's optimiser, if it has one."""
 
     graph: Graph
+    opset: int | None = None
+    """What its exporter is asked for. It is set before the first export."""
 
     def __init__(self, space: Workspace, path: Path, toolchain: Toolchain | None) -> None:
         self._space = space
@@ -74,6 +76,8 @@ class Source:
         self.versions = self._child.labelled_versions()
         self.example: dict[str, Array] | None = None
         self.notes: list[str] = []
+        self.labels: dict[str, str] = {}
+        """Outputs, to the keys under which the model returns them."""
 
     def trace(self, feeds: Values, outputs_only: bool = False) -> Values | str:
         """The feeds and every tensor that the framework makes of them on the CPU, or why it rejected them."""
@@ -115,6 +119,7 @@ class Source:
         for node in nodes:
             node.random = node.name in reply["random"]
         self.notes += reply.get("notes", [])
+        self.labels = reply.get("labels", {})
 
     def _new_child(self) -> Child:
         return self._space.child(f"{self.package}.host", self.package.rpartition(".")[2], True, self._toolchain)

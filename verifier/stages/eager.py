@@ -1,14 +1,16 @@
 """PyTorch against itself: a program on the GPU against the CPU, and a program against the module that it came from."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from opblame.converters.backend import Array, UnavailableError
 from opblame.converters.process.parent import CrashError
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.pytorch.messages import State
 from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_overflow
 from opblame.verifier.graph.structure import Graph, Node, Piece
 from opblame.verifier.judging.ambiguity import overlay
@@ -19,8 +21,15 @@ from opblame.verifier.schema.reasons import Gap, Reason
 from opblame.verifier.sources.program import CudaRun, Program
 from opblame.verifier.stages.aten_subject import program_units
 
-Module = Callable[[Sequence[Array]], Sequence[Array] | str]
-"""Runs the user's nn.Module on a program's inputs. Gives the outputs in the program's order, or why it fails."""
+
+class Module(Protocol):
+    """The user's nn.Module, on a program's inputs."""
+
+    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array] | str:
+        """The outputs in the program's order, or why it fails."""
+
+    def kept_state(self, arrays: Sequence[Array]) -> list[State]:
+        """The plain attributes that its last call changed, which was on these arrays."""
 
 
 class _EagerSubject(Subject):

@@ -18,18 +18,24 @@ from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Graph
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import REFERENCES, References
+from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import Obligations
 from opblame.verifier.results.report_builder import ReportBuilder
+from opblame.verifier.results.target_results import TargetResults
 from opblame.verifier.schema.options import Options, Target
 from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversions import Conversions
-from opblame.verifier.sources.program import Program
+from opblame.verifier.sources.program import Program, TorchSource
 from opblame.verifier.stages import screening
 from opblame.verifier.stages.aten_stage import AtenStage
 from opblame.verifier.stages.conversions import ConversionStages
 from opblame.verifier.stages.eager import DeviceSubject, Module
+from opblame.verifier.stages.labels import output_labels, relabel
 from opblame.verifier.stages.runtime_stage import RuntimeStage
+from opblame.verifier.stages.sizes import SizeChecks
 from opblame.verifier.stages.stage import Progress, Stage
+from opblame.verifier.stages.state import frozen_state
 
 Wholes = dict[str, Future[Outcome]]
 """The untouched model's outcome, by target."""
@@ -62,6 +68,12 @@ class Verification:
         self.rejected: dict[str, str] = {}
         """Why the reference would not take a sample, by its name."""
         self._size = 0
+        self.sizes = SizeChecks(conversions, self.builder, progress)
+        self._module = module
+        self._state: TargetResults | None = None
+        if opset := conversions.missed_opset:
+            message = f"The exporter could not reach opset {options.opset}, and left the model at opset {opset}"
+            self.builder.add_stage(ONNX).findings.append(Finding("export", "unsupported", (), message))
 
     def _add_runtime(self, name: Target) -> None:
         if not (deployment := self.conversions.deployment):
@@ -130,6 +142,8 @@ class Verification:
                 conversions.model, feeds[conversions.model], probe
             )
             trace, values = own.trace, own.values
+            if trace.refusals and not probe and self.sizes.explains(sample):
+                return None
             if stuck := [node for node in trace.refusals if probe or trace.rejects_inputs(node)]:
                 self._reject(sample, trace.why_stuck(stuck[0]))
                 if probe:
@@ -142,6 +156,10 @@ class Verification:
 
         self._start_runtimes(feeds, probe, wholes)
         after_fault = self.before_targets.check(sample, values, feeds, references)
+        if not probe and (program or not references[conversions.model].trace.refusals):
+            self.sizes.note(sample, [(conversions.model, values), *((g, r.values) for g, r in references.items())])
+        if not probe:
+            self._check_state(sample, feeds[conversions.model])
         if self.runtimes:
             self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, after_fault)
         self._check_program_targets(sample, values)
@@ -152,6 +170,26 @@ class Verification:
             stage.results.builds = stage.runner.runtime.builds
         for compiler in self.compilers:
             compiler.finish()
+        labels = output_labels(self.conversions)
+        theirs = [stage.results for stage in self.runtimes] if self.conversions.converted else []
+        for results in self.builder.stages:
+            relabel(results, {} if any(results is each for each in theirs) else labels)
+
+    def _check_state(self, sample: Sample, feeds: Values) -> None:
+        """A program keeps its buffers, but an ONNX graph does not. Neither keeps a module's other attributes."""
+        conversions, program = self.conversions, self.conversions.program
+        if not isinstance(program, TorchSource) or not (self._module or conversions.steps):
+            return
+        self._state = results = self._state or self.builder.add_stage(ONNX)
+        if results.known(probe=False):
+            return
+        states = program.kept_state(feeds) if conversions.steps else []
+        if isinstance(states, str):
+            results.obligations.obstacles.append(Gap(Reason.NOT_EVALUATED, f"a second call of the model: {states}"))
+            return
+        if self._module:
+            states += self._module.kept_state([sample.arrays[value.name] for value in conversions.model.inputs])
+        results.enter(frozen_state(conversions.model, states), sample.name, probe=False)
 
     def _reject(self, sample: Sample, why: str) -> Values | None:
         self.rejected[sample.name] = why
