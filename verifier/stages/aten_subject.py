@@ -31,7 +31,7 @@ UNFAITHFUL = Gap(
 def program_units(graph: Graph, values: Mapping[str, Tensor]) -> list[Piece]:
     """An unused result would change the conversion: many converters take an op only if they need give just one.
 
-    An in-place op that is cut out shares no memory with other views of what it writes, so its own result stands for them.
+    An in-place op that is cut out shares no memory with other views of what it writes, so its result stands for them.
     """
     read = {*graph.outputs, *(name for node in graph.live for name in node.inputs)}
     units = []
