@@ -1,6 +1,6 @@
 """Plants faults in a copy of an ONNX model, each after a mistake that converters make."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,13 @@ class Planter:
 
     def __init__(self, model: onnx.ModelProto, random: np.random.Generator) -> None:
         self.model, self.random = model, random
-        self.constants = {weight.name: weight for weight in model.graph.initializer}
-        self.constants |= {n.output[0]: n.attribute[0].t for n in model.graph.node if n.op_type == "Constant"}
+        self.nodes = {prefix + node.name: node for prefix, graph in graphs(model.graph) for node in graph.node}
+        """By their paths."""
+        self.constants = {weight.name: weight for _, graph in graphs(model.graph) for weight in graph.initializer}
+        self.constants |= {n.output[0]: n.attribute[0].t for n in self.nodes.values() if n.op_type == "Constant"}
         inferred = onnx.shape_inference.infer_shapes(_without_weights(model)).graph
-        self.floats = {v.name for v in [*inferred.value_info, *inferred.output] if v.type.tensor_type.elem_type == 1}
+        values = [value for _, graph in graphs(inferred) for value in (*graph.value_info, *graph.output)]
+        self.floats = {value.name: value.type.tensor_type for value in values if value.type.tensor_type.elem_type == 1}
         self.kinds: dict[str, Callable[[onnx.NodeProto], Edit | None]] = {
             "softmax axis": self.softmax_axis,
             "epsilon": self.epsilon,
@@ -36,22 +39,22 @@ class Planter:
         }
 
     def plant(self, count: int) -> dict[str, str]:
-        """Returns the kind of fault at each node that got one."""
+        """Returns the kind of fault at the path of each node that got one."""
         planted: dict[str, str] = {}
-        nodes = [
-            node for node in self.model.graph.node if node.output[0] in self.floats and not self._is_constant(node)
-        ]
+        paths = [p for p, node in self.nodes.items() if node.output[0] in self.floats and not self._is_constant(node)]
         while len(planted) < count:
             kind = str(self.random.choice(list(self.kinds)))
-            for at in self.random.permutation(len(nodes)):
-                if nodes[at].name not in planted and (edit := self.kinds[kind](nodes[at])):
+            for at in self.random.permutation(len(paths)):
+                if paths[at] not in planted and (edit := self.kinds[kind](self.nodes[paths[at]])):
                     edit()
-                    planted[nodes[at].name] = kind
+                    planted[paths[at]] = kind
                     break
         return planted
 
     def softmax_axis(self, node: onnx.NodeProto) -> Edit | None:
-        return (lambda: set_attribute(node, "axis", 2)) if node.op_type == "Softmax" else None
+        declared = self.floats[node.output[0]]
+        axis = len(declared.shape.dim) - 2 if declared.HasField("shape") else -2
+        return (lambda: set_attribute(node, "axis", axis)) if node.op_type == "Softmax" and axis != -1 else None
 
     def epsilon(self, node: onnx.NodeProto) -> Edit | None:
         if node.op_type == "LayerNormalization":
@@ -105,13 +108,14 @@ class Planter:
 
     def padding(self, node: onnx.NodeProto) -> Edit | None:
         pads = next((list(attribute.ints) for attribute in node.attribute if attribute.name == "pads"), [0])
-        shifted = [pads[0] + 1, *pads[1:2], pads[0] - 1, *pads[3:]]
-        return (lambda: set_attribute(node, "pads", shifted)) if pads[0] else None
+        end = len(pads) // 2
+        shifted = [pads[0] + 1, *pads[1:end], pads[end] - 1, *pads[end + 1 :]]
+        return (lambda: set_attribute(node, "pads", shifted)) if pads[end] else None
 
     def replace(self, node: onnx.NodeProto, value: Any) -> None:
         """Other nodes may share the constant, so the node gets one of its own."""
         position = next(at for at, name in enumerate(node.input) if name in self.constants)
-        node.input[position] = f"{node.name}/planted"
+        node.input[position] = f"{node.output[0]}/planted/{len(self.model.graph.initializer)}"
         self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(value, order="C"), node.input[position]))
 
     def _is_constant(self, node: onnx.NodeProto) -> bool:
@@ -120,6 +124,15 @@ class Planter:
     def _constant(self, node: onnx.NodeProto, ops: tuple[str, ...], fits: Callable[[list[int]], bool]) -> Array | None:
         tensor = next((self.constants[name] for name in node.input if name in self.constants), None)
         return numpy_helper.to_array(tensor) if node.op_type in ops and tensor and fits(list(tensor.dims)) else None
+
+
+def graphs(graph: onnx.GraphProto, prefix: str = "") -> Iterator[tuple[str, onnx.GraphProto]]:
+    """It and the bodies in it, each with what the paths of its nodes begin with."""
+    yield prefix, graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs(attribute.g, f"{prefix}{node.name}/{attribute.name}/")
 
 
 def set_attribute(node: onnx.NodeProto, name: str, value: object) -> None:

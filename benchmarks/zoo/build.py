@@ -20,14 +20,18 @@ def build(folder: Path, entry: Entry) -> None:
     if earlier := entry.original or NEEDS.get(entry.name):
         build(folder, ZOO[earlier])
     folder = folder.absolute()
-    if entry.tool:
-        step = ["benchmarks.zoo.optimisers", entry.tool, str(ZOO[entry.original].file(folder))]
-    else:
-        step = ["benchmarks.zoo.recipes", entry.name]
     # A file gets its name only once it is whole.
     partial = folder / f"{entry.name}.partial.onnx"
-    subprocess.run([_python(folder), "-m", *step, partial], cwd=ROOT, check=True)
+    if entry.tool:
+        optimise(folder, entry.tool, ZOO[entry.original].file(folder), partial)
+    else:
+        subprocess.run([_python(folder), "-m", "benchmarks.zoo.recipes", entry.name, partial], cwd=ROOT, check=True)
     partial.replace(entry.file(folder))
+
+
+def optimise(folder: Path, tool: str, original: Path, copy: Path) -> None:
+    command = [_python(folder.absolute()), "-m", "benchmarks.zoo.optimisers", tool, original, copy]
+    subprocess.run(list(map(str, command)), cwd=ROOT, check=True)
 
 
 def _python(folder: Path) -> Path:

@@ -34,6 +34,7 @@ def by_onnxsim(original: str, copy: str) -> None:
 
 
 if __name__ == "__main__":
+    onnxruntime.set_default_logger_severity(3)
     tools: dict[str, Callable[[str, str], None]] = {
         "ort_extended": partial(by_session, "ORT_ENABLE_EXTENDED"),
         "ort_all": partial(by_session, "ORT_ENABLE_ALL"),  # With the NCHWc layout of the CPU that makes it.

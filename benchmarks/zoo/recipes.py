@@ -28,13 +28,16 @@ def minilm(file: Path) -> list[Sample]:
 
 
 def piper(file: Path) -> list[Sample]:
-    """With its noise turned off, so that the audio has one right answer, and then as the voice's settings have it."""
+    """With its noise turned off, so that the audio has one right answer, and then as the voice's settings have it.
+
+    Only durations with far more noise reach the tails of its splines, which a third sample does.
+    """
     shutil.copy(hf_hub_download("rhasspy/piper-voices", PIPER), file)
     voice = json.loads(Path(hf_hub_download("rhasspy/piper-voices", f"{PIPER}.json")).read_text())
     ids = [voice["phoneme_id_map"][each][0] for each in "_".join(f"^{PHONEMES}$")]
     usual = [voice["inference"][name] for name in ("noise_scale", "length_scale", "noise_w")]
     text = {"input": np.array([ids]), "input_lengths": np.array([len(ids)])}
-    return [text | {"scales": np.array(scales, np.float32)} for scales in ([0, 1, 0], usual)]
+    return [text | {"scales": np.array(scales, np.float32)} for scales in ([0, 1, 0], usual, [0, 1e-20, 6])]
 
 
 def kokoro(file: Path) -> list[Sample]:

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from opblame.verifier.blame.matching import Matcher, Skeleton, glimpse
+from opblame.verifier.blame.lookalikes import glimpse
+from opblame.verifier.blame.matching import Matcher, Skeleton
 from tests.core.arrays import FOLDER, graph_of, names, tensors
 from tests.models import normal
 

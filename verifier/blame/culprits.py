@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from opblame.verifier.blame.fusions import wrong_fold, wrong_ops
 from opblame.verifier.blame.matching import is_dropout
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.execution.runner import has_all
@@ -19,6 +20,7 @@ from opblame.verifier.numerics.compare import Tolerance, compare
 TRIALS = 8
 TRANSPOSES = ("aten::t", "aten::transpose", "aten::permute")
 """The TorchScript exporter merges one of these with a Transpose that it makes of the next op."""
+LAYOUT_OPS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 ARITHMETIC = re.compile(r"(aten\.|aten::|pd_op\.)(add|sub|mul|div|clamp|clip|scale(?!d))")
 
 
@@ -28,9 +30,15 @@ def culprits(regions: Regions, piece: Piece) -> tuple[Node, ...]:
         return ()
     if regions.made_random(piece) and (dropouts := tuple(filter(is_dropout, nodes))):
         return dropouts
+    is_rebuilt = regions.conversion.stage == "convert" and regions.conversion.source.is_onnx
+    if is_rebuilt and (folded := wrong_fold(regions, piece, nodes)):
+        return folded
     if len(nodes) > 1:
         nodes = _left_out(regions, piece, nodes) or nodes
-    return principals(regions, piece, nodes)
+    chief = principals(regions, piece, nodes)
+    if len(chief) > 1 and is_rebuilt:
+        return wrong_ops(regions, piece, regions.source_nodes(piece)) or chief
+    return chief
 
 
 def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[Node, ...]:
@@ -43,6 +51,8 @@ def principals(regions: Regions, piece: Piece, nodes: Sequence[Node]) -> tuple[N
         nodes = [node for node in nodes if not any(is_twin(regions, node, other) for other in piece.nodes)] or nodes
     if len(nodes) > 1:
         nodes = [node for node in nodes if not _does_nothing(regions, node)] or nodes
+    if len(nodes) > 1 and _has_moved_layouts(regions, piece):
+        nodes = [node for node in nodes if node.op not in LAYOUT_OPS] or nodes
     if len(nodes) > 1:
         nodes = [node for node in nodes if not (node.op in TRANSPOSES and node in regions.conversion.merged)] or nodes
     return tuple(nodes)
@@ -77,6 +87,12 @@ def is_twin(regions: Regions, node: Node, other: Node) -> bool:
             if not compare(name, before, after, Tolerance(same_dtype=False)).agrees:
                 return False
     return True
+
+
+def _has_moved_layouts(regions: Regions, piece: Piece) -> bool:
+    """Whether the source's changes of layout were done away with, and not turned into nodes of this region."""
+    is_rearranged = not regions.matcher.arrangements.keys().isdisjoint((*piece.inputs, *piece.outputs))
+    return is_rearranged and not any(node.op in LAYOUT_OPS for node in piece.nodes)
 
 
 def _same_weight(regions: Regions, source: Graph, name: str, derived: Graph, theirs: str) -> bool:

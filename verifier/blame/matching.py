@@ -13,12 +13,15 @@ import numpy as np
 
 from opblame.converters.backend import Array
 from opblame.converters.process.tensors import Tensor
+from opblame.verifier.blame.lookalikes import Candidate, Lookalikes, glimpse, is_plain, tame
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Graph, Node
 from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.numerics.arrangements import Arrangement
 from opblame.verifier.numerics.compare import relative_noise
 
-GLIMPSE = 64
+MOST_MISSES = 12
+"""After so many unmatched tensors in a row, it is a fault that changed their values and not their layout."""
 LANDMARK_SIZE = 16
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 
@@ -79,6 +82,12 @@ class Matcher:
     """Where a node is known to come from. Its tensors are not looked for elsewhere."""
     proven: set[str] = field(default_factory=set)
     dropped: set[str] = field(default_factory=set)
+    lookalikes: Lookalikes | None = None
+    """None where the converter keeps each tensor's layout."""
+    arrangements: dict[str, Arrangement] = field(default_factory=dict)
+    """Of the anchors that hold their twins' values in other places."""
+    tried: set[str] = field(default_factory=set)
+    """The tensors whose twin and arrangement have been judged by what their readers make of them."""
 
     def __post_init__(self) -> None:
         self.proven |= self.anchors.keys()
@@ -87,22 +96,63 @@ class Matcher:
 
     def match(self, values: Mapping[str, Tensor], hints: Mapping[str, str], names: Iterable[str]) -> bool:
         """Anchor what can be of `names`, given the derived graph's `values`. True if anything was added."""
-        before = len(self.anchors)
+        before, names = len(self.anchors), list(names)
         for name in filter(self._is_free, names):
             value, hint = values.get(name), hints.get(name, "")
             if value and hint in self.expected and self._is_close(hint, value):
                 self._prove(name, hint)
             elif value and (twin := self._lookalike(name, value)):
                 self._prove(name, twin)
+            elif value and (found := self.rearranged(name, value, hint, anywhere=False)):
+                self.move(name, found.twin, found.arrangement, proven=not is_plain(value))
             elif hint in self.expected and self._is_plausible(name, hint, value):
                 self._guess(name, hint)
+        self._match_rearranged(values, names)
         if self.source.graph.is_onnx:
             self._follow_structure(values)
         return len(self.anchors) > before
 
     def drop(self, name: str) -> None:
         self._taken.discard(self.anchors.pop(name))
+        self.arrangements.pop(name, None)
         self.dropped.add(name)
+
+    def move(self, name: str, twin: str, arrangement: Arrangement | None, proven: bool = True) -> None:
+        """Anchor a tensor, whatever it was taken for so far."""
+        self._taken.discard(self.anchors.get(name, ""))
+        self._taken.add(twin)
+        self.anchors[name] = twin
+        (self.proven.add if proven else self.proven.discard)(name)
+        self.arrangements.pop(name, None)
+        if arrangement:
+            self.arrangements[name] = arrangement
+
+    def rearranged(self, name: str, value: Tensor, hint: str, anywhere: bool) -> Candidate | None:
+        """A source tensor with these values in any arrangement: `hint`, or if `anywhere` one that is not taken."""
+        graph = self.derived.graph
+        if not self.lookalikes or name in graph.static or self._is_quantised(name):
+            return None
+        if is_plain(value):  # It fits many tensors and arrangements. A guess is only better than a wrong shape.
+            is_misfit = hint in self.expected and self.expected[hint].shape != value.shape
+            return self.lookalikes.find(name, value, [hint]) if is_misfit else None
+        found = self.lookalikes.find(name, value, [hint]) if hint in self.expected else None
+        if found or not anywhere:
+            return found
+        return self.lookalikes.find(name, value, [n for n in self.lookalikes.of_size(value) if n not in self._taken])
+
+    def _is_quantised(self, name: str) -> bool:
+        graph = self.derived.graph
+        return any(node.op in QDQ for node in (graph.producer[name], *graph.consumers[name]))
+
+    def _match_rearranged(self, values: Mapping[str, Tensor], names: Iterable[str]) -> None:
+        graph, misses = self.derived.graph, dict[str, int]()
+        for name in names if self.lookalikes else ():
+            if name not in self.proven and name not in graph.static and name in values:
+                misses[name] = 1 + max((misses.get(each, 0) for each in graph.producer[name].inputs), default=0)
+                is_near = self._is_free(name) and misses[name] <= MOST_MISSES
+                if is_near and (found := self.rearranged(name, values[name], "", anywhere=True)):
+                    self.move(name, found.twin, found.arrangement)
+                    del misses[name]
 
     def cut_out_dropout(self, node: Node, among: Sequence[Node], may_be_added: bool) -> bool:
         """Anchor both sides of a Dropout that was left on, where no values can match. True if anything changed.
@@ -178,6 +228,8 @@ class Matcher:
             return False
         if self.derived.graph.is_tensor(name) != self.source.graph.is_tensor(twin):
             return False
+        if self.lookalikes and self.lookalikes.batches and name in self.derived.graph.static:
+            return False  # It may hold the batch size.
         makers = self.derived.graph.producer.get(name), self.source.graph.producer.get(twin)
         same_op = makers[0] and makers[1] and makers[0].op == makers[1].op
         return bool(same_op or not self.source.graph.is_onnx or (value and value.structure == expected.structure))
@@ -187,7 +239,7 @@ class Matcher:
         if name in self.derived.graph.static or value.dtype.kind in "Ubc" or value.size < 3:
             return ""
         names, glimpses = self._index(value.shape)
-        if not names or len(np.unique(own := _tame(glimpse(value.array())))) < 3:
+        if not names or len(np.unique(own := tame(glimpse(value.array())))) < 3:
             return ""
         distances = np.linalg.norm(glimpses - own, axis=1) / np.linalg.norm(own)
         maker, makers = self.derived.graph.producer[name], self.source.graph.producer
@@ -209,7 +261,7 @@ class Matcher:
     def _index(self, shape: tuple[int, ...]) -> tuple[list[str], Array]:
         if shape not in self._indexes:
             names = self._by_shape.get(shape, [])
-            self._indexes[shape] = names, np.array([_tame(glimpse(self.expected[name].array())) for name in names])
+            self._indexes[shape] = names, np.array([tame(glimpse(self.expected[name].array())) for name in names])
         return self._indexes[shape]
 
     @cached_property
@@ -297,14 +349,3 @@ class Matcher:
 def is_dropout(node: Node) -> bool:
     """In any framework."""
     return "dropout" in node.op.lower()
-
-
-def glimpse(array: Array) -> Array:
-    """The same few elements of every tensor of one size."""
-    flat = array.reshape(-1)
-    return flat if flat.size <= GLIMPSE else flat[np.arange(GLIMPSE, dtype=np.int64) * 2654435761 % flat.size]
-
-
-def _tame(values: Array) -> Array:
-    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-    return np.where((values > floats.MASK_BELOW) & (values < 1e30), values, 0)

@@ -33,7 +33,7 @@ def rate(regions: Regions, name: str, actual: Values) -> Rating:
     origin = _before(regions, regions.anchors[name], KEEPS_ORDER)
     maker, made = regions.conversion.source.producer.get(origin), regions.source[origin].dtype
     is_choice = maker and (maker.op in ("ArgMax", "ArgMin") or (maker.op == "TopK" and origin == maker.proto.output[1]))
-    if maker and is_choice and maker.inputs[0] in regions.source:
+    if maker and is_choice and maker.inputs[0] in regions.source and name not in regions.matcher.arrangements:
         return _rate_choices(regions, maker, want, got, actual)
     is_amount = floats.is_float(made) or made.kind == "c" or (maker and maker.op in ops.QUANTISING)
     if want.dtype.kind in "bU" or not is_amount:
@@ -117,7 +117,8 @@ def before_quantiser(regions: Regions, piece: Piece, run: Run) -> Difference:
 def _parts(regions: Regions, name: str, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The parts of a concatenation are rated apart: one scale for a detector's boxes and scores ruins the scores."""
     expected, maker = regions.expected[name], regions.conversion.source.producer.get(regions.anchors[name])
-    if not maker or maker.op != "Concat" or not regions.source.keys() >= set(maker.inputs):
+    is_joined = maker and maker.op == "Concat" and regions.source.keys() >= set(maker.inputs)
+    if not (maker and is_joined) or name in regions.matcher.arrangements:
         yield expected, actual
         return
     axis = maker.attribute("axis")

@@ -1,7 +1,7 @@
 """Cuts a derived graph at its anchors, and runs each region on the source's own tensors."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.blame import draws
+from opblame.verifier.blame.lookalikes import Lookalikes, arrange
 from opblame.verifier.blame.matching import Matcher, Skeleton
 from opblame.verifier.blame.search import Joiner
 from opblame.verifier.execution.runner import has_all
@@ -19,11 +20,15 @@ from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.noise import Noise
 from opblame.verifier.judging.references import References
 from opblame.verifier.numerics import ambiguity
+from opblame.verifier.numerics.arrangements import Arrangement, rebatching
 from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed, relative_noise
 from opblame.verifier.sources.conversion import Conversion
 
-ROUNDS = 20
+ROUNDS = 60
 GROSS = 0.01
+
+Step = Callable[["Regions"], bool]
+"""Improves the anchors, and says whether it changed any."""
 
 
 class Regions:
@@ -43,6 +48,15 @@ class Regions:
         fixed = {name: twin for name, twin in (conversion.inputs | conversion.outputs).items() if twin in source}
         self.matcher = Matcher(*skeletons, source, conversion.closeness, fixed | conversion.inputs, conversion.origins)
         self.anchors = self.matcher.anchors
+        self.ends = set(self.anchors)
+        if conversion.stage == "convert":
+            self.matcher.lookalikes = Lookalikes(
+                conversion.derived, source, conversion.closeness, self.space.folder, conversion.batches
+            )
+        for name, twin in self.anchors.items():
+            own = references.values[name].shape if name in references.values else None
+            if twin in source and (way := conversion.arrangement(name, source[twin].shape, own)):
+                self.matcher.arrangements[name] = way
         self.fed: Values = {}
         """The source's tensors, under the derived graph's names and in its types."""
         self.expected: Values = {}
@@ -58,7 +72,27 @@ class Regions:
         self.by: dict[Piece, str] = {}
         self._differences: dict[Piece, Difference] = {}
         self.pieces: list[Piece] = []
-        self._settle()
+        self._moved: set[str] = set()
+
+    def settle(self, first: Sequence[Step] = (), last: Sequence[Step] = ()) -> None:
+        """Cut the graph, and improve the cut. `first` is tried before any anchor is given up, and `last` after."""
+        graph = self.conversion.derived
+        live = [name for node in graph.nodes if node in graph.live for name in node.outputs]
+        self.matcher.match(self.references.values, self.hints, live)
+        steps = (Regions._refine, Regions._cut_out_dropouts, *first, Regions._dissolve, *last)
+        for _ in range(ROUNDS):
+            self._cut()
+            if not any(step(self) for step in steps):
+                return
+        self._cut()
+
+    def failing(self) -> list[Piece]:
+        return [piece for piece in self.pieces if not (self.difference(piece).agrees or self.is_spoilt(piece))]
+
+    def move(self, name: str, twin: str, arrangement: Arrangement | None, proven: bool = True) -> None:
+        """Anchor a tensor anew. The regions at it are run again at the next cut."""
+        self.matcher.move(name, twin, arrangement, proven)
+        self._moved.add(name)
 
     def difference(self, piece: Piece) -> Difference:
         outcome = self.outcomes[piece]
@@ -80,10 +114,29 @@ class Regions:
         tying = (*ambiguity.RANKING, *ambiguity.CLASSIFYING)
         if not any(node.may_draw or node.op in tying or ambiguity.overwrites(node) for node in nodes):
             return self._break_ties(piece, nodes, actual) if not self.conversion.source.is_onnx else (actual, {})
+        if not self.matcher.arrangements.keys().isdisjoint(twins):
+            return self._align_rearranged(piece, nodes, actual)
         expected, given = ({old: side[new] for new, old in twins.items()} for side in (self.expected, actual))
         aligned, masks = self.open_in_source.align(Piece(nodes, tuple(given)), expected, given)
         changed = {new: aligned[old] for new, old in twins.items() if aligned[old] is not given[old]}
         return actual | changed, {new: masks[old] for new, old in twins.items() if old in masks}
+
+    def _align_rearranged(self, piece: Piece, nodes: tuple[Node, ...], actual: Values) -> tuple[Values, Masks]:
+        """The source tells what is open in its own layout, so the results are put back into that for a moment."""
+        if any(actual[name].shape != self.expected[name].shape for name in piece.outputs):
+            return actual, {}
+        twins, ways = {name: self.anchors[name] for name in piece.outputs}, self.matcher.arrangements
+        given = {old: actual[new] for new, old in twins.items()} | self.space.store(
+            {old: ways[n].undo(actual[n].array(), self.source[old].array()) for n, old in twins.items() if n in ways}
+        )
+        aligned, masks = self.open_in_source.align(Piece(nodes, tuple(given)), self.source, given)
+        changed = {
+            new: arrange(aligned[old], ways.get(new), self.space.folder)
+            for new, old in twins.items()
+            if aligned[old] is not given[old]
+        }
+        own = {new: masks[old] for new, old in twins.items() if old in masks}
+        return actual | changed, {n: ways[n].apply(m) if n in ways and m is not None else m for n, m in own.items()}
 
     def compare(self, piece: Piece, actual: Values) -> Difference:
         aligned, masks = self.align(piece, actual)
@@ -244,23 +297,20 @@ class Regions:
             name in values and compare(name, self.fed[name], values[name], Tolerance()).score == 0 for name in fed
         )
 
-    def _settle(self) -> None:
-        graph = self.conversion.derived
-        live = [name for node in graph.nodes if node in graph.live for name in node.outputs]
-        self.matcher.match(self.references.values, self.hints, live)
-        for _ in range(ROUNDS):
-            self._cut()
-            if not (self._refine() or self._cut_out_dropouts() or self._dissolve()):
-                return
-        self._cut()
-
     def _cut(self) -> None:
         graph = self.conversion.derived
         self._anchored = set(self.anchors.values())
-        for name in self.fed.keys() - self.anchors.keys():
+        for name in self.fed.keys() - (self.anchors.keys() - self._moved):
             del self.fed[name], self.expected[name]
+        for piece in list(self.outcomes) if self._moved else ():
+            if not self._moved.isdisjoint(piece.inputs):
+                del self.outcomes[piece]
+            if not self._moved.isdisjoint((*piece.inputs, *piece.outputs)):
+                self._differences.pop(piece, None)
+        self._moved.clear()
         for name in self.anchors.keys() - self.fed.keys():
-            self.expected[name] = self._as_held(name, self.source[self.anchors[name]])
+            tensor = arrange(self.source[self.anchors[name]], self._arrangement(name), self.space.folder)
+            self.expected[name] = self._as_held(name, tensor)
             own = self._seen[name].dtype if name in self._seen else graph.dtype(name)
             self.fed[name] = self.space.retype(self.expected[name], own)
         self.pieces = [piece for piece in graph.units(self.anchors) if piece.nodes[-1] in graph.live]
@@ -270,6 +320,14 @@ class Regions:
             if name in self.anchors and name not in graph.producer
         ]
         self.run(self.pieces)
+
+    def _arrangement(self, name: str) -> Arrangement | None:
+        """In another batch size, a tensor that was not matched by its values is taken to differ only in that."""
+        ways, batches = self.matcher.arrangements, self.conversion.batches
+        own = None if name in ways or name in self.ends else self._seen.get(name)
+        if batches and own and (way := rebatching(self.source[self.anchors[name]].shape, own.shape, batches)):
+            ways[name] = way
+        return ways.get(name)
 
     def _as_held(self, name: str, tensor: Tensor) -> Tensor:
         """An exporter may hold a scalar as a vector of one, or the reverse. That is no fault if no output shows it."""

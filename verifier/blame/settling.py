@@ -4,12 +4,15 @@ from collections.abc import Mapping
 
 from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Values
+from opblame.verifier.blame import realigning
 from opblame.verifier.blame.matching import Skeleton
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph.structure import Piece
-from opblame.verifier.judging.references import References
+from opblame.verifier.judging.references import REFERENCES, References
 from opblame.verifier.sources.conversion import Conversion
+
+STANDARD = ("", "ai.onnx", "ai.onnx.ml")
 
 
 def settle_regions(
@@ -26,7 +29,8 @@ def settle_regions(
     while True:
         values = source.values if isinstance(source, References) else source
         regions = Regions(conversion, skeletons, values, references, hints)
-        failing = [p for p in regions.pieces if not (regions.is_spoilt(p) or regions.difference(p).agrees)]
+        regions.settle(*((realigning.FIRST, realigning.LAST) if regions.matcher.lookalikes else ()))
+        failing = regions.failing()
         suspects = [node for piece in failing for node in regions.source_nodes(piece)]
         if not (isinstance(source, References) and suspects and source.audit(suspects)):
             break
@@ -34,7 +38,30 @@ def settle_regions(
     for piece, (name, run) in backed.items():
         regions.overrule(piece, name, run)
     references.overrule({node: name for piece, (name, _) in backed.items() for node in piece.nodes})
+    if isinstance(source, References) and conversion.stage == "convert" and not references.probe:
+        _vouch(regions, source)
     return regions
+
+
+def _vouch(regions: Regions, source: References) -> None:
+    """An optimiser's own op, which only its runtime knows, has a second opinion in the source that it agrees with."""
+    references = regions.references
+    private = {node: piece for piece in regions.pieces for node in piece.nodes if node.proto.domain not in STANDARD}
+    units = [unit for unit in references.units if unit.nodes[-1] in private]
+    references.consult(units)
+    lone = [unit.nodes[-1] for unit in units if not any(references.answer(unit, name) for name in REFERENCES[1:])]
+    twins = {node: set(regions.source_nodes(private[node])) for node in lone if _is_right(regions, private[node])}
+    nodes = {twin for each in twins.values() for twin in each}
+    source.consult(units := [unit for unit in source.units if unit.nodes[-1] in nodes])
+    backed = {u.nodes[-1] for u in units if any(source.answer(u, name) is source.values for name in REFERENCES[1:])}
+    references.vouched |= {node for node in twins if twins[node] <= backed}
+
+
+def _is_right(regions: Regions, piece: Piece) -> bool:
+    """In every element, and to the usual tolerance."""
+    run = regions.outcomes[piece]
+    is_exact = isinstance(run, Run) and not (regions.is_quantised(piece) or regions.align(piece, run.outputs)[1])
+    return is_exact and regions.difference(piece).agrees
 
 
 def _backer(regions: Regions, piece: Piece, source: References | Values) -> tuple[str, Run] | None:

@@ -7,8 +7,10 @@ from functools import cached_property
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Axis, Graph, Input, Node, with_inner
+from opblame.verifier.numerics.arrangements import Arrangement, Batches, Shape, rebatching
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Stage
+from opblame.verifier.sources import interface
 
 
 @dataclass(eq=False)
@@ -29,6 +31,10 @@ class Conversion:
     """The nodes of a program of which the exporter leaves no ONNX node of their own."""
     branching: set[Node] = field(default_factory=set)
     """Those whose choice of a branch is not known to be fixed by the declared shapes."""
+    orders: dict[str, Shape] = field(default_factory=dict)
+    """For the derived inputs and outputs in another layout, the order in which they have the source's axes."""
+    batches: Batches | None = None
+    """Where the two graphs have other fixed batch sizes."""
 
     @classmethod
     def of_lowering(cls, lowered: Deployment, tf32: bool) -> "Conversion":
@@ -38,6 +44,30 @@ class Conversion:
         inputs, outputs = {value.name: value.name for value in source.inputs}, {name: name for name in source.outputs}
         hints = {name: name for name in derived.producer if name in source.producer}
         return cls("precision", source, derived, inputs, outputs, hints, dict(lowered.origins), tf32)
+
+    def arrangement(self, name: str, shape: Shape, own: Shape | None = None) -> Arrangement | None:
+        """What makes a derived input or output of the source's, which has this `shape`. `own` is an output's."""
+        order, batch = self.orders.get(name), self.batch_of(name)
+        if order and len(order) != len(shape):
+            return None
+        if self.batches and name not in self.inputs and own:
+            if not order:
+                return rebatching(shape, own, self.batches)
+            batch = own[0] if (shape[0], own[0]) == self.batches else None
+        return Arrangement.of_axes(shape, order, batch) if order or batch else None
+
+    def batch_of(self, name: str) -> int | None:
+        """The batch size of a derived input, if that is not the source's."""
+        return self.batches[1] if self.batches and name in self._rebatched else None
+
+    @cached_property
+    def _rebatched(self) -> set[str]:
+        ours = {value.name: value.dims for value in self.source.inputs}
+        return {
+            value.name
+            for value in self.derived.inputs
+            if value.dims and (own := ours.get(self.inputs[value.name])) and (own[0], value.dims[0]) == self.batches
+        }
 
     @cached_property
     def rounded(self) -> bool:
@@ -66,19 +96,25 @@ def _count_halves(graph: Graph) -> int:
 
 def pair_converted(source: Graph, converted: Graph, name: str) -> Conversion:
     """Inputs and outputs are paired by name, or where they were renamed, by position."""
-    inputs = _pair([value.name for value in converted.inputs], [value.name for value in source.inputs])
+    inputs = pair_names([value.name for value in converted.inputs], [value.name for value in source.inputs])
     if inputs is None:
         takes = ["; ".join(value.describe() for value in graph.inputs) for graph in (converted, source)]
         raise InputError(f"{name} takes other inputs than the model: {takes[0]}. The model takes {takes[1]}.")
-    outputs = _pair(source.outputs, converted.outputs)
+    outputs = pair_names(source.outputs, converted.outputs)
     if outputs is None:
         outputs = {output: output for output in source.outputs if output in converted.outputs}
     if not outputs:
         gives = [", ".join(graph.outputs) for graph in (converted, source)]
         raise InputError(f"{name} gives other outputs than the model: {gives[0]}. The model gives {gives[1]}.")
-    return Conversion(
-        "convert", source, converted, inputs, {new: old for old, new in outputs.items()}, name_hints(source, converted)
-    )
+    inputs, outputs = interface.pair_inputs(source.inputs, converted.inputs, inputs), {n: o for o, n in outputs.items()}
+    ours = {value.name: value for value in source.inputs}
+    pairs = [(ours[inputs[value.name]], value) for value in converted.inputs]
+    conversion = Conversion("convert", source, converted, inputs, outputs, name_hints(source, converted))
+    conversion.orders = {
+        theirs.name: order for own, theirs in pairs if (order := interface.declared_order(own, theirs))
+    }
+    conversion.batches = interface.declared_batches(pairs)
+    return conversion
 
 
 def name_hints(source: Graph, derived: Graph) -> dict[str, str]:
@@ -89,7 +125,7 @@ def name_hints(source: Graph, derived: Graph) -> dict[str, str]:
     return hints | {name: name for name in derived.producer if name in source.producer}
 
 
-def _pair(names: Sequence[str], others: Sequence[str]) -> dict[str, str] | None:
+def pair_names(names: Sequence[str], others: Sequence[str]) -> dict[str, str] | None:
     if set(names) <= set(others):
         return {name: name for name in names}
     renamed, spare = [name for name in names if name not in others], [name for name in others if name not in names]
@@ -104,6 +140,8 @@ def narrowed_inputs(conversion: Conversion) -> list[Input]:
     theirs = {conversion.inputs[value.name]: value for value in conversion.derived.inputs}
     for value in conversion.source.inputs:
         other = theirs[value.name].dims if value.name in theirs else None
+        if other and (order := conversion.orders.get(theirs[value.name].name)):
+            other = tuple(other[order.index(axis)] for axis in range(len(order)))
         for own, size in zip(value.dims or (), other or (), strict=False):
             if isinstance(own, Axis) and isinstance(size, int) and (own.scale, own.shift) == (1, 0):
                 fixed[own.symbol] = size

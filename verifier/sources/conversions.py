@@ -86,10 +86,13 @@ class Conversions:
 
 
 def feeds_across(space: Workspace, conversion: Conversion, values: Values) -> Values:
-    return {
-        value.name: space.retype(values[conversion.inputs[value.name]], value.dtype)
-        for value in conversion.derived.inputs
-    }
+    feeds = {}
+    for value in conversion.derived.inputs:
+        tensor = values[conversion.inputs[value.name]]
+        if way := conversion.arrangement(value.name, tensor.shape):
+            tensor = space.store({"": way.apply(tensor.array())})[""]
+        feeds[value.name] = space.retype(tensor, value.dtype)
+    return feeds
 
 
 def make_conversions(

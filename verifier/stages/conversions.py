@@ -23,7 +23,7 @@ from opblame.verifier.sources.conversion import Conversion, has_halves, name_hin
 from opblame.verifier.sources.conversions import Conversions, export, feeds_across
 from opblame.verifier.stages import remedies
 from opblame.verifier.stages.eager import CaptureSubject, Module
-from opblame.verifier.stages.interface import interface_findings
+from opblame.verifier.stages.interface import check_rows, interface_findings, rewired, wiring_findings
 from opblame.verifier.stages.overflow import check_overflows
 from opblame.verifier.stages.pair_subject import PairSubject
 from opblame.verifier.stages.quantised import QuantisedSubject
@@ -46,14 +46,16 @@ class PairStage(Stage):
             ours, theirs = (self._skeleton(graph, derived) for graph in (conversion.source, conversion.derived))
             hints = self._anchors.get(conversion.source, {}) | conversion.hints
             regions = settle_regions(conversion, (ours, theirs), source, derived, hints)
+            regions = rewired(regions, source) if conversion is self.conversion else regions
             if not derived.probe:
                 self._learn(regions)
             kind = QuantisedSubject if conversion.quantised else PairSubject
             return kind(regions, source if isinstance(source, References) else None, tolerance, subject_of)
 
-        found = self.localise(subject_of(self.conversion, source, references, self.tolerance))
+        found = self.localise(subject := subject_of(self.conversion, source, references, self.tolerance))
+        check_rows(subject.regions, found)
         if not isinstance(source, References):
-            references.vouched |= found.cleared
+            subject.references.vouched |= found.cleared
         return found
 
     def _skeleton(self, graph: Graph, references: References) -> Skeleton:
@@ -102,6 +104,9 @@ class ConversionStages:
         for step in conversions.steps:
             builder.origins |= step.origins
         self._unoptimised: Conversion | None = None
+        self.wiring = builder.add_stage(ONNX) if conversions.converted else None
+        if self.wiring:
+            self.wiring.findings = wiring_findings(conversions)
 
     def references(self, graph: Graph, feeds: Values, probe: bool) -> References:
         return References(self.space, graph, feeds, probe, self.options.precision == "tf32")
@@ -137,6 +142,8 @@ class ConversionStages:
                 self._try_keeping(stage, found, source)
             erred |= bool(found.errors or stage.results.known(probe=False))
             stage.results.enter(found, sample.name, probe)
+        if self.wiring:  # Values may have shown more of it.
+            self.wiring.findings = wiring_findings(conversions)
         return erred
 
     def _check_capture(self, stage: Stage, sample: Sample, traced: Values) -> SampleResults:

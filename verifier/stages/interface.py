@@ -1,8 +1,33 @@
-"""What is wrong before any sample is run: nodes that the exporter lacks, and inputs or outputs that a file lacks."""
+"""What is wrong with a conversion as a whole: nodes that the exporter lacks, and how a file takes and gives values."""
 
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from opblame.converters.process.runtime import Run
+from opblame.converters.process.tensors import Values
+from opblame.verifier.blame.lookalikes import arrange
+from opblame.verifier.blame.regions import Regions
+from opblame.verifier.blame.rewiring import rewire
+from opblame.verifier.blame.settling import settle_regions
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph.structure import Input
+from opblame.verifier.judging.references import References
+from opblame.verifier.numerics.arrangements import Shape, channel_moves
+from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.results.findings import Finding
-from opblame.verifier.schema.reasons import Caveat
-from opblame.verifier.sources.conversions import Conversions
+from opblame.verifier.results.target_results import SampleResults
+from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.sources.conversion import Conversion, pair_names
+from opblame.verifier.sources.conversions import Conversions, feeds_across
+from opblame.verifier.sources.interface import declared_order
+
+REWIRINGS = 4
+"""Inputs and outputs may each be both swapped and turned."""
+CHANGES_SHOWN = 6
+ROW_NOISE = 10
+"""Times the closeness. A kernel may round a row otherwise beside other rows, and a dynamic quantiser does."""
 
 
 def interface_findings(conversions: Conversions) -> list[Finding]:
@@ -17,19 +42,148 @@ def interface_findings(conversions: Conversions) -> list[Finding]:
     if not name:
         return findings
     conversion = conversions.steps[0]
-    changes = [
-        f"takes {theirs.describe()} for {ours.describe()}"
-        for ours, theirs in zip(model.inputs, conversions.inputs, strict=True)
-        if ours != theirs
-    ]
-    changes += [
-        f"lacks the input {value.name}" for value in model.inputs if value.name not in conversion.inputs.values()
-    ]
-    if changes:
-        message = f"{name} {', and '.join(changes)}. It was checked as it is"
-        findings.append(Finding("convert", "shape", (), message, caveat=Caveat.INTERFACE))
     for output in model.outputs:
         if output not in conversion.outputs.values():
             maker = model.producer.get(output)
             findings.append(Finding("convert", "shape", (maker,) if maker else (), f"{name} lacks the output {output}"))
     return findings
+
+
+def wiring_findings(conversions: Conversions) -> list[Finding]:
+    """One finding on all that a caller of the converted file must do otherwise.
+
+    It is an error if a caller who did not would get wrong values with no complaint from the runtime.
+    """
+    conversion = conversions.steps[0]
+    silent = [*_swaps(conversion), *_hidden_layouts(conversion)]
+    changes = [*silent, *_declared_changes(conversions)]
+    if not changes:
+        return []
+    if (more := len(changes) - CHANGES_SHOWN) > 1:
+        changes[CHANGES_SHOWN:] = [f"differs in {more} more such ways"]
+    message = f"{conversions.converted} {', and '.join(changes)}. It was checked as it is"
+    return [
+        Finding("convert", "values" if silent else "shape", (), message, caveat=None if silent else Caveat.INTERFACE)
+    ]
+
+
+def _swaps(conversion: Conversion) -> Iterator[str]:
+    """Against what names and positions say."""
+    source, derived = conversion.source, conversion.derived
+    inputs = pair_names([each.name for each in derived.inputs], [each.name for each in source.inputs]) or {}
+    outputs = pair_names(source.outputs, derived.outputs) or {name: name for name in source.outputs}
+    if moved := {name: twin for name, twin in conversion.inputs.items() if inputs[name] != twin}:
+        yield f"has its inputs in other places: it takes {_listed(moved)}"
+    if moved := {name: twin for name, twin in conversion.outputs.items() if outputs[twin] != name}:
+        yield f"has its outputs in other places: it gives {_listed(moved)}"
+
+
+def _listed(pairs: Mapping[str, str]) -> str:
+    return ", ".join(f"the model's {twin} as {name}" for name, twin in pairs.items())
+
+
+def _hidden_layouts(conversion: Conversion) -> Iterator[str]:
+    """Those that only values have shown. An output's goes with an input's that is declared."""
+    declared = {theirs.name: declared_order(ours, theirs) for ours, theirs in _input_pairs(conversion)}
+    for name, order in conversion.orders.items():
+        if declared.get(name) != order and (name in declared or not any(declared.values())):
+            yield f"{'takes' if name in declared else 'gives'} {name} {_layout(order)}"
+
+
+def _declared_changes(conversions: Conversions) -> Iterator[str]:
+    conversion, model = conversions.steps[0], conversions.model
+    narrowed, hidden = {value.name: value for value in conversions.inputs}, list(_hidden_layouts(conversion))
+    pairs = {ours.name: theirs for ours, theirs in _input_pairs(conversion)}
+    for ours in model.inputs:
+        if not (theirs := pairs.get(ours.name)):
+            yield f"lacks the input {ours.name}"
+        elif (order := conversion.orders.get(theirs.name)) and order == declared_order(ours, theirs):
+            yield f"takes {theirs.describe()} for {ours.describe()}, {_layout(order)}"
+        elif conversion.batch_of(theirs.name):
+            yield f"takes {theirs.describe()} for {ours.describe()}, another batch size"
+        elif narrowed[ours.name] != ours:
+            yield f"takes {narrowed[ours.name].describe()} for {ours.describe()}"
+    turned = (f"gives {n} {_layout(order)}" for n, order in conversion.orders.items() if n not in conversion.inputs)
+    yield from (change for change in turned if change not in hidden)
+    if not any(_swaps(conversion)) and _is_reordered(conversion.derived.outputs, model.outputs):
+        yield f"lists its outputs in another order: {', '.join(conversion.derived.outputs[:CHANGES_SHOWN])}"
+
+
+def _is_reordered(names: Sequence[str], others: Sequence[str]) -> bool:
+    return [name for name in names if name in others] != [name for name in others if name in names]
+
+
+def _input_pairs(conversion: Conversion) -> list[tuple[Input, Input]]:
+    ours = {value.name: value for value in conversion.source.inputs}
+    return [(ours[conversion.inputs[value.name]], value) for value in conversion.derived.inputs]
+
+
+def _layout(order: Shape) -> str:
+    words = dict(zip(channel_moves(len(order)), ("channels-first", "channels-last"), strict=False))
+    return words[order] if len(order) > 3 and order in words else f"with its axes in the order {list(order)}"
+
+
+def rewired(regions: Regions, source: References | Values) -> Regions:
+    """The regions of a user's file once its inputs and outputs are paired as their values say."""
+    conversion, references = regions.conversion, regions.references
+    for _ in range(REWIRINGS if conversion.stage == "convert" and not references.probe else 0):
+        if not rewire(regions):
+            break
+        feeds = feeds_across(regions.space, conversion, regions.source)
+        references = references if feeds == references.feeds else references.of(conversion.derived, feeds)
+        skeletons = regions.matcher.source, regions.matcher.derived
+        regions = settle_regions(conversion, skeletons, source, references, regions.hints)
+    return regions
+
+
+def outputs_across(space: Workspace, conversion: Conversion, expected: Values, actual: Values) -> Values:
+    """The source's outputs, arranged as the derived graph has its `actual` ones."""
+    return {
+        old: arrange(expected[old], conversion.arrangement(new, expected[old].shape, actual[new].shape), space.folder)
+        for new, old in conversion.outputs.items()
+        if old in expected and new in actual
+    }
+
+
+def check_rows(regions: Regions, found: SampleResults) -> None:
+    """A larger batch is filled with copies of the model's rows, on which it does not show if the file mixes rows up."""
+    batches = regions.conversion.batches
+    if not batches or batches[1] < batches[0] or regions.references.probe or found.errors:
+        return
+    mixed = _mixed_outputs(regions, batches[1])
+    if mixed is None:
+        why = "the converted file's larger batch could only be tried with copies of the same rows"
+        found.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
+    elif mixed:
+        message = f"The rows of the batch are not kept apart: a row of {mixed[0]} changes with other rows of the inputs"
+        found.findings.append(Finding("convert", "values", (), message))
+
+
+def _mixed_outputs(regions: Regions, size: int) -> list[str] | None:
+    """Rows of two kinds must give in any mixture what they give among their own. None if that can't be tried."""
+    conversion, references, space = regions.conversion, regions.references, regions.space
+    first = {name: tensor.array() for name, tensor in references.feeds.items() if conversion.batch_of(name)}
+    second = {name: np.roll(array, 1, -1) for name, array in first.items()}
+    is_random = any(map(references.ambiguity.draws, conversion.derived.nodes))
+    if is_random or all(np.array_equal(first[name], second[name]) for name in first):
+        return None
+    # Any two rows differ in some bit of their numbers.
+    choices = [np.arange(size) >> bit & 1 == 1 for bit in range(math.ceil(math.log2(size)))]
+    runs = []
+    for chosen in (np.ones(size, bool), *choices):
+        rows = {name: np.where(chosen, second[name].T, array.T).T for name, array in first.items()}
+        if not isinstance(run := references.runners[0].run_untouched(references.feeds | space.store(rows)), Run):
+            return None
+        runs.append(run.outputs)
+    mixed = []
+    for name, twin in conversion.outputs.items():
+        way, sides = regions.matcher.arrangements.get(name), [each.get(name) for each in (references.values, *runs)]
+        if not (way and way.rows):
+            continue
+        if not all(side and side.shape == way.shape for side in sides):
+            return None
+        for chosen, run_outputs in zip(choices, runs[1:], strict=True):
+            due = np.where(chosen[way.row_numbers()], runs[0][name].array(), references.values[name].array())
+            if relative_noise(space.store({"": due})[""], run_outputs[name]) > ROW_NOISE * conversion.closeness:
+                mixed.append(twin)
+    return mixed

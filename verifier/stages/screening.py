@@ -10,6 +10,7 @@ from opblame.verifier.graph.structure import DType, Graph
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.sources.conversions import Conversions
+from opblame.verifier.stages.interface import outputs_across
 
 NOISE = 1e-4
 HALF_NOISE_ULPS = 20
@@ -43,9 +44,8 @@ def all_agree(
         if not isinstance(outcome := _run(conversions, conversion.derived, feeds[conversion.derived]), Run):
             return False
         outputs[conversion.derived] = outcome.outputs
-        if not conversion.quantised and not _close(
-            conversion.derived, outputs[conversion.source], outcome.outputs, conversion.outputs
-        ):
+        expected = outputs_across(conversions.space, conversion, outputs[conversion.source], outcome.outputs)
+        if not conversion.quantised and not _close(conversion.derived, expected, outcome.outputs, conversion.outputs):
             return False
     if not conversions.deployment:
         return True

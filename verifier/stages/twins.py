@@ -103,7 +103,9 @@ class Counterpart:
     def _original(self, name: str) -> str:
         """The source's tensor that a derived one stands for, or is a cast of."""
         anchors = self.regions.anchors
-        return next((anchors[each] for each in self.regions.matcher.derived.chain(name) if each in anchors), "")
+        matcher = self.regions.matcher
+        same = (each for each in matcher.derived.chain(name) if each in anchors and each not in matcher.arrangements)
+        return next((anchors[each] for each in same), "")
 
 
 def _form(node: Node) -> object:
