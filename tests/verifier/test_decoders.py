@@ -249,3 +249,15 @@ def test_a_program_is_stepped_by_the_order_of_its_outputs():
     assert report.verdict == "pass"
     assert shapes(report, "past_key_values_0")[:3] == ["2,0,4", "2,3,4", "2,4,4"]
     assert [(each.target, each.steps) for each in report.generations] == [("onnx", 3), ("onnxruntime", 3)]
+
+
+def test_a_feed_names_a_programs_output_by_its_key():
+    torch = pytest.importorskip("torch")
+
+    class Stream(torch.nn.Module):
+        def forward(self, x, state):
+            return {"y": torch.tanh(x + state), "carried": state * 0.5 + x}
+
+    report = verify(Stream(), (torch.randn(3), torch.zeros(3)), feed={"carried": "state"})
+    assert report.verdict == "pass"
+    assert shapes(report, "state")[:3] == ["3"] * 3

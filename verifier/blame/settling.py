@@ -12,8 +12,6 @@ from opblame.verifier.graph.structure import Piece
 from opblame.verifier.judging.references import REFERENCES, References
 from opblame.verifier.sources.conversion import Conversion
 
-STANDARD = ("", "ai.onnx", "ai.onnx.ml")
-
 
 def settle_regions(
     conversion: Conversion,
@@ -46,7 +44,7 @@ def settle_regions(
 def _vouch(regions: Regions, source: References) -> None:
     """An optimiser's own op, which only its runtime knows, has a second opinion in the source that it agrees with."""
     references = regions.references
-    private = {node: piece for piece in regions.pieces for node in piece.nodes if node.proto.domain not in STANDARD}
+    private = {node: piece for piece in regions.pieces for node in piece.nodes if not node.is_standard}
     units = [unit for unit in references.units if unit.nodes[-1] in private]
     references.consult(units)
     lone = [unit.nodes[-1] for unit in units if not any(references.answer(unit, name) for name in REFERENCES[1:])]

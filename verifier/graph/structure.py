@@ -104,6 +104,11 @@ class Node:
         own = self.random or self.op in ops.RANDOM or (self.op == "Dropout" and bool(self.operand(2)))
         return own or any(node.may_draw for body in self.bodies for node in body.nodes)
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether ONNX defines its op, and not one runtime."""
+        return self.proto.domain in ("", "ai.onnx", "ai.onnx.ml")
+
     def branch(self, condition: bool) -> "Body":
         return next(body for body in self.bodies if body.name == BRANCHES[condition])
 

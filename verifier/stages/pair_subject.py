@@ -24,8 +24,6 @@ from opblame.verifier.schema.reasons import Caveat, Gap, Reason
 from opblame.verifier.sources.conversion import Conversion
 from opblame.verifier.stages.twins import Counterpart
 
-STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-
 
 @dataclass(eq=False)
 class PairSubject(Subject):
@@ -114,7 +112,7 @@ class PairSubject(Subject):
         return comparator.differences(piece, expected, run.outputs, also, patient)
 
     def excuse(self, unit: Piece, outcome: Outcome, guilty: Collection[Node]) -> Gap | None:
-        custom = next((node for node in unit.nodes if node.proto.domain not in STANDARD_DOMAINS), None)
+        custom = next((node for node in unit.nodes if not node.is_standard), None)
         return Gap(Reason.NO_REFERENCE, f"no reference can compute the {custom.op} that it became") if custom else None
 
     def accuse(self, piece: Piece | None, symptom: Symptom, variant: Variant | None = None) -> Finding:

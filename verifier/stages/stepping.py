@@ -13,6 +13,7 @@ from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.reasons import Gap, Reason
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.stages import screening
+from opblame.verifier.stages.labels import output_labels
 
 USUAL_STEPS = 3
 """The second is the first to have a cache, and the third the first whose cache was made from one."""
@@ -102,9 +103,10 @@ class Stepping:
 
 
 def _names(conversions: Conversions) -> Names:
-    """A program's own names say little, so those of its ONNX graph count too."""
+    """A program's own names say little, so the keys of its outputs and the names in its ONNX graph count too."""
     model = conversions.model
     inputs, outputs = {each.name: each.name for each in model.inputs}, {name: name for name in model.outputs}
+    outputs |= {label: name for name, label in output_labels(conversions).items() if name in model.outputs}
     for step in conversions.steps[:1]:
         inputs |= {new: old for new, old in step.inputs.items() if old in inputs and new not in inputs}
         outputs |= {new: old for new, old in step.outputs.items() if old in outputs and new not in outputs}
