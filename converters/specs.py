@@ -161,7 +161,8 @@ def declared(target: str) -> Spec:
 def as_described(plugin: Spec, gpu: bool, built_on: str) -> Spec:
     """A plugin's spec, with what it says of itself."""
     if base := SPECS.get(built_on):
-        plugin = replace(plugin, family=base.family, spares_edges=base.spares_edges, keeps_float64=base.keeps_float64)
+        inherited = ("family", "spares_edges", "keeps_float64", "patience")
+        plugin = replace(plugin, **{name: getattr(base, name) for name in inherited})
     return replace(plugin, **_ON_GPU) if gpu else plugin
 
 

@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from opblame.cli import main
+from opblame.converters.specs import SPECS
 from opblame.verifier.execution import runner, targets
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.sweep import part_of
@@ -105,7 +107,7 @@ def test_bad_usage(flags, message, capsys):
 @pytest.mark.slow
 def test_a_hang_is_a_crash(tmp_path, toy, monkeypatch):
     monkeypatch.setattr(runner, "PATIENCE_SECONDS", 2)
-    monkeypatch.setattr(runner, "GPU_PATIENCE", 1)  # Which is also that of onnx.reference, and so the toy's.
+    monkeypatch.setitem(SPECS, "onnx-reference", replace(SPECS["onnx-reference"], patience=1))  # The toy inherits it.
     monkeypatch.setattr(onnx_trial, "SECOND_THOUGHTS", 0)
     toy("a", "if x.shape == (): time.sleep(1000)")
     report = sweep(tmp_path, ["toy"], ["Abs"])
