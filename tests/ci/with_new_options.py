@@ -39,7 +39,7 @@ def observe():
             return str(error)
 
     Path("a.onnx").touch()
-    api.verify_files = lambda model, options, **_: options
+    api.verify_files, api.Report = lambda model, options, **_: options, dict
     flagged = planned("--patience=7", "--no-fuse", "--skip=a", "--skip=b")
     sent = {}
     for name, text in form_fields(flagged):
@@ -50,7 +50,7 @@ def observe():
         return {
             "flags": flagged.model_dump(),
             "toml": planned(keys='patience = 7\nfuse = false\nskipped = ["a", "b"]').model_dump(),
-            "python": api.verify("a.onnx", patience=7, fuse=False, skipped=["a", "b"]).model_dump(),
+            "python": api.verify("a.onnx", patience=7, fuse=False, skipped=["a", "b"]),
             "form": service.start(patience="7", fuse="false", skip=["a", "b"])["options"],
             "submit": service.start(**sent)["options"],
             "help": printed(lambda: make_parser().parse_args(["submit", "--help"])),

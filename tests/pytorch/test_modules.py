@@ -93,6 +93,7 @@ def test_a_converted_file_is_paired_by_the_keys():
     )
     report = verify(Scaled(), torch.randn(1, 4), converted=converted)
     assert blamed(report) == [["sum_1"]]
+    assert report.findings[0].message == "converted.onnx lacks the output total"
     assert {output.name for output in report.outputs if output.target == "onnxruntime"} == {"wave", "other"}
     assert all(output.agrees for output in report.outputs)
 

@@ -183,7 +183,7 @@ def test_a_fault_of_a_group_is_plotted_as_one(service):
     report = report_of(("conv", "Conv"), ("clip", "Clip"))
     worst = Element(tensor="y", index=[0], expected=1.0, actual=3.0, allowed=1e-5, wrong=1, size=4)
     group = {"nodes": ["conv", "clip"], "ops": ["Conv", "Clip"], "stage": "optimize", "worst": worst}
-    report.findings = [report.findings[0].model_copy(update=group)]
+    report.findings = [report.findings[0].model_copy(update=group | {"paths": group["nodes"], "holders": [[], []]})]
     for row in report.ops:
         row.error, row.allowed = 0.0, 1e-5
     page = sign_in(service)[0].get(f"/runs/{service.finish(service.start(), report)['id']}").text

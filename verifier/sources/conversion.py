@@ -31,6 +31,9 @@ class Conversion:
     """The nodes of a program of which the exporter leaves no ONNX node of their own."""
     branching: set[Node] = field(default_factory=set)
     """Those whose choice of a branch is not known to be fixed by the declared shapes."""
+    named_inputs: dict[str, str] = field(default_factory=dict)
+    named_outputs: dict[str, str] = field(default_factory=dict)
+    """How names and positions pair those of a user's file. Shapes and values may say otherwise."""
     orders: dict[str, Shape] = field(default_factory=dict)
     """For the derived inputs and outputs in another layout, the order in which they have the source's axes."""
     batches: Batches | None = None
@@ -99,22 +102,24 @@ def pair_converted(source: Graph, converted: Graph, name: str, labels: Mapping[s
 
     `labels` are further names of the source's outputs.
     """
-    inputs = pair_names([value.name for value in converted.inputs], [value.name for value in source.inputs])
+    inputs = _pair([value.name for value in converted.inputs], [value.name for value in source.inputs])
     if inputs is None:
         takes = ["; ".join(value.describe() for value in graph.inputs) for graph in (converted, source)]
         raise InputError(f"{name} takes other inputs than the model: {takes[0]}. The model takes {takes[1]}.")
     keyed = {output: label for output, label in labels.items() if label in converted.outputs}
     is_keyed = len(keyed) in (len(source.outputs), len(converted.outputs))
-    outputs = keyed if is_keyed else pair_names(source.outputs, converted.outputs)
+    outputs = keyed if is_keyed else _pair(source.outputs, converted.outputs)
     if outputs is None:
         outputs = {output: output for output in source.outputs if output in converted.outputs}
     if not outputs:
         gives = [", ".join(graph.outputs) for graph in (converted, source)]
         raise InputError(f"{name} gives other outputs than the model: {gives[0]}. The model gives {gives[1]}.")
-    inputs, outputs = interface.pair_inputs(source.inputs, converted.inputs, inputs), {n: o for o, n in outputs.items()}
+    outputs = {new: old for old, new in outputs.items()}
+    named_inputs, inputs = inputs, interface.pair_inputs(source.inputs, converted.inputs, inputs)
     ours = {value.name: value for value in source.inputs}
     pairs = [(ours[inputs[value.name]], value) for value in converted.inputs]
     conversion = Conversion("convert", source, converted, inputs, outputs, name_hints(source, converted))
+    conversion.named_inputs, conversion.named_outputs = named_inputs, dict(outputs)
     conversion.orders = {
         theirs.name: order for own, theirs in pairs if (order := interface.declared_order(own, theirs))
     }
@@ -130,7 +135,7 @@ def name_hints(source: Graph, derived: Graph) -> dict[str, str]:
     return hints | {name: name for name in derived.producer if name in source.producer}
 
 
-def pair_names(names: Sequence[str], others: Sequence[str]) -> dict[str, str] | None:
+def _pair(names: Sequence[str], others: Sequence[str]) -> dict[str, str] | None:
     if set(names) <= set(others):
         return {name: name for name in names}
     renamed, spare = [name for name in names if name not in others], [name for name in others if name not in names]

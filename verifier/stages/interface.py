@@ -19,9 +19,10 @@ from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
-from opblame.verifier.sources.conversion import Conversion, pair_names
+from opblame.verifier.sources.conversion import Conversion
 from opblame.verifier.sources.conversions import Conversions, feeds_across
 from opblame.verifier.sources.interface import declared_order
+from opblame.verifier.stages.labels import output_labels
 
 REWIRINGS = 4
 """Inputs and outputs may each be both swapped and turned."""
@@ -41,11 +42,12 @@ def interface_findings(conversions: Conversions) -> list[Finding]:
         findings.append(Finding("export", "crash", (), f"The export fails: {conversions.export_failure}"))
     if not name:
         return findings
-    conversion = conversions.steps[0]
+    conversion, labels = conversions.steps[0], output_labels(conversions)
     for output in model.outputs:
         if output not in conversion.outputs.values():
             maker = model.producer.get(output)
-            findings.append(Finding("convert", "shape", (maker,) if maker else (), f"{name} lacks the output {output}"))
+            message = f"{name} lacks the output {labels.get(output, output)}"
+            findings.append(Finding("convert", "shape", (maker,) if maker else (), message))
     return findings
 
 
@@ -68,13 +70,9 @@ def wiring_findings(conversions: Conversions) -> list[Finding]:
 
 
 def _swaps(conversion: Conversion) -> Iterator[str]:
-    """Against what names and positions say."""
-    source, derived = conversion.source, conversion.derived
-    inputs = pair_names([each.name for each in derived.inputs], [each.name for each in source.inputs]) or {}
-    outputs = pair_names(source.outputs, derived.outputs) or {name: name for name in source.outputs}
-    if moved := {name: twin for name, twin in conversion.inputs.items() if inputs[name] != twin}:
+    if moved := {name: twin for name, twin in conversion.inputs.items() if conversion.named_inputs[name] != twin}:
         yield f"has its inputs in other places: it takes {_listed(moved)}"
-    if moved := {name: twin for name, twin in conversion.outputs.items() if outputs[twin] != name}:
+    if moved := {name: twin for name, twin in conversion.outputs.items() if conversion.named_outputs[name] != twin}:
         yield f"has its outputs in other places: it gives {_listed(moved)}"
 
 
