@@ -52,7 +52,7 @@ lint: install .typecheck
 
 types: install .typecheck
 	cd .typecheck && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p opblame
-	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py examples/plugin/*.py benchmarks/*.py)
+	MYPYPATH=.typecheck $(BIN)/mypy --explicit-package-bases $(wildcard examples/*.py examples/plugin/*.py benchmarks/*.py benchmarks/zoo/*.py)
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read a tree of links shaped like the wheel.
 .typecheck:
