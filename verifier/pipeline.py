@@ -26,6 +26,7 @@ from opblame.verifier.schema.report import Sample as SampleRow
 from opblame.verifier.schema.upgrades import upgrades
 from opblame.verifier.sources.conversions import Conversions, make_conversions
 from opblame.verifier.sources.formats import model_format
+from opblame.verifier.stages.batches import with_remaining_rows
 from opblame.verifier.stages.eager import Module
 from opblame.verifier.stages.free_running import FreeRunning
 from opblame.verifier.stages.sampling import choose_samples
@@ -81,7 +82,8 @@ def verify_files(
         _wake(space, REFERENCES[:2] if conversions.deployment else [])
         notes = list(conversions.notes)
         stepping = Stepping.of(conversions, options, bool(inputs))
-        workload = Workload(choose_samples(conversions, inputs, options, stepping, notes), stepping.following)
+        firsts = choose_samples(conversions, inputs, options, stepping, notes)
+        workload = Workload(with_remaining_rows(conversions, firsts), stepping.following)
         verification = Verification(conversions, chosen, options, progress, module)
         verification.engine = saved = engine and space.folder / "model.engine"
         free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)

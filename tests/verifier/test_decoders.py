@@ -261,3 +261,13 @@ def test_a_feed_names_a_programs_output_by_its_key():
     report = verify(Stream(), (torch.randn(3), torch.zeros(3)), feed={"carried": "state"})
     assert report.verdict == "pass"
     assert shapes(report, "state")[:3] == ["3"] * 3
+
+
+def test_a_copy_that_can_not_take_one_token_does_not_pass_its_steps():
+    fixed = decoder()
+    for value in fixed.graph.input:
+        if value.name in ("input_ids", "position_ids"):
+            value.type.tensor_type.shape.dim[1].dim_value = PROMPT.shape[1]
+    report = verify(decoder(), {"input_ids": PROMPT}, converted=fixed, steps=3)
+    assert report.verdict == "incomplete"
+    assert "step 2: input_ids would get the shape [2,1]" in report.targets[0].not_checked[0]

@@ -5,6 +5,7 @@ from datetime import date
 import numpy as np
 import onnx
 import onnx.inliner
+import onnxruntime
 import pytest
 
 from opblame.ci.waivers import Waiver
@@ -178,3 +179,32 @@ def test_a_fingerprint_inside_does_not_depend_on_the_inputs_and_tells_branches_a
 def test_other_targets_are_checked_inside(holder, target):
     report = verify(model(holder), INPUTS, target)
     assert [row.status for row in report.ops if row.node in ("mix", "act", "end")] == ["agrees"] * 3
+
+
+def test_tensorrt_gets_each_lowered_function_under_its_own_name():
+    pytest.importorskip("tensorrt_rtx")
+    assert verify(model("function"), INPUTS, "tensorrt-network", precision="fp16").verdict == "pass"
+
+
+@each_holder
+def test_half_precision_only_inside_a_body_is_checked(holder):
+    body = "half = Cast <to = 10> (v) t = Tanh(half) b = Cast <to = 1> (t)"
+    assert verify(model(holder, body), INPUTS).verdict != "incomplete"
+
+
+def test_a_branch_that_a_fixed_axis_rules_out_may_be_folded_away():
+    source = """g (float[n,6] x) => (float[n,6] y) { width = Shape <start = 1> (x) c = Equal(width, six)
+        y = If(c) <then_branch = yes () => (float[n,6] a) { a = Sin(x) },
+                   else_branch = no () => (float[n,6] b) { b = Cos(x) }> }"""
+    folded = parse("g (float[n,6] x) => (float[n,6] y) { y = Sin(x) }")
+    assert verify(parse(source, six=np.array([6])), converted=folded).verdict == "pass"
+
+
+def test_an_optimisers_own_op_inside_a_branch_is_checked_by_its_source(tmp_path):
+    source = """g (bool c, float[1,8,5,5] x) => (float[1,16,5,5] y) {
+        y = If(c) <then_branch = yes () => (float[1,16,5,5] a) { m = Conv(x, w) a = Relu(m) },
+                   else_branch = no () => (float[1,16,5,5] b) { n = Conv(x, w) b = Tanh(n) }> }"""
+    file, options = save(tmp_path, "model.onnx", parse(source, w=normal(16, 8, 1, 1))), onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(file, options)
+    assert verify(file, converted=tmp_path / "optimised.onnx").verdict == "pass"

@@ -125,4 +125,34 @@ def test_a_larger_batch_must_keep_its_rows_apart(tmp_path):
     report = check(batched(1), mixing, {"x": normal(1, 2, 4)}, tmp_path)
     assert report.verdict == "fail"
     assert "not kept apart" in report.findings[0].message
-    assert check(batched(1), mixing, {"x": np.ones((1, 2, 4), np.float32)}, tmp_path).verdict == "incomplete"
+    assert check(batched(1), mixing, {"x": np.ones((1, 2, 4), np.float32)}, tmp_path).verdict == "fail"
+    assert check(batched(1), mixing, {"x": np.zeros((1, 2, 4), np.float32)}, tmp_path).verdict == "incomplete"
+
+
+@pytest.mark.parametrize("op", ["ReduceMean", "ReduceMax", "ReduceL2"])
+def test_a_reduction_over_a_larger_batch_mixes_its_rows(op, tmp_path):
+    text = "g (float[{0},4] x) => (float[{0},4] y) {{ m = {1}(x) y = Sub(x, m) }}"
+    report = check(text.format(1, op), text.format(4, op), {"x": normal(1, 4)}, tmp_path)
+    assert report.verdict == "fail"
+
+
+def test_one_rows_mask_is_not_taken_for_all(tmp_path):
+    text = "g (float[{0},4] x, int64[{0},4] mask) => (float[{0},4] y) {{ f = Cast <to = 1> (mask) {1} y = Mul(x, m) }}"
+    first_row = "zero = Constant <value = int64[1] {0}> () m = Gather(f, zero)"
+    inputs = {"x": normal(1, 4), "mask": np.ones((1, 4), np.int64)}
+    report = check(text.format(1, "m = Identity(f)"), text.format(4, first_row), inputs, tmp_path)
+    assert "rows of the batch are not kept apart" in report.findings[0].message
+
+
+def test_a_smaller_batch_gets_every_row_that_was_given(tmp_path):
+    text = "g (float[{0},4] x) => (float[{0},4] y) {{ a = {1}(x) y = Sin(a) }}"
+    inputs = {"x": np.abs(normal(4, 4)) * np.float32([[1], [1], [1], [-1]])}
+    report = check(text.format(4, "Relu"), text.format(2, "Abs"), inputs, tmp_path)
+    assert blamed(report) == [["a"]]
+    assert report.findings[0].sample == "given inputs, from row 2"
+
+
+def test_swapped_outputs_right_behind_a_fault_are_not_blamed_on_their_ops():
+    text = "g (float[2,4] x) => (float[2,4] p, float[2,4] q) {{ a = {}(x) {} = Sin(a) {} = Cos(a) }}"
+    source, converted = parse(text.format("Relu", "p", "q")), parse(text.format("Abs", "q", "p"))
+    assert sorted(blamed(verify(source, {"x": normal(2, 4)}, converted=converted))) == [[], ["a"]]

@@ -23,10 +23,11 @@ Localise = Callable[[Subject, Sequence[Finding]], SampleResults]
 
 TRIPS = 3
 """What a loop carries may be empty at first. A branch that only a later trip takes is checked as an untaken one."""
-TRIPS_IF_WRONG = 32
+TRIPS_ONCE_FOUND = 32
+MOST_TRIPS = 256
 UNTAKEN = Proof(gap=Gap(Reason.UNTAKEN))
 WITH_HOLDER = Proof(gap=Gap(Reason.WITH_HOLDER))
-ABOUT_AMBIGUITY = (Reason.RANDOM, Reason.BESIDE_RANDOM)
+ABOUT_AMBIGUITY = (Reason.RANDOM, Reason.BESIDE_RANDOM, Reason.CHAOTIC)
 ABOUT_VALUES = (Reason.EMPTY, Reason.ONLY_NAN, Reason.UNTAKEN)
 SHARPENED = (Reason.AT_FAULT, Reason.ADMISSIBLE, Reason.DISPUTED, Reason.OWN_JUDGE, Reason.NO_REFERENCE)
 """Said of a whole node, though they may hold for one op in it."""
@@ -74,9 +75,12 @@ class _Descent:
         self.subject, self.results = self.inquiry.subject, self.inquiry.results
         self.is_wrong = any(charge.severity == "error" for charge in self.charges)
         self.is_refused = any(charge.kind in REFUSALS for charge in self.charges)
+        self.is_blind = bool(self.subject.composed and self.fate.gap and self.fate.gap.reason in ABOUT_AMBIGUITY)
+        """The holder's results say nothing of a conversion, so only each trip can."""
 
     def run(self) -> None:
-        trips = TRIPS_IF_WRONG if self.is_wrong and not (self.is_refused or self.subject.probe) else TRIPS
+        is_patient = (self.is_wrong or self.is_blind) and not (self.is_refused or self.subject.probe)
+        trips = MOST_TRIPS if is_patient else TRIPS
         Visits(self.references.space, self.holder, self.references.values, trips).workload().run(self._visit)
         for charge in filter(self._is_accounted_for, self.charges):
             self.results.findings.remove(charge)
@@ -99,8 +103,15 @@ class _Descent:
         is_needless = self.subject.probe or all(about in self.compared for about in (branch, *inside(body)))
         if not (visit.taken or self.is_refused) and is_needless:
             return None
-        if visit.trip >= TRIPS and (budget.spent or visit.trip + 1 == TRIPS_IF_WRONG):
+        if visit.trip >= TRIPS and not visit.taken:
+            return None
+        if visit.trip >= TRIPS and (
+            budget.spent or visit.trip + 1 >= (TRIPS_ONCE_FOUND if self.causes else MOST_TRIPS)
+        ):
             self.doubts.append((branch, Proof(gap=Gap(Reason.HIDDEN_BY_ERROR, "its later trips were not searched"))))
+            if self.is_blind:
+                why = f"its results can't be compared, and only {visit.trip} of its trips were"
+                self._enter([branch], Proof(gap=Gap(Reason.NOT_EVALUATED, why)))
             return None
         with budget.spending() if visit.trip >= TRIPS else nullcontext():
             references = _references_of(visit, self.references)

@@ -160,7 +160,7 @@ class OutputCheck:
         got = overlay(subject.folder, subject.values, {name: self.whole.outputs[name]}, self.masks)[name]
         may_differ = subject.composed and floats.is_float(got.dtype)  # A conversion may change the precision.
         is_close_in_type = floats.is_float(want.dtype) and (want.dtype == got.dtype or may_differ)
-        comparable = want.shape == got.shape and (difference.agrees or is_close_in_type)
+        comparable = want.structure == got.structure and (difference.agrees or is_close_in_type)
         atol, rtol = needed_tolerance(want, got) if comparable else (None, None)
         row = OutputResult(target="", name=label, agrees=difference.agrees, atol_needed=atol, rtol_needed=rtol)
         self.inquiry.results.outputs.append(row)

@@ -74,11 +74,22 @@ class Regions:
         self.pieces: list[Piece] = []
         self._moved: set[str] = set()
 
-    def settle(self, first: Sequence[Step] = (), last: Sequence[Step] = ()) -> None:
-        """Cut the graph, and improve the cut. `first` is tried before any anchor is given up, and `last` after."""
+    def as_first_cut(self) -> "Regions":
+        """With the anchors that were given up. A right one is, if both a fault and a swap of outputs lie at it."""
+        skeletons = self.matcher.source, self.matcher.derived
+        regions = Regions(self.conversion, skeletons, self.source, self.references, self.hints)
+        regions._match()
+        regions._cut()
+        return regions
+
+    def _match(self) -> None:
         graph = self.conversion.derived
         live = [name for node in graph.nodes if node in graph.live for name in node.outputs]
         self.matcher.match(self.references.values, self.hints, live)
+
+    def settle(self, first: Sequence[Step] = (), last: Sequence[Step] = ()) -> None:
+        """Cut the graph, and improve the cut. `first` is tried before any anchor is given up, and `last` after."""
+        self._match()
         steps = (Regions._refine, Regions._cut_out_dropouts, *first, Regions._dissolve, *last)
         for _ in range(ROUNDS):
             self._cut()

@@ -8,7 +8,7 @@ from opblame.verifier.blame import realigning
 from opblame.verifier.blame.matching import Skeleton
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.execution.runner import has_all
-from opblame.verifier.graph.structure import Piece
+from opblame.verifier.graph.structure import Piece, with_inner
 from opblame.verifier.judging.references import REFERENCES, References
 from opblame.verifier.sources.conversion import Conversion
 
@@ -44,7 +44,12 @@ def settle_regions(
 def _vouch(regions: Regions, source: References) -> None:
     """An optimiser's own op, which only its runtime knows, has a second opinion in the source that it agrees with."""
     references = regions.references
-    private = {node: piece for piece in regions.pieces for node in piece.nodes if not node.is_standard}
+    private = {
+        node: piece
+        for piece in regions.pieces
+        for node in piece.nodes
+        if not all(each.is_standard for each in with_inner([node]))
+    }
     units = [unit for unit in references.units if unit.nodes[-1] in private]
     references.consult(units)
     lone = [unit.nodes[-1] for unit in units if not any(references.answer(unit, name) for name in REFERENCES[1:])]

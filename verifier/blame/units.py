@@ -5,15 +5,20 @@ from dataclasses import replace
 
 from opblame.converters.process.runtime import Failure, Run
 from opblame.verifier.blame.inquiry import Deviation, Inquiry
-from opblame.verifier.blame.subject import STATIC, Comparison, Mismatch
+from opblame.verifier.blame.subject import STATIC, Comparison, Mismatch, Subject
 from opblame.verifier.execution.runner import has_all
-from opblame.verifier.graph.structure import Node, Piece
+from opblame.verifier.graph.structure import Node, Piece, with_inner
 from opblame.verifier.judging.ambiguity import is_all_open
+from opblame.verifier.judging.comparator import HALF_NOISE_LIMIT
+from opblame.verifier.judging.visits import LOOPS
+from opblame.verifier.numerics.compare import largest_error, relative_noise
 from opblame.verifier.results.obligations import Proof
 from opblame.verifier.schema.reasons import Gap, Reason
 
 AT_FAULT = Gap(Reason.AT_FAULT)
 UNKNOWN_RESULTS = (Reason.NO_REFERENCE, Reason.REJECTED, Reason.AFTER_FAULT)
+RESIDUAL = 1e-4
+"""What a loop that converges leaves over is all rounding, and rightly so."""
 NEIGHBOURHOODS = ((1, 0), (0, 1), (1, 1), (2, 2))
 """How many steps before a unit and after it."""
 
@@ -83,6 +88,8 @@ def _conclude(inquiry: Inquiry, unit: Piece, run: Run, comparison: Comparison, g
     if difference.agrees:
         if not gap and all(is_all_open(name, masks) for name in unit.outputs):
             gap = Gap(Reason.RANDOM)
+        elif not (gap or masks) and difference.score == 1 and _is_chaotic(inquiry.subject, unit, run):
+            gap = Gap(Reason.CHAOTIC)
         inquiry.proofs[unit] = Proof(gap=gap) if gap else Proof(difference)
         if not masks:
             inquiry.settled.add(unit)
@@ -95,6 +102,14 @@ def _conclude(inquiry: Inquiry, unit: Piece, run: Run, comparison: Comparison, g
         inquiry.proofs[unit] = Proof(difference, AT_FAULT)
         inquiry.report(finding, [unit])
         guilty.update(finding.nodes if finding.severity == "error" else ())
+
+
+def _is_chaotic(subject: Subject, unit: Piece, run: Run) -> bool:
+    """Whether what was excused as a loop's rounding is as large as its result. A wrong trip count would be too."""
+    pairs = [(subject.values[name], run.outputs[name]) for name in unit.outputs]
+    return any(node.op in LOOPS for node in with_inner(unit.nodes)) and any(
+        relative_noise(want, got) > HALF_NOISE_LIMIT and largest_error(want, got) > RESIDUAL for want, got in pairs
+    )
 
 
 def _settle_failures(inquiry: Inquiry, failures: dict[Piece, Failure], guilty: set[Node]) -> None:

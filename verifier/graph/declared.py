@@ -43,7 +43,8 @@ class Declared:
 
     def _is_fixed(self, node: Node) -> bool:
         if node.op in ops.READS_SHAPE_ONLY:
-            return node.inputs[0] in self.sized
+            axes = self._axes_read(node) if node.op == "Shape" else []
+            return node.inputs[0] in self.sized or (bool(axes) and all(axes))
         return (self.fixed.issuperset(node.inputs) and not node.may_draw) or self._picks_known_axes(node)
 
     def _is_sized(self, node: Node) -> bool:
@@ -61,10 +62,13 @@ class Declared:
         operands = [weights.get(name) for name in node.proto.input[1:3]]
         if not operands or not all(weight and not weight.external_data for weight in operands):
             return False
-        known = self._known_axes(shape.inputs[0])[shape.attribute("start", 0) : shape.attribute("end")]
+        known = self._axes_read(shape)
         at, *end = (numpy_helper.to_array(weight).reshape(-1).tolist() for weight in operands if weight)
         picked = known[at[0] : end[0][0]] if end else [-len(known) <= i < len(known) and known[i] for i in at]
         return bool(picked) and all(picked)
+
+    def _axes_read(self, shape: Node) -> list[bool]:
+        return self._known_axes(shape.inputs[0])[shape.attribute("start", 0) : shape.attribute("end")]
 
     def _known_axes(self, name: str) -> list[bool]:
         dims = self.graph.types[name].tensor_type.shape.dim if name in self.graph.types else ()

@@ -50,6 +50,8 @@ class Decoder:
     """Tells a merged decoder whether there is a cache."""
     remembers: bool
     """Otherwise each step takes all the tokens so far."""
+    takes_one: bool = False
+    """The model takes one token a step, though a conversion of it has fixed their number."""
 
     @property
     def takes_tokens(self) -> bool:
@@ -130,7 +132,7 @@ class Decoder:
 
     def _fresh(self, old: Array, logits: Array | None) -> Array:
         """The greedy token. A model that takes a fixed number of them gets the best one after each of the last."""
-        count = (self._fixed_length(self.new, 1) if self.remembers else 0) or 1
+        count = (self._fixed_length(self.new, 1) if self.remembers and not self.takes_one else 0) or 1
         if logits is None or not self.takes_tokens:
             return old[:, -count:]
         best = by_position(logits)[:, -count:].argmax(axis=-1)

@@ -10,7 +10,7 @@ from opblame.converters.specs import SPECS
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.execution.tracing import Trace, trace
 from opblame.verifier.execution.workspace import Workspace
-from opblame.verifier.graph.structure import Graph, Node, Piece
+from opblame.verifier.graph.structure import Body, Graph, Node, Piece, with_inner
 from opblame.verifier.judging.ambiguity import Ambiguity
 from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.noise import Noise
@@ -73,7 +73,9 @@ class References:
 
     def of(self, graph: Graph, feeds: Values) -> "References":
         """The same references, on another graph."""
-        return References(self.space, graph, feeds, self.probe, self.tf32)
+        other = References(self.space, graph, feeds, self.probe, self.tf32)
+        other.vouched |= self.vouched.intersection(with_inner(graph.nodes)) if isinstance(graph, Body) else set()
+        return other
 
     def _trace(self) -> None:
         self.trace: Trace = trace(self.runners, self.feeds, self._prefer, patient=not self.probe)

@@ -165,7 +165,7 @@ class _Lowering:
         self.into.initializer.extend(own)
 
     def add_holder(self, node: Node) -> None:
-        """Each call of a function gets a lowered copy of its own, in a domain of its own."""
+        """Each call of a function gets a lowered copy of its own. TensorRT tells them apart only by their names."""
         proto = self._copy(node)
         proto.input[:] = [name and self._as_full(name, node) for name in proto.input]
         for body in node.bodies:
@@ -176,11 +176,11 @@ class _Lowering:
                 del proto.input[:], proto.output[:], proto.attribute[:]
                 proto.input.extend(inner.arguments.values())
                 proto.output.extend(node.outputs)
-                proto.domain, proto.overload = f"{proto.domain}.lowered{inner.scope}", ""
+                proto.op_type, proto.overload = f"{proto.op_type}_lowered{inner.scope}", ""
                 constants = [helper.make_node("Constant", [], [each.name], value=each) for each in made.initializer]
                 nodes, model = [*constants, *made.node], self.job.model
                 model.functions.append(
-                    helper.make_function(proto.domain, node.op, list(inner.arguments), body.outputs, nodes, [])
+                    helper.make_function(proto.domain, proto.op_type, list(inner.arguments), body.outputs, nodes, [])
                 )
                 known = {entry.domain for entry in model.opset_import}
                 imports = [*body.shell.opset_import, helper.make_opsetid(proto.domain, 1)]

@@ -30,6 +30,7 @@ class Reason(StrEnum):
     AFTER_FAULT = auto()
     BEHIND_UNCHECKED = auto()
     BESIDE_RANDOM = auto()
+    CHAOTIC = auto()
 
     UNUSED = auto()
     UNREACHABLE = auto()
@@ -65,6 +66,10 @@ _REASONS = {
     Reason.AFTER_FAULT: (Effect.OPEN, "its input is NaN or infinite after an earlier fault"),
     Reason.BEHIND_UNCHECKED: (Effect.OPEN, "it depends on an op that was not checked"),
     Reason.BESIDE_RANDOM: (Effect.OPEN, "it could not be told apart from an op whose result is random or undefined"),
+    Reason.CHAOTIC: (
+        Effect.OPEN,
+        "rounding grows in its loop until any result would agree; give inputs with fewer trips",
+    ),
     Reason.UNUSED: (Effect.SETTLED, "no output depends on it"),
     Reason.UNREACHABLE: (Effect.SETTLED, "no input of the declared shapes reaches it"),
     Reason.DECLARED_EMPTY: (Effect.SETTLED, "it is empty for every input, so only its shape and type were checked"),

@@ -8,6 +8,7 @@ from opblame.verifier.blame.matching import Matcher, Skeleton
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.execution.deployment import Deployment
+from opblame.verifier.graph.limits import LimitError
 from opblame.verifier.graph.structure import Body, Graph, Node
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import References
@@ -22,8 +23,9 @@ from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversion import Conversion, has_halves, name_hints
 from opblame.verifier.sources.conversions import Conversions, export, feeds_across
 from opblame.verifier.stages import remedies
+from opblame.verifier.stages.batches import check_rows
 from opblame.verifier.stages.eager import CaptureSubject, Module
-from opblame.verifier.stages.interface import check_rows, interface_findings, rewired, wiring_findings
+from opblame.verifier.stages.interface import interface_findings, rewired, wiring_findings
 from opblame.verifier.stages.overflow import check_overflows
 from opblame.verifier.stages.pair_subject import PairSubject
 from opblame.verifier.stages.quantised import QuantisedSubject
@@ -47,6 +49,8 @@ class PairStage(Stage):
             hints = self._anchors.get(conversion.source, {}) | conversion.hints
             regions = settle_regions(conversion, (ours, theirs), source, derived, hints)
             regions = rewired(regions, source) if conversion is self.conversion else regions
+            if isinstance(conversion.derived, Body):  # A target's search of that body starts from the outer graph's.
+                references.vouched |= derived.vouched
             if not derived.probe:
                 self._learn(regions)
             kind = QuantisedSubject if conversion.quantised else PairSubject
@@ -128,9 +132,13 @@ class ConversionStages:
         for stage in self.pairs:
             conversion = stage.conversion
             self.progress(f"Checking the {conversion.stage} stage on {sample.name}")
-            references = traced[conversion.derived] = self.references(
-                conversion.derived, feeds[conversion.derived], probe
-            )
+            try:
+                references = self.references(conversion.derived, feeds[conversion.derived], probe)
+            except LimitError as error:
+                raise LimitError(
+                    f"The model keeps to the limits, but not after the {conversion.stage} stage. {error}"
+                ) from None
+            traced[conversion.derived] = references
             source = traced.get(conversion.source)
             if conversions.bridge and not source:
                 conversion.hints |= self._hints_across(conversions.bridge, conversion, values, references)

@@ -115,7 +115,8 @@ class FreeRunning:
         outputs, graph = outcome.outputs, runner.graph
         for step in reversed(conversions.steps):
             if step.derived is graph:
-                outputs = {old: outputs[new] for new, old in step.outputs.items() if new in outputs}
+                pairs = step.named_outputs or step.outputs  # A caller does not know of a swap.
+                outputs = {old: outputs[new] for new, old in pairs.items() if new in outputs}
                 graph = step.source
         return Run(outputs, unavailable=outcome.unavailable)
 

@@ -1,11 +1,7 @@
 """What is wrong with a conversion as a whole: nodes that the exporter lacks, and how a file takes and gives values."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
-from opblame.converters.process.runtime import Run
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.lookalikes import arrange
 from opblame.verifier.blame.regions import Regions
@@ -15,10 +11,8 @@ from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import Input
 from opblame.verifier.judging.references import References
 from opblame.verifier.numerics.arrangements import Shape, channel_moves
-from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.results.findings import Finding
-from opblame.verifier.results.target_results import SampleResults
-from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.sources.conversion import Conversion
 from opblame.verifier.sources.conversions import Conversions, feeds_across
 from opblame.verifier.sources.interface import declared_order
@@ -27,8 +21,6 @@ from opblame.verifier.stages.labels import output_labels
 REWIRINGS = 4
 """Inputs and outputs may each be both swapped and turned."""
 CHANGES_SHOWN = 6
-ROW_NOISE = 10
-"""Times the closeness. A kernel may round a row otherwise beside other rows, and a dynamic quantiser does."""
 
 
 def interface_findings(conversions: Conversions) -> list[Finding]:
@@ -125,7 +117,7 @@ def rewired(regions: Regions, source: References | Values) -> Regions:
     """The regions of a user's file once its inputs and outputs are paired as their values say."""
     conversion, references = regions.conversion, regions.references
     for _ in range(REWIRINGS if conversion.stage == "convert" and not references.probe else 0):
-        if not rewire(regions):
+        if not (rewire(regions) or (regions.matcher.dropped and rewire(regions.as_first_cut()))):
             break
         feeds = feeds_across(regions.space, conversion, regions.source)
         references = references if feeds == references.feeds else references.of(conversion.derived, feeds)
@@ -141,47 +133,3 @@ def outputs_across(space: Workspace, conversion: Conversion, expected: Values, a
         for new, old in conversion.outputs.items()
         if old in expected and new in actual
     }
-
-
-def check_rows(regions: Regions, found: SampleResults) -> None:
-    """A larger batch is filled with copies of the model's rows, on which it does not show if the file mixes rows up."""
-    batches = regions.conversion.batches
-    if not batches or batches[1] < batches[0] or regions.references.probe or found.errors:
-        return
-    mixed = _mixed_outputs(regions, batches[1])
-    if mixed is None:
-        why = "the converted file's larger batch could only be tried with copies of the same rows"
-        found.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
-    elif mixed:
-        message = f"The rows of the batch are not kept apart: a row of {mixed[0]} changes with other rows of the inputs"
-        found.findings.append(Finding("convert", "values", (), message))
-
-
-def _mixed_outputs(regions: Regions, size: int) -> list[str] | None:
-    """Rows of two kinds must give in any mixture what they give among their own. None if that can't be tried."""
-    conversion, references, space = regions.conversion, regions.references, regions.space
-    first = {name: tensor.array() for name, tensor in references.feeds.items() if conversion.batch_of(name)}
-    second = {name: np.roll(array, 1, -1) for name, array in first.items()}
-    is_random = any(map(references.ambiguity.draws, conversion.derived.nodes))
-    if is_random or all(np.array_equal(first[name], second[name]) for name in first):
-        return None
-    # Any two rows differ in some bit of their numbers.
-    choices = [np.arange(size) >> bit & 1 == 1 for bit in range(math.ceil(math.log2(size)))]
-    runs = []
-    for chosen in (np.ones(size, bool), *choices):
-        rows = {name: np.where(chosen, second[name].T, array.T).T for name, array in first.items()}
-        if not isinstance(run := references.runners[0].run_untouched(references.feeds | space.store(rows)), Run):
-            return None
-        runs.append(run.outputs)
-    mixed = []
-    for name, twin in conversion.outputs.items():
-        way, sides = regions.matcher.arrangements.get(name), [each.get(name) for each in (references.values, *runs)]
-        if not (way and way.rows):
-            continue
-        if not all(side and side.shape == way.shape for side in sides):
-            return None
-        for chosen, run_outputs in zip(choices, runs[1:], strict=True):
-            due = np.where(chosen[way.row_numbers()], runs[0][name].array(), references.values[name].array())
-            if relative_noise(space.store({"": due})[""], run_outputs[name]) > ROW_NOISE * conversion.closeness:
-                mixed.append(twin)
-    return mixed

@@ -35,30 +35,31 @@ def check_overflows(references: References) -> SampleResults:
                 overflowed.add(name)
                 found.findings.append(finding)
                 proof = Proof(gap=Gap(Reason.AT_FAULT))
-        if (
-            unit.nodes[-1].bodies
-            and overflowed.isdisjoint(unit.inputs)
-            and (inner := _inside(references, unit.nodes[-1]))
-        ):
-            found.findings += inner
-            overflowed |= spoilt.intersection(unit.outputs)
+        if unit.nodes[-1].bodies and overflowed.isdisjoint(unit.inputs):
+            inner = _inside(references, unit.nodes[-1])
+            found.findings += inner.findings
+            overflowed |= spoilt.intersection(unit.outputs if inner.findings else ())
+            if halves.isdisjoint(unit.outputs) and any(each is FITS for _, each in inner.proofs):
+                proof = FITS
         found.proofs += [(node, proof) for node in unit.nodes]
     return found
 
 
-def _inside(references: References, holder: Node) -> list[Finding]:
-    """The first overflows in the bodies that ran."""
-    findings: list[Finding] = []
+def _inside(references: References, holder: Node) -> SampleResults:
+    """Of the bodies that ran, up to the first overflows."""
+    found = SampleResults()
 
     def check(visit: Visit) -> Values | None:
-        if findings or not visit.taken or visit.feeds is None or not has_halves(visit.body):
+        if found.findings or not visit.taken or visit.feeds is None or not has_halves(visit.body):
             return None
         inner = references.of(visit.body, visit.feeds)
-        findings.extend(check_overflows(inner).findings)
+        results = check_overflows(inner)
+        found.findings += results.findings
+        found.proofs += results.proofs
         return inner.values
 
     Visits(references.space, holder, references.values, TRIPS).workload().run(check)
-    return findings
+    return found
 
 
 def _overflow(references: References, piece: Piece) -> Finding | None:

@@ -99,7 +99,9 @@ class PairSubject(Subject):
             acting = [
                 n for n in self.nodes(piece) if n.op not in ops.RESHAPING and not source.static.issuperset(n.outputs)
             ]
-            if len(principals(regions, piece, acting) if not source.is_onnx else acting) > 1:
+            parts = [Counterpart(regions, node, piece) for node in acting if node.bodies]
+            is_changed = not all(part.differs_only_inside() for part in parts)
+            if is_changed or len(principals(regions, piece, acting) if not source.is_onnx else acting) > 1:
                 return Comparison(difference, masks, Gap(Reason.BESIDE_RANDOM))
         return Comparison(difference, masks)
 

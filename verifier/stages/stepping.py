@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from opblame.converters.process.tensors import Values
 from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Axis
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.decoders import Arrays, Decoder, Names
 from opblame.verifier.inputs.feedback import Feedback, MisfitError, find_feedback
@@ -41,6 +42,9 @@ class Stepping:
                 f"input, with --feed OUTPUT=INPUT. It gives {', '.join(names.outputs)} "
                 f"and takes {', '.join(names.inputs)}."
             )
+        if feedback and (decoder := feedback.decoder):
+            dims = next((each.dims for each in model.inputs if each.name == decoder.new), None)
+            feedback = replace(feedback, decoder=replace(decoder, takes_one=bool(dims and isinstance(dims[1], Axis))))
         has_cache = bool(feedback and feedback.decoder and feedback.decoder.caches)
         usual = USUAL_STEPS if options.feed or (has_cache and not has_inputs) else 1
         return cls(conversions, options, feedback, options.steps or usual)

@@ -8,6 +8,7 @@ from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.culprits import is_twin
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.graph import ops
+from opblame.verifier.graph.bodies import FUNCTION
 from opblame.verifier.graph.structure import Body, Graph, Input, Node, Piece
 from opblame.verifier.judging.visits import LOOPS, Visit, Visits
 from opblame.verifier.sources.conversion import Conversion, name_hints
@@ -109,7 +110,9 @@ class Counterpart:
 
 
 def _form(node: Node) -> object:
-    return node.op, len(node.outputs), sorted((len(body.formals), len(body.outputs)) for body in node.bodies)
+    """A function may have been renamed."""
+    kind = node.op if node.condition or node.op in LOOPS else FUNCTION
+    return kind, len(node.outputs), sorted((len(body.formals), len(body.outputs)) for body in node.bodies)
 
 
 def _acting(graph: Graph, nodes: tuple[Node, ...]) -> list[Node]:
