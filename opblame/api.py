@@ -5,18 +5,20 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 import onnx
 
 from opblame.converters.process.tensors import ALIGNMENT
+from opblame.globs import matching
 from opblame.option_arguments import OptionArguments
 from opblame.report import Report
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
-from opblame.verifier.inputs.files import read_path
+from opblame.verifier.inputs.files import read_path, samples_in
 from opblame.verifier.inputs.given import POSITIONAL
+from opblame.verifier.inputs.spool import Spool
 from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
@@ -47,8 +49,9 @@ def verify(
         model: The path of an ONNX, .pt2, TorchScript or Paddle model, or else a ModelProto, an ExportedProgram, a
             ScriptModule or an nn.Module. An nn.Module is exported in this process, in the mode that it is in.
             Without `dynamic_shapes`, an axis is dynamic where the sets of `inputs`, or `shapes`, differ.
-        inputs: One set of inputs or a list of sets. A set is a path, a mapping by name, a tuple by position, or one
-            array or tensor. With none, inputs are generated, but TorchScript needs some.
+        inputs: One set of inputs, or a list or other iterable of sets. A set is a path, a mapping by name, a tuple by
+            position, or one array or tensor. A path may be a folder or a glob.
+            With none, inputs are generated, but TorchScript needs some.
         targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
         converted: An ONNX model that was made from `model`, to check in place of opblame's own conversion.
         shapes: Input name to the shape, or shapes, at which to generate it.
@@ -66,22 +69,22 @@ def verify(
         shapes=shapes and {name: _shape_list(given) for name, given in shapes.items()},
         **options,
     )
-    sets = _input_sets(inputs)
     if dynamic_shapes is not None and not _is_plain_module(model):
         raise InputError("dynamic_shapes is for an nn.Module. Any other model has its axes already.")
     with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
         folder, module = Path(temporary), None
+        sets = _input_sets(inputs, folder)
         if isinstance(model, str | os.PathLike | onnx.ModelProto):
             path = _as_file(model, folder / "model.onnx")
         elif (jit := sys.modules.get("torch.jit")) and isinstance(model, jit.ScriptModule | jit.ScriptFunction):
             jit.save(model, str(path := folder / "model.pt"))
         else:
             path = folder / "model.pt2"
-            sets, module = _save_torch(model, sets, chosen, dynamic_shapes, path)
+            sets, module = _save_torch(model, list(sets), chosen, dynamic_shapes, path)
         report = verify_files(
             locate(path),
             chosen,
-            inputs=[given if isinstance(given, Path | Mapping | tuple) else (given,) for given in sets],
+            inputs=sets if isinstance(sets, Spool) else list(map(_as_set, sets)),
             converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
             repro=None if repro is None else Path(repro),
             module=module,
@@ -104,15 +107,30 @@ def _shape_list(given: Any) -> object:
     return given if several else [given]
 
 
-def _input_sets(inputs: object) -> list[Any]:
+def _input_sets(inputs: object, folder: Path) -> Collection[Any]:
     if inputs is None:
         return []
+    is_one_set = isinstance(inputs, str | os.PathLike | Mapping | tuple | list) or hasattr(inputs, "shape")
+    if isinstance(inputs, Iterable) and not is_one_set:
+        if not len(spool := Spool(map(_as_set, _one_by_one(inputs)), folder / "inputs.spool")):
+            raise InputError("inputs gave no sample. An iterator that was used before is empty.")
+        return spool
     paths = isinstance(inputs, tuple) and inputs and all(isinstance(one, str | os.PathLike) for one in inputs)
-    sets = inputs if isinstance(inputs, list | tuple) and (paths or isinstance(inputs, list)) else [inputs]
-    return [
-        Path(one) if isinstance(one, str | os.PathLike) else tuple(one) if isinstance(one, list) else one
-        for one in sets
-    ]
+    return list(
+        _one_by_one(inputs if isinstance(inputs, list | tuple) and (paths or isinstance(inputs, list)) else [inputs])
+    )
+
+
+def _one_by_one(sets: Iterable[object]) -> Iterator[object]:
+    for one in sets:
+        if isinstance(one, str | os.PathLike):
+            yield from matching(Path(one))
+        else:
+            yield tuple(one) if isinstance(one, list) else one
+
+
+def _as_set(given: Any) -> Any:
+    return given if isinstance(given, Path | Mapping | tuple) else (given,)
 
 
 def _as_file(model: object, path: Path) -> Path:
@@ -175,6 +193,7 @@ def _save_torch(
             if not sets:
                 raise InputError(f"{name} can only be exported on inputs. Give some: verify(model, inputs=(x,)).")
             names = capturing.parameter_names(model)
+            sets = [one for given in sets for one in (samples_in(given, []) if isinstance(given, Path) else [given])]
             sets = [one for given in sets for one in (_read(given, names) if isinstance(given, Path) else [given])]
             model, sets, dynamic_shapes = signatures.in_one_signature(model, sets, dynamic_shapes)
             program = capturing.capture(model, sets, options.shapes, dynamic_shapes)

@@ -4,9 +4,8 @@ import os
 import platform
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from opblame import __version__
 from opblame.converters.process.parent import Confine
@@ -16,6 +15,7 @@ from opblame.verifier.execution import targets
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.structure import with_inner
 from opblame.verifier.inputs import Sample
+from opblame.verifier.inputs.given import Given
 from opblame.verifier.inputs.workload import Workload
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.repro.reproducers import write_reproducer
@@ -27,14 +27,13 @@ from opblame.verifier.schema.upgrades import upgrades
 from opblame.verifier.sources.conversions import Conversions, make_conversions
 from opblame.verifier.sources.formats import model_format
 from opblame.verifier.stages.batches import with_remaining_rows
+from opblame.verifier.stages.data_sets import DataSet
 from opblame.verifier.stages.eager import Module
 from opblame.verifier.stages.free_running import FreeRunning
 from opblame.verifier.stages.sampling import choose_samples
 from opblame.verifier.stages.stage import Progress
 from opblame.verifier.stages.stepping import Stepping
 from opblame.verifier.stages.verification import Verification
-
-Inputs = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
 
 PROBE_NOTE = (
     "What only a probe shows is a warning. If your data holds such values, give them as --inputs to fail on it."
@@ -46,7 +45,7 @@ def verify_files(
     model: Path,
     options: Options,
     *,
-    inputs: Inputs = (),
+    inputs: Given = (),
     converted: Path | None = None,
     repro: Path | None = None,
     engine: Path | None = None,
@@ -78,13 +77,16 @@ def verify_files(
             options.shapes,
             options.feed.values(),
             options.opset,
+            options.keep_fp32,
         )
         _wake(space, REFERENCES[:2] if conversions.deployment else [])
         notes = list(conversions.notes)
         stepping = Stepping.of(conversions, options, bool(inputs))
+        verification = Verification(conversions, chosen, options, progress, module)
+        data_set = DataSet(verification)
+        inputs = data_set.sift(inputs, notes) if inputs and stepping.steps == 1 else inputs
         firsts = choose_samples(conversions, inputs, options, stepping, notes)
         workload = Workload(with_remaining_rows(conversions, firsts), stepping.following)
-        verification = Verification(conversions, chosen, options, progress, module)
         verification.engine = saved = engine and space.folder / "model.engine"
         free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
         samples: list[SampleRow] = []
@@ -99,9 +101,12 @@ def verify_files(
             return outputs
 
         workload.run(check)
+        Workload(data_set.further_samples()).run(check)
         Workload(verification.sizes.further_samples(given=bool(inputs))).run(check)
         verification.finish()
         builder = verification.builder
+        notes += data_set.conclude()
+        verification.measuring.conclude(builder, verification.before_targets.costs)
         for stage in builder.stages:
             stage.obligations.obstacles += stepping.obstacles
         results = [builder.result(name) for name in builder.targets]
@@ -123,9 +128,11 @@ def verify_files(
                 converted=converted.name if converted else "",
             ),
             precision=options.precision,
+            caution=conversions.caution,
             targets=results,
             ops=[row for name in builder.targets for row in builder.rows(name)],
             outputs=[output for name in builder.targets for output in builder.outputs(name)],
+            metrics=verification.measuring.rows(),
             samples=samples,
             generations=free_running.results if free_running else [],
             seed=options.seed,

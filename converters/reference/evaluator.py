@@ -20,6 +20,7 @@ from . import (  # noqa: F401  Importing them declares their ops.
     ops_features,
     ops_indexing,
     ops_pooling,
+    ops_qoperator,
     ops_quantised,
     ops_recurrent,
     ops_sampling,

@@ -28,20 +28,20 @@ def quantize_linear(
     offset = np.zeros((), unstated) if zero is None else zero
     if offset.dtype.kind not in "iu" or block_size or precision:
         return call.uncorrected(x, scale, zero)[0]
-    return _saturated(x / _per_axis(scale, axis, x.ndim), _per_axis(offset, axis, x.ndim))
+    return saturated(x / per_axis(scale, axis, x.ndim), per_axis(offset, axis, x.ndim))
 
 
 @corrects("DequantizeLinear", before=19)
 def dequantize_linear(call: Call, x: Array, scale: Array, zero: Array | None = None, *, axis: int = 1) -> Array:
     steps = x.astype(np.float32)
     if zero is not None:
-        steps -= _per_axis(zero, axis, x.ndim)
-    return np.asarray(steps * _per_axis(scale, axis, x.ndim))
+        steps -= per_axis(zero, axis, x.ndim)
+    return np.asarray(steps * per_axis(scale, axis, x.ndim))
 
 
 @corrects("MatMulInteger")
 def matmul_integer(call: Call, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
-    return _int32(_centred(a, a_zero, -2) @ _centred(b, b_zero, -1))
+    return _int32(centred(a, a_zero, -2) @ centred(b, b_zero, -1))
 
 
 @corrects("QLinearMatMul")
@@ -59,7 +59,7 @@ def qlinear_matmul(
     if any(each.dtype.kind not in "iu" for each in (a, b, y_zero)):
         return call.uncorrected(a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero)[0]
     rank = max(a.ndim, b.ndim)
-    scale = _per_axis(a_scale, -2, rank).astype(np.float32) * _per_axis(b_scale, -1, rank).astype(np.float32)
+    scale = per_axis(a_scale, -2, rank).astype(np.float32) * per_axis(b_scale, -1, rank).astype(np.float32)
     return _requantised(matmul_integer(call, a, b, a_zero, b_zero), scale, y_scale, y_zero)
 
 
@@ -78,7 +78,7 @@ def conv_integer(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Array:
-    x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
+    x, w = centred(x, x_zero, 1), centred(w, w_zero, 0)
     sums = conv(
         call, x, w, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
         strides=strides,
@@ -106,25 +106,25 @@ def qlinear_conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Array:
-    x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
+    x, w = centred(x, x_zero, 1), centred(w, w_zero, 0)
     sums = conv(
         call, x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
         strides=strides,
     )  # fmt: skip
-    return _requantised(_int32(sums), x_scale.reshape(()) * _per_axis(w_scale, 1, x.ndim), y_scale, y_zero)
+    return _requantised(_int32(sums), x_scale.reshape(()) * per_axis(w_scale, 1, x.ndim), y_scale, y_zero)
 
 
-def _per_axis(parameter: Array, axis: int, rank: int) -> Array:
+def per_axis(parameter: Array, axis: int, rank: int) -> Array:
     """One number stands for the whole tensor and a vector for an axis. Anything else broadcasts as it is."""
     if parameter.size == 1:
         return parameter.reshape(())
     return along(parameter, axis, rank) if parameter.ndim == 1 else parameter
 
 
-def _centred(x: Array, zero: Array | None, axis: int) -> Array:
+def centred(x: Array, zero: Array | None, axis: int) -> Array:
     steps = x.astype(np.float64)
     if zero is not None:
-        steps -= _per_axis(zero, axis, x.ndim)
+        steps -= per_axis(zero, axis, x.ndim)
     return steps
 
 
@@ -133,10 +133,10 @@ def _int32(sums: Array) -> Array:
 
 
 def _requantised(sums: Array, scale: Array, y_scale: Array, y_zero: Array) -> Array:
-    return _saturated(sums.astype(np.float32) * (scale / y_scale.reshape(()).astype(np.float32)), y_zero.reshape(()))
+    return saturated(sums.astype(np.float32) * (scale / y_scale.reshape(()).astype(np.float32)), y_zero.reshape(()))
 
 
-def _saturated(steps: Array, zero: Array) -> Array:
+def saturated(steps: Array, zero: Array) -> Array:
     """Ties go to the even step before the zero point is added."""
     limits = np.iinfo(zero.dtype)
     rounded = np.rint(np.asarray(steps, np.result_type(steps, np.float32)))

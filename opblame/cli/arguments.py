@@ -47,8 +47,8 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
         default=[],
         type=Path,
         metavar="FILE",
-        help=".npz, .npy, .safetensors, .pt, Polygraphy .json or a test_data_set_N folder; may be repeated "
-        "(default: generated)",
+        help=".npz, .npy, .safetensors, .pt, .json, a test_data_set_N folder, or a folder or glob of these; "
+        "may be repeated (default: generated)",
     )
     add_option_flags(parser)
 

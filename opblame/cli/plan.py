@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from opblame.ci.config import Config, Entry, read_config
 from opblame.ci.waivers import Waiver
 from opblame.cli.arguments import CONFIG_NAME
 from opblame.cli.option_flags import option_flags
+from opblame.globs import matching
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options, make_options
 from opblame.verifier.sources.formats import locate
@@ -67,7 +69,7 @@ def make_plan(args: Namespace) -> Plan:
                 name=name,
                 model=_file_of(folder / entry.path if entry else args.model),
                 options=make_options(**config.options() | (entry.options() if entry else {}) | option_flags(args)),
-                inputs=args.inputs or [folder / each for each in (entry.inputs if entry else [])],
+                inputs=_inputs(args.inputs, Path()) or _inputs(map(Path, entry.inputs if entry else []), folder),
                 converted=args.converted or (folder / entry.converted if entry and entry.converted else None),
                 repro=args.repro and args.repro / own_folder,
                 engine=args.save_engine,
@@ -80,3 +82,7 @@ def _file_of(model: Path) -> Path:
     with suppress(InputError, OSError):  # Its own check will say what is wrong, and the other models still get theirs.
         return locate(model)
     return model
+
+
+def _inputs(patterns: Iterable[Path], folder: Path) -> list[Path]:
+    return [path for pattern in patterns for path in matching(pattern, folder)]

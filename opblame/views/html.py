@@ -5,6 +5,7 @@ from importlib.resources import files
 
 from opblame import __version__
 from opblame.ci.gate import Summary
+from opblame.verifier.schema import measures
 from opblame.verifier.schema.escaping import plain
 from opblame.verifier.schema.report import Number, OpResult, Report
 from opblame.views import wording
@@ -21,6 +22,7 @@ def render_html(summary: Summary) -> str:
         autoescape=True, undefined=StrictUndefined, finalize=_printable, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"number": _number, "share": _share}
+    environment.globals["measures"] = measures
     template = environment.from_string(files("opblame.views").joinpath("report.html").read_text(encoding="utf-8"))
     return template.render(summary=summary, wording=wording, ops_of=_ops_of, most=OPS_SHOWN, version=__version__)
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from opblame.ci.gate import Outcome, Summary
 from opblame.verifier.schema.escaping import plain
+from opblame.verifier.schema.measures import by_output, figure, telling
+from opblame.verifier.schema.metrics import METRICS
 from opblame.verifier.schema.report import Finding, Report
 from opblame.views import wording
 
@@ -40,12 +42,15 @@ def _blocks(summary: Summary) -> Iterator[str]:
 
 
 def _report(outcome: Outcome, report: Report) -> Iterator[str]:
+    yield f"{ICONS['warning']} {_code(report.caution)}" if report.caution else ""
     findings = outcome.findings()
     yield from (_finding(finding, outcome.is_blocking(finding)) for finding in findings[:FINDINGS_SHOWN])
     if len(findings) > FINDINGS_SHOWN:
         yield f"*{len(findings) - FINDINGS_SHOWN} more findings are in the full report (`--html` or `--json`).*"
     rows = [[_code(each.name), each.verdict, wording.op_tally(report, each.name)] for each in report.targets]
     yield _table(["Target", "Verdict", "Ops"], rows)
+    if report.metrics:
+        yield _table(["Target", "Output", *METRICS, "Worst sample"], list(_metrics(report)))
 
     items = []
     for target in report.targets:
@@ -65,6 +70,14 @@ def _report(outcome: Outcome, report: Report) -> Iterator[str]:
     yield "\n".join(f"- {item}" for item in items)
     if re.fullmatch(r"https?://[\w.:/~%\[\]-]+", outcome.url):
         yield f"[The run on the server](<{outcome.url}>)"
+
+
+def _metrics(report: Report) -> Iterator[list[str]]:
+    for target in report.targets:
+        for name, rows in list(by_output(report.metrics, target.name).items())[: wording.OUTPUTS_SHOWN]:
+            means, row = {each.metric: figure(each.metric, each.mean) for each in rows}, telling(rows)
+            worst = f"{_code(row.worst_sample)}: {row.metric} {figure(row.metric, row.worst)}"
+            yield [_code(target.name), _code(name), *(means.get(metric, "") for metric in METRICS), worst]
 
 
 def _finding(finding: Finding, is_blocking: bool) -> str:

@@ -39,6 +39,7 @@ class Progress:
 
 def render(outcome: Outcome, colour: bool = False) -> str:
     lines = [_headline(outcome, colour)]
+    lines += [for_terminal(outcome.report.caution)] if outcome.report and outcome.report.caution else []
     findings = outcome.findings()
     for finding in findings[:FINDINGS_SHOWN]:
         mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
@@ -89,6 +90,7 @@ def _targets(report: Report) -> list[str]:
         lines.append(f"{target.name}: {target.verdict}" + (f" (ops: {tally})" if tally else ""))
         lines += [f"  not checked: {reason}" for reason in target.not_checked]
         lines += [f"  {note}" for note in [*wording.wrong_outputs(report, target.name), *target.notes]]
+        lines += [f"  {line}" for line in wording.metrics(report, target.name)]
     return lines
 
 

@@ -4,10 +4,12 @@ import math
 from collections import Counter
 
 from opblame.ci.gate import Outcome
+from opblame.verifier.schema.measures import by_output, figure, telling
 from opblame.verifier.schema.report import Finding, OutputResult, Report, Upgrade
 
 NAMES_SHOWN = 10
 NOISY_OPS_SHOWN = 5
+OUTPUTS_SHOWN = 3
 NO_CHANGE = "no finding differs"
 NOISE_HEADING = "Ops that add the most quantisation noise (signal to noise)"
 
@@ -111,9 +113,28 @@ def wrong_outputs(report: Report, target: str) -> list[str]:
 def tolerance(output: OutputResult) -> str:
     if output.atol_needed is None or output.rtol_needed is None:
         return "no tolerance applies to a wrong shape, type or integer"
-    needed = {"--atol": float(output.atol_needed), "--rtol": float(output.rtol_needed)}
-    flags = [f"{flag} {value:g}" for flag, value in needed.items() if math.isfinite(value)]
-    return f"it would pass with {' or '.join(flags)}" if flags else "no tolerance would pass a NaN or an infinity"
+    needed = {"atol": float(output.atol_needed), "rtol": float(output.rtol_needed)}
+    if not any(map(math.isfinite, needed.values())):
+        return "no tolerance would pass a NaN or an infinity"
+    flags = [
+        f"--{key} {value:g}" for key, value in needed.items() if math.isfinite(value) and key not in output.zeros_pass
+    ]
+    return (
+        f"it would pass with {' or '.join(flags)}" if flags else "a tolerance that passes it would pass all zeros too"
+    )
+
+
+def metrics(report: Report, target: str) -> list[str]:
+    """A line for each of the worst outputs, and one for the worst sample of several."""
+    outputs = by_output(report.metrics, target)
+    lines = []
+    for name, rows in list(outputs.items())[:OUTPUTS_SHOWN]:
+        lines.append(f"{name}: {', '.join(f'{row.metric} {figure(row.metric, row.mean)}' for row in rows)}")
+        if (row := telling(rows)).samples > 1 and row.worst != row.quartiles[-1]:
+            worst = f"{row.worst_sample}, with {row.metric} {figure(row.metric, row.worst)}"
+            lines[-1] += f" (worst of {row.samples} samples: {worst})"
+    more = len(outputs) - OUTPUTS_SHOWN
+    return lines + ([f"and {count(more, 'better output')}"] if more > 0 else [])
 
 
 def noise(report: Report) -> list[str]:

@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from opblame.store.tables import now
+from opblame.verifier.schema import measures
 from opblame.verifier.schema.report import Number
 
 COOKIE = "opblame_session"
@@ -76,6 +77,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+templates.globals["measures"] = measures
 templates.filters.update(
     ago=ago,
     bars=bars,

@@ -143,6 +143,7 @@ class _Descent:
         self.causes += [each for each in earlier if not each.forced and (visit.taken or each.kind in REFUSALS)]
         if visit.taken:
             self.results.noise_db |= results.noise_db
+            self.results.headroom |= results.headroom
             judged = {about for about, proof in results.proofs if proof.difference}
             self.results.taken |= results.taken | set(filter(judged.__contains__, body.nodes))
 

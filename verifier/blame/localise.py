@@ -34,6 +34,7 @@ def _inquire(subject: Subject, budget: Budget, known: Sequence[Finding]) -> Inqu
         inquiry.results.obstacles.append(obstacle)
         return inquiry
     check_units(inquiry)
+    inquiry.results.whole = inquiry.whole
     if isinstance(inquiry.whole, Failure):
         explain_failure(inquiry, inquiry.whole)
     else:

@@ -15,6 +15,7 @@ from opblame.converters.backend import Array
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.lookalikes import Candidate, Lookalikes, glimpse, is_plain, tame
 from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.grids import Grid, grids_of
 from opblame.verifier.graph.structure import Graph, Node
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.numerics.arrangements import Arrangement
@@ -53,6 +54,10 @@ class Skeleton:
 
     def operands(self, node: Node) -> list[str]:
         return [self.chain(name)[-1] for name in node.proto.input if name and name not in self.graph.static]
+
+    @cached_property
+    def grids(self) -> dict[str, Grid]:
+        return grids_of(self.graph, self.folder)
 
     @cached_property
     def landmarks(self) -> dict[tuple[object, ...], list[Node]]:
@@ -231,7 +236,7 @@ class Matcher:
         if self.lookalikes and self.lookalikes.batches and name in self.derived.graph.static:
             return False  # It may hold the batch size.
         makers = self.derived.graph.producer.get(name), self.source.graph.producer.get(twin)
-        same_op = makers[0] and makers[1] and makers[0].op == makers[1].op
+        same_op = makers[0] and makers[1] and _are_alike(makers[0], makers[1])
         return bool(same_op or not self.source.graph.is_onnx or (value and value.structure == expected.structure))
 
     def _lookalike(self, name: str, value: Tensor) -> str:
@@ -284,7 +289,7 @@ class Matcher:
             self._go_forward(values)
             for node in reversed(self.derived.nodes):
                 twin = self.source.graph.producer.get(self._twin(node.outputs[0]))
-                if twin and twin.op == node.op:
+                if twin and _are_alike(node, twin):
                     self._pair(self.derived.operands(node), self.source.operands(twin), values)
             if len(self.anchors) + len(self.dropped) == before:
                 return
@@ -297,7 +302,7 @@ class Matcher:
                 twins = [
                     twin
                     for twin in self.source.readers[operands[0]]
-                    if twin.op == node.op
+                    if _are_alike(node, twin)
                     and twin.outputs[0] not in taken
                     and sorted(self.source.operands(twin)) == operands
                 ]
@@ -334,6 +339,8 @@ class Matcher:
         """A quantiser that clips at zero takes the place of a Relu."""
         readers, own = self.source.graph.consumers[twin], self.derived.graph.consumers[name]
         activation = readers[0].op if len(readers) == 1 and readers[0].op in ("Relu", "Clip") else ""
+        if (grid := self.derived.grids.get(name)) and activation and all(node.op != activation for node in own):
+            return readers[0].outputs[0] if activation == "Clip" or grid.clips_at_zero else twin
         quantised = own and all(node.op == QDQ[0] for node in own)
         folded = activation and quantised and all(node.op != activation for node in self.derived.readers[name])
         return readers[0].outputs[0] if folded and (activation == "Clip" or all(map(self._clips, own))) else twin
@@ -344,6 +351,10 @@ class Matcher:
             return True
         zero = weight_array(weight, self.derived.folder)
         return zero.dtype.kind not in "iu" or bool((zero == np.iinfo(zero.dtype).min).all())
+
+
+def _are_alike(derived: Node, source: Node) -> bool:
+    return source.op in (derived.op, ops.in_floats(derived.op))
 
 
 def is_dropout(node: Node) -> bool:

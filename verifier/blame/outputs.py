@@ -12,7 +12,7 @@ from opblame.verifier.blame.subject import Mismatch
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Piece
 from opblame.verifier.judging.ambiguity import is_all_open, overlay
-from opblame.verifier.numerics.compare import Difference, compare, needed_tolerance
+from opblame.verifier.numerics.compare import Difference, compare, largest_value, needed_tolerance
 from opblame.verifier.results.findings import REFUSALS, Finding
 from opblame.verifier.results.obligations import Output, Proof
 from opblame.verifier.schema.reasons import Caveat, Effect, Gap, Reason
@@ -163,6 +163,9 @@ class OutputCheck:
         comparable = want.structure == got.structure and (difference.agrees or is_close_in_type)
         atol, rtol = needed_tolerance(want, got) if comparable else (None, None)
         row = OutputResult(target="", name=label, agrees=difference.agrees, atol_needed=atol, rtol_needed=rtol)
+        if atol is not None and rtol is not None and not difference.agrees:
+            row.zeros_pass += ["atol"] if float(atol) >= largest_value(want) else []
+            row.zeros_pass += ["rtol"] if float(rtol) >= 1 else []
         self.inquiry.results.outputs.append(row)
 
 

@@ -20,6 +20,7 @@ from opblame.verifier.numerics.compare import Difference, relative_noise
 from opblame.verifier.numerics.fidelity import Grade, Rating
 
 KEEPS_ORDER = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+SATURATED = 0.01
 KEEPS_RANKING = ("Softmax", "LogSoftmax", "Sigmoid")
 
 
@@ -112,6 +113,34 @@ def before_quantiser(regions: Regions, piece: Piece, run: Run) -> Difference:
     return regions.comparator_for(piece).compare(
         Piece(nodes, (name,)), expected, run.outputs, regions.source_ops(piece)
     )
+
+
+def wrong_gain(regions: Regions, piece: Piece, run: Run) -> Difference:
+    """Rounding adds noise, but makes a result no larger or smaller. A wrong scale does, and so does clipping."""
+    for name in piece.outputs if not _saturates(regions, piece) else ():
+        want, got = regions.expected[name].array(), run.outputs[name].array()
+        if floats.is_float(want.dtype) and want.shape == got.shape and (gain := fidelity.gain(want, got)):
+            message = f"Its results are {gain:.3g} times as large as they should be, which rounding can't explain"
+            return Difference(math.inf, message=f"{message}. A scale is wrong")
+    return Difference(0)
+
+
+def _saturates(regions: Regions, piece: Piece) -> bool:
+    """Whether more of some tensor's codes are the greatest than a range that fits leaves there."""
+    static, feeds = regions.conversion.derived.static, regions.feeds
+    names = {name for node in piece.nodes for name in (*node.inputs, *node.outputs)} - static
+    codes = (feeds[name].array() for name in names if name in feeds and feeds[name].dtype.name in ("int8", "uint8"))
+    return any((each == np.iinfo(each.dtype).max).sum() > 2 + SATURATED * each.size for each in codes)
+
+
+def clipping(regions: Regions, piece: Piece, run: Run) -> str:
+    """A sentence, if most of a region's noise is in values beyond the range of its results."""
+    for name in piece.outputs:
+        want, got = (side[name].array() for side in (regions.expected, run.outputs))
+        if floats.is_float(want.dtype) and want.shape == got.shape and fidelity.is_clipped(want, got):
+            spans = [f"{side.min():.3g} to {side.max():.3g}" for side in (got, want)]
+            return f". Its range of {spans[0]} clips values of {spans[1]}, so calibrate on data like this"
+    return ""
 
 
 def _parts(regions: Regions, name: str, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -49,6 +49,9 @@ class Regions:
         self.matcher = Matcher(*skeletons, source, conversion.closeness, fixed | conversion.inputs, conversion.origins)
         self.anchors = self.matcher.anchors
         self.ends = set(self.anchors)
+        grids = skeletons[1].grids if conversion.quantised else {}
+        self.grids = {name: grid for name, grid in grids.items() if name not in self.ends}
+        """The tensors that hold codes. They are matched and compared as the numbers that those stand for."""
         if conversion.stage == "convert":
             self.matcher.lookalikes = Lookalikes(
                 conversion.derived, source, conversion.closeness, self.space.folder, conversion.batches
@@ -85,7 +88,7 @@ class Regions:
     def _match(self) -> None:
         graph = self.conversion.derived
         live = [name for node in graph.nodes if node in graph.live for name in node.outputs]
-        self.matcher.match(self.references.values, self.hints, live)
+        self.matcher.match(self.as_numbers(self.references.values), self.hints, live)
 
     def settle(self, first: Sequence[Step] = (), last: Sequence[Step] = ()) -> None:
         """Cut the graph, and improve the cut. `first` is tried before any anchor is given up, and `last` after."""
@@ -96,6 +99,11 @@ class Regions:
             if not any(step(self) for step in steps):
                 return
         self._cut()
+
+    def as_numbers(self, values: Mapping[str, Tensor]) -> Values:
+        codes = {name: grid for name, grid in self.grids.items() if name in values and values[name].dtype == grid.dtype}
+        numbers = (self.space.store({name: grid.dequantise(values[name].array())}) for name, grid in codes.items())
+        return dict(ChainMap(*numbers, dict(values)))
 
     def failing(self) -> list[Piece]:
         return [piece for piece in self.pieces if not (self.difference(piece).agrees or self.is_spoilt(piece))]
@@ -115,7 +123,7 @@ class Regions:
 
     def overrule(self, piece: Piece, reference: str, run: Run) -> None:
         """Take another reference's word for a region."""
-        self.outcomes[piece], self.by[piece] = run, reference
+        self.outcomes[piece], self.by[piece] = replace(run, outputs=self.as_numbers(run.outputs)), reference
         del self._differences[piece]
 
     def align(self, piece: Piece, actual: Values) -> tuple[Values, Masks]:
@@ -150,6 +158,7 @@ class Regions:
         return actual | changed, {n: ways[n].apply(m) if n in ways and m is not None else m for n, m in own.items()}
 
     def compare(self, piece: Piece, actual: Values) -> Difference:
+        actual = self.as_numbers(actual)
         aligned, masks = self.align(piece, actual)
         difference = self._compare(piece, aligned)
         if difference.kind in ("shape", "dtype"):
@@ -235,7 +244,8 @@ class Regions:
         return bool(steps) and len(nodes) == 1 and len(piece.nodes) > 1 and not self.conversion.rounded
 
     def is_quantised(self, piece: Piece) -> bool:
-        return self.conversion.quantised and any(node.op in ops.QUANTISING for node in with_inner(piece.nodes))
+        has_codes = not self.grids.keys().isdisjoint((*piece.inputs, *piece.outputs))
+        return self.conversion.quantised and (has_codes or any(n.op in ops.QUANTISING for n in with_inner(piece.nodes)))
 
     def source_nodes(self, piece: Piece) -> tuple[Node, ...]:
         """What the piece stands for."""
@@ -256,7 +266,7 @@ class Regions:
     def exceeds(self, name: str) -> bool:
         """Whether the source's tensor is too large for the type that it has in the derived graph."""
         fed, expected = self.fed[name], self.expected[name]
-        if fed is expected:
+        if fed is expected or name in self.grids:
             return False
         # A huge number is clipped on the way, like a mask. Only a negative one still means the same.
         return floats.exceeds(expected.array(), fed.dtype) or floats.clips_positive(expected.array(), fed.dtype)
@@ -268,9 +278,8 @@ class Regions:
             if piece not in self.outcomes:
                 names = [name for node in piece.nodes for name in node.outputs] or list(piece.outputs)
                 if self._is_traced(piece):
-                    self.outcomes[piece] = Run(
-                        {name: self.references.values[name] for name in names if name in self.references.values}
-                    )
+                    traced = {name: self.references.values[name] for name in names if name in self.references.values}
+                    self.outcomes[piece] = Run(self.as_numbers(traced))
                     self.by[piece] = self.references.trace.by[piece.nodes[-1]] if piece.nodes else ""
                 else:
                     pending.append(piece)
@@ -280,7 +289,8 @@ class Regions:
             for ran, outcome in runner.run_pieces(list(exposed), self.feeds):
                 piece = exposed[ran]
                 if has_all(outcome, piece):
-                    self.outcomes[piece], self.by[piece] = outcome, runner.runtime.spec.name
+                    self.outcomes[piece] = replace(outcome, outputs=self.as_numbers(outcome.outputs))
+                    self.by[piece] = runner.runtime.spec.name
                     self._seen |= outcome.outputs
                 else:
                     failure = (
@@ -323,7 +333,10 @@ class Regions:
             tensor = arrange(self.source[self.anchors[name]], self._arrangement(name), self.space.folder)
             self.expected[name] = self._as_held(name, tensor)
             own = self._seen[name].dtype if name in self._seen else graph.dtype(name)
-            self.fed[name] = self.space.retype(self.expected[name], own)
+            if grid := self.grids.get(name):
+                self.fed |= self.space.store({name: grid.quantise(self.expected[name].array())})
+            else:
+                self.fed[name] = self.space.retype(self.expected[name], own)
         self.pieces = [piece for piece in graph.units(self.anchors) if piece.nodes[-1] in graph.live]
         self.pieces += [
             Piece((), (name,))

@@ -143,6 +143,10 @@ def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:
     return isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs)
 
 
+def outputs_of(outcome: Outcome) -> Values:
+    return outcome.outputs if isinstance(outcome, Run) else {}
+
+
 def _share(run: Run, piece: Piece, number: int, of: int) -> Run:
     """One piece's part of a batch's result, under the graph's own names."""
     outputs = {mark(name, number, of): name for name in piece.outputs}

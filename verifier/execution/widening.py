@@ -3,7 +3,7 @@
 CPU runtimes lack most such kernels, or keep float32 from op to op and so hide an overflow.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import onnx
 from onnx import helper
@@ -55,3 +55,22 @@ def _can_widen(extraction: Extraction, node: Node) -> bool:
     """The types inside sequences are fixed, and unknown ones can't be restored."""
     names = (*node.inputs, *node.outputs)
     return node.op not in ops.RANDOM and all(extraction.graph.is_tensor(n) and extraction.dtype(n) for n in names)
+
+
+def unrounded(
+    ends: Container[str], extraction: Extraction, proto: onnx.NodeProto, node: Node, originals: Mapping[str, str]
+) -> None:
+    """With `ends` bound, an `Adapter` that keeps float32 from op to op, and rounds only those tensors."""
+    halves = {name for name in proto.output if name and floats.is_half(extraction.dtype(originals[name]))}
+    for position, name in enumerate(proto.input):
+        if name and floats.is_half(extraction.dtype(originals[name])):
+            proto.input[position] = extraction.emit("Cast", [name], to=onnx.TensorProto.FLOAT)
+    if node.op == "Cast" and halves:
+        next(attribute for attribute in proto.attribute if attribute.name == "to").i = onnx.TensorProto.FLOAT
+    rounded = {
+        name: dtype for name in halves if originals[name] in ends and (dtype := extraction.dtype(originals[name]))
+    }
+    proto.output[:] = [f"{name}:wide" if name in rounded else name for name in proto.output]
+    extraction.model.graph.node.append(proto)
+    for name, dtype in rounded.items():
+        extraction.emit("Cast", [f"{name}:wide"], name, to=helper.np_dtype_to_tensor_dtype(dtype))

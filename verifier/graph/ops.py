@@ -54,9 +54,18 @@ NORMALISING = _ops("LayerNormalization RMSNormalization")
 MATRIX = _ops("MatMul Gemm Conv ConvTranspose Einsum Attention LSTM GRU RNN")
 """Ops that TF32 applies to."""
 
-QUANTISING = _ops(
-    """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger QLinearMatMul QLinearConv
-    QLinearAdd QLinearMul QGemm MatMulNBits DynamicQuantizeMatMul MatMulIntegerToFloat QLinearGlobalAveragePool"""
+REQUANTISING = {
+    "QLinearConcat": 0,
+    **dict.fromkeys(_ops("QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearReduceMean"), 3),
+    **dict.fromkeys(_ops("QLinearAveragePool QLinearGlobalAveragePool"), 3),
+    **dict.fromkeys(_ops("QLinearConv QLinearMatMul QLinearAdd QLinearMul"), 6),
+    **dict.fromkeys(_ops("QGemm QLinearWhere"), 7),
+}
+"""Ops from codes to codes, and which operand is the scale of the result. Its zero point is the next."""
+
+QUANTISING = frozenset(REQUANTISING) | _ops(
+    """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger MatMulNBits
+    DynamicQuantizeMatMul MatMulIntegerToFloat"""
 )
 
 STEPS = _ops("Floor Ceil Round Mod")
@@ -89,3 +98,8 @@ SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
     "MelWeightMatrix": (0, 1),
 }
 """The positions of the inputs that set an output's shape, or an axis. Compilers want them constant."""
+
+
+def in_floats(op: str) -> str:
+    """The op that a quantiser made this one of."""
+    return op.removeprefix("QLinear").removeprefix("Q") if op in REQUANTISING else op

@@ -23,9 +23,11 @@ from opblame.verifier.graph import limits
 from opblame.verifier.inputs.protos import Serialised
 from opblame.verifier.inputs.torch_files import read_torch
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.file_content import ZIP, check_is_content
+from opblame.verifier.schema.file_content import ZIP, check_is_content, natural_order
 
 FORMATS = "Inputs may be .npz, .npy, .safetensors, tensors from torch.save, ONNX test_data_set folders or JSON."
+SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth", ".json", ".pb")
+"""Of the files that count in a folder of samples."""
 SAFETENSORS_TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -71,6 +73,25 @@ def read_path(
         raise InputError(f"Can't read {error.filename or path}: {error.strerror or error}.") from None
 
 
+def samples_in(path: Path, notes: list[str]) -> list[Path]:
+    """The files of a folder of samples, and its folders in turn. Anything else is a source by itself."""
+    try:
+        if not path.is_dir() or _numbered(path, r"input_(\d+)\.pb|test_data_set_?(\d+)|(\d+)\.json"):
+            return [path]
+        inside = sorted((each for each in path.iterdir() if not each.name.startswith((".", "__"))), key=natural_order)
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror or error}.") from None
+    used = [each for each in inside if each.suffix.lower() in SUFFIXES or (each.is_dir() and not each.is_symlink())]
+    if not used:
+        raise InputError(
+            f"The folder {path} holds no samples: no input_0.pb, and no file with a known suffix. {FORMATS}"
+        )
+    if others := sorted(each.name for each in set(inside).difference(used)):
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        notes.append(f"Not used from the folder {path.resolve().name}: {', '.join(others[:3])}{more}.")
+    return [sample for each in used for sample in samples_in(each, notes)]
+
+
 def _read_folder(folder: Path, names: list[str], has_containers: bool, label: str) -> Iterator[tuple[str, object]]:
     if files := _numbered(folder, r"input_(\d+)\.pb"):
         protos = [_proto(file, f"{label}/{file.name}") for file in files]
@@ -89,7 +110,11 @@ def _read_folder(folder: Path, names: list[str], has_containers: bool, label: st
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
-    found = [(int(match[1]), path) for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))]
+    found = [
+        (int(match[match.lastindex or 1]), path)
+        for path in folder.iterdir()
+        if (match := re.fullmatch(pattern, path.name))
+    ]
     return [path for _, path in sorted(found)]
 
 

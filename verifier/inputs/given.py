@@ -1,8 +1,9 @@
 """Makes samples of the files and values that a user gives."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from opblame.converters.backend import Array
 from opblame.verifier.graph.structure import Input
 from opblame.verifier.inputs.conforming import Conformer, as_array, is_literal
 from opblame.verifier.inputs.declared import mismatch, symbol_values
-from opblame.verifier.inputs.files import read_path
+from opblame.verifier.inputs.files import read_path, samples_in
 from opblame.verifier.inputs.pairing import POSITIONAL as POSITIONAL
 from opblame.verifier.inputs.pairing import Item, Pairing, Part, label_of, may_be_left_out
 from opblame.verifier.inputs.protos import Serialised
 from opblame.verifier.inputs.sample import Sample
 from opblame.verifier.schema.errors import InputError
 
-Given = Sequence[Path | Mapping[str, Any] | Sequence[Any]]
+Given = Collection[Path | Mapping[str, Any] | Sequence[Any] | Sample]
+
+FEW = 16
+"""More samples than this are a data set."""
 
 
 class _Undeclared(Input):
@@ -31,25 +35,56 @@ def read_inputs(
     sources: Given, inputs: Sequence[Input], notes: list[str], optional: Collection[str] = ()
 ) -> list[Sample]:
     """One sample for each complete set of inputs. No two have one name. A sample may lack the `optional` inputs."""
-    samples, uses = [], Counter[str]()
-    for items in Pairing(list(_parts(sources, inputs)), inputs, optional).sets(notes):
-        sample = _sample(items, [each for each in inputs if each.name in items or each.name not in optional], notes)
+    return list(stream_inputs(sources, inputs, notes, optional))
+
+
+def stream_inputs(
+    sources: Given, inputs: Sequence[Input], notes: list[str], optional: Collection[str] = ()
+) -> Iterator[Sample]:
+    """The same, read as they are needed. Only the first few leave notes."""
+    if isinstance(next(iter(sources), None), Sample):
+        yield from (each for each in sources if isinstance(each, Sample))
+        return
+    uses = Counter[str]()
+    for number, items in enumerate(_sets(sources, inputs, optional, notes)):
+        said: list[str] = []
+        sample = _sample(items, [each for each in inputs if each.name in items or each.name not in optional], said)
+        notes += said if number < FEW else []
         uses[sample.name] += 1
-        samples.append(
-            replace(sample, name=f"{sample.name} ({uses[sample.name]})") if uses[sample.name] > 1 else sample
-        )
-    return samples
+        yield replace(sample, name=f"{sample.name} ({uses[sample.name]})") if uses[sample.name] > 1 else sample
+
+
+def _sets(
+    sources: Given, inputs: Sequence[Input], optional: Collection[str], notes: list[str]
+) -> Iterator[dict[str, Item]]:
+    """Files that each hold a part of a sample can only be paired once all have been read."""
+    parts = _parts(_unfolded(sources, notes), inputs)
+    first = list(islice(parts, FEW + 1))
+    if len(first) <= FEW or not all(Pairing([part], inputs, optional).is_complete(part) for part in first):
+        yield from Pairing([*first, *parts], inputs, optional).sets(notes)
+        return
+    for part in chain(first, parts):
+        yield from Pairing([part], inputs, optional).sets([])
+
+
+def _unfolded(sources: Given, notes: list[str]) -> Collection[object]:
+    """With a folder's samples in the place of the folder."""
+    if not any(isinstance(each, Path | str) and Path(each).is_dir() for each in sources):
+        return sources
+    return [
+        one for each in sources for one in (samples_in(Path(each), notes) if isinstance(each, Path | str) else [each])
+    ]
 
 
 def names_given(sources: Given, inputs: Sequence[Input]) -> set[str]:
     """The inputs that any set has a value for."""
-    return {name for items in Pairing(list(_parts(sources, inputs)), inputs).sets([]) for name in items}
+    return {name for items in _sets(sources, inputs, (), []) for name in items}
 
 
 def read_undeclared(sources: Given, names: Sequence[str], needed: int) -> list[dict[str, Array]]:
     """The sets as they are, for a model that declares only its inputs' names. Those after `needed` have defaults."""
     inputs = [_Undeclared(name, np.dtype("V"), None) for name in names]
-    parts = list(_parts(sources, inputs))
+    parts = list(_parts(_unfolded(sources, []), inputs))
     named = {item.file.stem if item.file else item.name for items in parts for item in items}
     by_position = max([needed, *(len(items) for items in parts if not any(item.name for item in items))])
     taken = [value for at, value in enumerate(inputs) if at < by_position or value.name in named]
@@ -77,13 +112,14 @@ def _sample(items: Mapping[str, Item], inputs: Sequence[Input], notes: list[str]
     return Sample(label, "given", arrays)
 
 
-def _parts(sources: Sequence[object], inputs: Sequence[Input]) -> Iterator[Part]:
+def _parts(sources: Collection[object], inputs: Sequence[Input]) -> Iterator[Part]:
     names, has_containers = [each.name for each in inputs], any(each.wrappers for each in inputs)
     paths = {number: Path(source) for number, source in enumerate(sources, 1) if isinstance(source, Path | str)}
+    labels = _labels(paths.values())
     for number, source in enumerate(sources, 1):
         path = paths.get(number)
         in_memory = [("given inputs" if len(sources) == 1 else f"given inputs {number}", source)]
-        contents = read_path(path, names, has_containers, _label(path, list(paths.values()))) if path else in_memory
+        contents = read_path(path, names, has_containers, labels[path]) if path else in_memory
         for label, content in contents:
             several = isinstance(content, list | tuple) and content and all(isinstance(c, Mapping) for c in content)
             sets = list(content) if several and isinstance(content, list | tuple) else [content]
@@ -101,12 +137,14 @@ def _parts(sources: Sequence[object], inputs: Sequence[Input]) -> Iterator[Part]
                 yield items
 
 
-def _label(path: Path, paths: Sequence[Path]) -> str:
-    """As much of its end as tells it from the others."""
-    own = path.absolute().parts if path.name not in ("", "..") else path.resolve().parts
-    others = {other.absolute().parts for other in paths} - {own}
-    length = next(n for n in range(1, len(own) + 1) if all(other[-n:] != own[-n:] for other in others))
-    return str(Path(*own[-length:]))
+def _labels(paths: Iterable[Path]) -> dict[Path, str]:
+    """As much of each one's end as tells it from the others."""
+    parts = {path: (path.absolute() if path.name not in ("", "..") else path.resolve()).parts for path in paths}
+    ends = Counter(own[-n:] for own in set(parts.values()) for n in range(1, len(own) + 1))
+    return {
+        path: str(Path(*next(own[-n:] for n in range(1, len(own) + 1) if ends[own[-n:]] == 1)))
+        for path, own in parts.items()
+    }
 
 
 def _is_one_value(content: object, path: Path, inputs: Sequence[Input]) -> bool:

@@ -125,7 +125,7 @@ class Pairing:
         groups: dict[object, Part] = {}
         for (item,) in parts:
             groups.setdefault(key(item), []).append(item)
-        is_whole = all(len(self._named(group)) == len(group) and self._is_complete(group) for group in groups.values())
+        is_whole = all(len(self._named(group)) == len(group) and self.is_complete(group) for group in groups.values())
         return list(groups.values()) if is_whole else None
 
     def _named(self, items: Part) -> set[str]:
@@ -134,11 +134,11 @@ class Pairing:
     def _unnamed(self, items: Part) -> Part:
         return [item for item in items if len(self._meant[item]) != 1]
 
-    def _is_complete(self, items: Part) -> bool:
+    def is_complete(self, items: Part) -> bool:
         return len(self._required - self._named(items)) <= len(self._unnamed(items))
 
     def _goes_with(self, pending: Part, part: Part) -> bool:
-        if self._named(pending) & self._named(part) or (self._is_complete(pending) and self._is_complete(part)):
+        if self._named(pending) & self._named(part) or (self.is_complete(pending) and self.is_complete(part)):
             return False
         both = pending + part
         return len(self._unnamed(both)) <= len(set(self._ordered) - self._named(both))

@@ -19,6 +19,8 @@ from opblame.verifier.numerics.tolerance import tolerance_for
 
 HALF_NOISE_LIMIT = 0.2
 """Past this share of the signal, a loss of precision is a fault even though rounding explains it."""
+TIES = 0.02
+"""The share of codes that may be one step off. Another way of rounding moves far more."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,17 @@ class Comparator:
     def _is_rounding(self, piece: Piece, wrong: Mapping[str, Excess]) -> set[str]:
         if self.noise.rounded:
             wrong = {name: excess for name, excess in wrong.items() if not _is_swamped(excess, self.noise_limit)}
-        return self.noise.explained(piece, self.feeds, wrong) if wrong else set()
+        ties = {name for name, excess in wrong.items() if self._only_breaks_ties(name, excess)}
+        wrong = {name: excess for name, excess in wrong.items() if name not in ties}
+        return ties | (self.noise.explained(piece, self.feeds, wrong) if wrong else set())
+
+    def _only_breaks_ties(self, name: str, excess: Excess) -> bool:
+        """Of a requantisation, whose product is all but halfway between two codes now and then."""
+        maker, want, got = self.graph.producer.get(name), excess.expected.array(), excess.actual.array()
+        if not (maker and maker.op in ops.REQUANTISING and want.dtype.kind in "iu"):
+            return False
+        steps = np.abs(want.astype(np.int32) - got)
+        return bool(steps.max() <= 1 and np.count_nonzero(steps) <= max(1, TIES * steps.size))
 
     def _read(self, name: str) -> Array:
         if name in self.graph.weights:

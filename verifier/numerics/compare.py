@@ -167,6 +167,12 @@ def largest_error(expected: Tensor, actual: Tensor) -> float:
     return max((float(deviations(a, b, Tolerance(masks_equal=True), 0)[0].max()) for a, b in pairs), default=0)
 
 
+def largest_value(tensor: Tensor) -> float:
+    """Masks aside."""
+    sizes = (np.abs(chunk.astype(np.float64)) for chunk in chunks(tensor.array().reshape(-1)))
+    return max((float(each[each < floats.SURE_MASK].max(initial=0)) for each in sizes), default=0)
+
+
 def has_overflowed(tensor: Tensor) -> bool:
     """NaN or +inf. Minus infinity is how masks are written."""
     with np.errstate(invalid="ignore"):

@@ -27,6 +27,11 @@ FEW = 8
 SPARE_LABELS = 3
 """Are counted as right, so that one label of very few does not weigh as a share of many would."""
 MANY_LABELS = 32
+MANY_VALUES = 32
+GAIN_ROWS = 4096
+LEAST_GAIN = 0.05
+GAIN_LEFT_OVER = 1 / 3
+"""Of the error's energy, once the gain is taken out."""
 NEAR_TIE = 0.2
 """Of the scores' spread."""
 
@@ -78,6 +83,30 @@ def rate_values(expected: Array, actual: Array, used: Array | None = None) -> Ra
         channels = _measure(*(_rows(np.moveaxis(each, 1, -1)) for each in (expected, actual)))
         ratings += _contrast(channels.centred, "what tells its channels apart", CONTRAST_ALLOWANCE_DB)
     return worst(ratings)
+
+
+def gain(expected: Array, actual: Array) -> float | None:
+    """The factor by which a tensor has grown, if that is most of its error. A bias need not have grown with it."""
+    if expected.size < MANY_VALUES or not (_is_ordinary(expected).all() and np.isfinite(actual).all()):
+        return None
+    want, got = (
+        _rows(np.moveaxis(side, 1, -1) if side.ndim > 3 else side)[:GAIN_ROWS].astype(np.float64)
+        for side in (expected, actual)
+    )
+    if len(want) >= FEW:
+        want, got = want - want.mean(axis=0), got - got.mean(axis=0)
+    if not (energy := float(np.square(want).sum())):
+        return None
+    factor = float((want * got).sum()) / energy
+    is_most = np.square(got - factor * want).sum() < np.square(got - want).sum() * GAIN_LEFT_OVER
+    return factor if is_most and abs(factor - 1) > LEAST_GAIN and factor > 1 / 64 else None
+
+
+def is_clipped(expected: Array, actual: Array) -> bool:
+    """Whether most of the error lies in values beyond those that came out, though those are not all rounded away."""
+    errors = np.square(actual.astype(np.float64) - expected)
+    beyond = (expected > actual.max(initial=-np.inf)) | (expected < actual.min(initial=np.inf))
+    return bool(errors[beyond].sum() > errors.sum() / 2 and len(np.unique(actual)) > FEW)
 
 
 def rate_labels(expected: Array, actual: Array) -> Rating:
@@ -188,7 +217,7 @@ def _measure(expected: Array, actual: Array) -> _Measures:
     count, width = expected.shape
     plain, centred = np.zeros((2, count)), np.zeros((2, count))
     sums, squares, taken = np.zeros((2, width)), np.zeros((2, width)), np.zeros(width)
-    floor, step = _mask_floor(expected), max(1, CHUNK // width)
+    floor, step = mask_floor(expected), max(1, CHUNK // width)
     for rows in (slice(start, start + step) for start in range(0, count, step)):
         want = expected[rows].astype(np.float64)
         ordinary = np.isfinite(want) & (want > floor)
@@ -223,7 +252,7 @@ def _other_shape(expected: Array, actual: Array) -> Rating | None:
 
 
 def _broken_values(expected: Array, actual: Array) -> Rating | None:
-    floor = _mask_floor(expected)
+    floor = mask_floor(expected)
     spoilt = unmasked = 0
     for want, got in zip(_chunks(expected), _chunks(actual), strict=True):
         masks = want <= floor
@@ -234,7 +263,7 @@ def _broken_values(expected: Array, actual: Array) -> Rating | None:
     return _ruined(f"{unmasked} of its masked values are masked no more") if unmasked else None
 
 
-def _mask_floor(expected: Array) -> float:
+def mask_floor(expected: Array) -> float:
     """Values up to this stand for minus infinity. That takes a gap between them and the rest, unless they are huge."""
     has_rest = False
     for values in _chunks(expected):
@@ -249,7 +278,7 @@ def _chunks(array: Array) -> Iterator[Array]:
 
 
 def _is_ordinary(values: Array) -> Array:
-    return np.asarray(np.isfinite(values) & (values > _mask_floor(values)))
+    return np.asarray(np.isfinite(values) & (values > mask_floor(values)))
 
 
 def _grade(db: float) -> Grade:

@@ -143,6 +143,7 @@ class ReportBuilder:
                 agrees=all(row.agrees for row in rows),
                 atol_needed=_largest([row.atol_needed for row in rows]),
                 rtol_needed=_largest([row.rtol_needed for row in rows]),
+                zeros_pass=sorted({flag for row in rows for flag in row.zeros_pass}),
             )
             for name, rows in by_name.items()
         ]
@@ -166,6 +167,10 @@ class ReportBuilder:
         )
         victims |= self.model.descendants(node for node in guilty | around if not node.body)
         noise = {own: db for stage in stages for node, db in stage.noise_db.items() for own in self.own([node])}
+        rooms = sorted(
+            ((room, node) for stage in stages for node, room in stage.headroom.items()), key=lambda each: -each[0]
+        )
+        headroom = {own: float(f"{room:.3g}") for room, node in rooms for own in self.own([node])}
         spread = {own: e for stage in stages for node, e in stage.accumulated.items() for own in self.own([node])}
         obstacle = next((gap for stage in stages for gap in stage.obligations.obstacles), None)
         rows = []
@@ -195,6 +200,7 @@ class ReportBuilder:
                     allowed=worst.allowed if worst else None,
                     accumulated=number_of(spread[node]) if node in spread else None,
                     noise_db=noise.get(node),
+                    headroom=headroom.get(node),
                     reason=str(gap or ""),
                     reason_code=gap.reason if gap else None,
                     signature=self.signatures.get(node, ""),

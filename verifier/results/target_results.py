@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from opblame.converters.process.runtime import Outcome
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.graph.structure import Node, in_order
 from opblame.verifier.numerics.compare import largest_error
@@ -22,10 +23,13 @@ class SampleResults:
     remarks: list[str] = field(default_factory=list)
     """Clauses that hold for this sample only."""
     noise_db: dict[Node, float] = field(default_factory=dict)
+    headroom: dict[Node, float] = field(default_factory=dict)
     cleared: set[Node] = field(default_factory=set)
     """The nodes that were run and gave the expected values."""
     taken: set[Node] = field(default_factory=set)
     """The nodes in bodies that were judged on values that the model does give them."""
+    whole: Outcome | None = None
+    """Of the untouched artifact."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -41,6 +45,7 @@ class TargetResults:
     outputs: list[OutputResult] = field(default_factory=list)
     accumulated: dict[Node, float] = field(default_factory=dict)
     noise_db: dict[Node, float] = field(default_factory=dict)
+    headroom: dict[Node, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     builds: int = 0
     taken: set[Node] = field(default_factory=set)
@@ -66,6 +71,7 @@ class TargetResults:
             self.outputs += results.outputs
             self.notes += [*results.notes, *(f"On {sample}, {remark}." for remark in results.remarks)]
             self.noise_db |= {node: min(db, self.noise_db.get(node, db)) for node, db in results.noise_db.items()}
+            self.headroom |= {node: min(room, self.headroom.get(node, room)) for node, room in results.headroom.items()}
 
     def spread(self, nodes: Iterable[Node], expected: Tensor, actual: Tensor | None) -> None:
         """Record the error of a tensor that was computed from the model's inputs, with nothing put right on the way."""

@@ -1,5 +1,6 @@
 """What a file's first bytes say, be it a model or inputs. Nothing here parses one."""
 
+import re
 from pathlib import Path
 
 from opblame.verifier.schema.errors import InputError
@@ -46,3 +47,8 @@ def is_safetensors(head: bytes) -> bool:
 def read_head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(64)
+
+
+def natural_order(path: Path) -> list[tuple[int, str]]:
+    """For sorting, so that 2.npz comes before 10.npz."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d{1,18})", str(path))]

@@ -15,6 +15,7 @@ from pydantic_core import PydanticCustomError
 
 from opblame.converters import specs, toolchains
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.metrics import Requirement, parse_row_axis
 
 TARGETS = specs.BUILT_IN
 DEFAULT_TARGET = "onnxruntime"
@@ -39,6 +40,24 @@ def _toolchain_name(name: str) -> str:
     return name
 
 
+def _readable(parse: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise PydanticCustomError("syntax", "{why}", {"why": str(error)}) from None
+        return text
+
+    return AfterValidator(check)
+
+
+def _as_texts(value: object) -> object:
+    """Python may give one alone."""
+    return [str(value)] if isinstance(value, str | int) else value
+
+
+RequirementText = Annotated[str, _readable(Requirement.parse)]
+RowAxisText = Annotated[str, _readable(parse_row_axis)]
 Target = Annotated[str, AfterValidator(_well_formed)]
 ToolchainName = Annotated[str, AfterValidator(_toolchain_name)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -109,6 +128,10 @@ class Options(BaseModel):
     default onnxruntime, and the TensorRT target that the verifying machine can complete."""
     precision: Precision = "fp32"
     """The precision to convert to and check at."""
+    keep_fp32: Annotated[
+        list[str], BeforeValidator(_as_texts), Spelling("keep_fp32", "NODE|OP", "Keep in float32", ("Softmax",))
+    ] = []
+    """A node, or an op, that fp16 and bf16 leave in float32."""
     shapes: Annotated[
         dict[str, list[list[NonNegativeInt]]],
         Spelling("shape", "NAME=DIMS", examples=("input_ids=2x32",), parse=parse_shapes, write=write_shapes),
@@ -131,6 +154,16 @@ class Options(BaseModel):
     """The absolute error allowed in the model's outputs, in place of the derived tolerance."""
     rtol: Annotated[float | None, Spelling(label="Relative tolerance")] = Field(default=None, ge=0)
     """The error allowed in the model's outputs, relative to each expected value, in place of the derived tolerance."""
+    require: Annotated[
+        list[RequirementText],
+        BeforeValidator(_as_texts),
+        Spelling("require", "[OUTPUT:]METRIC>=BOUND", examples=("top1>=0.99", "logits:cosine>=0.999")),
+    ] = []
+    """A bound on the mean of a metric, against the model: max_abs, snr_db, cosine, top1, top5 or exact."""
+    row_axis: Annotated[
+        list[RowAxisText], BeforeValidator(_as_texts), Spelling("row_axis", "[OUTPUT=]AXIS", examples=("logits=1",))
+    ] = []
+    """The axis along which an output's rows lie, for its metrics. By default the last."""
     search_seconds: Annotated[float, Spelling(metavar="S")] = Field(default=120, ge=0)
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
     opset: Annotated[int | None, Spelling(metavar="N")] = Field(default=None, ge=7, le=1000)

@@ -129,6 +129,7 @@ class Caveat(StrEnum):
     INTERMITTENT = auto()
     STATE = auto()
     SIZE_LIMIT = auto()
+    HEADROOM = auto()
 
 
 class Remedy(BaseModel, frozen=True):

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from opblame.verifier.schema.fingerprints import fingerprints
+from opblame.verifier.schema.metrics import Metric
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.reasons import Caveat, Reason, Remedy
 
@@ -106,6 +107,8 @@ class OpResult(BaseModel):
     """The largest error in its results when errors are left to spread. Known for `onnx`, and where an op is wrong."""
     noise_db: float | None = None
     """Signal to quantisation noise that this op adds, for a quantised `converted` file. Lower is worse."""
+    headroom: float | None = None
+    """How many times larger its results could be before they overflow, where a conversion gives them in float16."""
     reason: str = ""
     reason_code: Reason | None = None
     signature: str = ""
@@ -128,6 +131,25 @@ class OutputResult(BaseModel):
     atol_needed: Number | None = None
     """The least `--atol` that passes on its own; None where shape or dtype differ."""
     rtol_needed: Number | None = None
+    zeros_pass: list[Literal["atol", "rtol"]] = []
+    """Those of the two under which an output of all zeros would pass as well."""
+
+
+class Measure(BaseModel):
+    """One metric of one output on one target, against the source model."""
+
+    target: str
+    output: str
+    metric: Metric
+    mean: Number
+    """Over all `rows` of all `samples`."""
+    rows: int
+    samples: int
+    worst: Number
+    """The mean over the rows of `worst_sample`."""
+    worst_sample: str
+    quartiles: list[Number]
+    """Of the samples' means, from the least to the greatest."""
 
 
 class NotChecked(BaseModel):
@@ -223,9 +245,12 @@ class Report(BaseModel):
     findings: list[Finding]
     model: ModelInfo
     precision: Precision = "fp32"
+    caution: str = ""
+    """What the verdict does not mean, though one would think so. Every view shows it first."""
     targets: list[TargetResult] = []
     ops: list[OpResult] = []
     outputs: list[OutputResult] = []
+    metrics: list[Measure] = []
     samples: list[Sample] = []
     generations: list[Generation] = []
     seed: int = 0

@@ -8,6 +8,7 @@ from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Axis, Graph, Input, Node, with_inner
 from opblame.verifier.numerics.arrangements import Arrangement, Batches, Shape, rebatching
+from opblame.verifier.numerics.fidelity import Grade
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Stage
 from opblame.verifier.sources import interface
@@ -36,6 +37,8 @@ class Conversion:
     """How names and positions pair those of a user's file. Shapes and values may say otherwise."""
     orders: dict[str, Shape] = field(default_factory=dict)
     """For the derived inputs and outputs in another layout, the order in which they have the source's axes."""
+    typical: dict[str, Grade] = field(default_factory=dict)
+    """For a source's output, the worst grade that a quarter of a data set's samples get."""
     batches: Batches | None = None
     """Where the two graphs have other fixed batch sizes."""
 
@@ -132,6 +135,13 @@ def name_hints(source: Graph, derived: Graph) -> dict[str, str]:
     by_name = {node.name: node for node in source.nodes if node.proto.name}
     twins = ((node, twin) for node in derived.nodes if (twin := by_name.get(node.name)) and twin.op == node.op)
     hints = {new: old for node, twin in twins for new, old in zip(node.outputs, twin.outputs, strict=False)}
+    # ONNX Runtime's quantiser names the codes of a tensor after it.
+    codes = {f"{name}_quantized": name for name in source.producer}
+    hints |= {
+        new: old
+        for new, old in codes.items()
+        if new in derived.producer and derived.producer[new].op != "QuantizeLinear"
+    }
     return hints | {name: name for name in derived.producer if name in source.producer}
 
 

@@ -16,6 +16,7 @@ from opblame.verifier.rewrites.lowering import Lower
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.sources import kept
 from opblame.verifier.sources.conversion import Conversion, narrowed_inputs, pair_converted
 from opblame.verifier.sources.formats import model_format
 from opblame.verifier.sources.paddle_model import PaddleModel
@@ -40,6 +41,9 @@ class Conversions:
     unsupported: dict[str, str] = field(default_factory=dict)
     """A program's nodes that the exporter can't translate, by name, and why."""
     export_failure: str = ""
+    caution: str = ""
+    kept: tuple[str, ...] = ()
+    """The paths of the ONNX nodes that the lower precision was told to leave in float32."""
     notes: list[str] = field(default_factory=list)
     obstacles: list[Gap] = field(default_factory=list)
 
@@ -113,6 +117,7 @@ def make_conversions(
     shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
     fed: Collection[str] = (),
     opset: int | None = None,
+    keep: Sequence[str] = (),
 ) -> Conversions:
     """Without `to_onnx`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
 
@@ -121,6 +126,8 @@ def make_conversions(
     """
     if opset and (converted or not to_onnx or model_format(model) not in ("pt2", "torchscript")):
         raise InputError("An opset is for opblame's own export of a PyTorch model to ONNX, and this run makes none.")
+    if keep and precision not in floats.HALVES:
+        raise InputError("--keep-fp32 is for --precision fp16 or bf16.")
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
@@ -153,7 +160,7 @@ def make_conversions(
     elif program and to_onnx:
         conversions.add_export()
     if precision != "fp32" and conversions.deployment:
-        _add_lowered(conversions, conversions.deployment, precision)
+        _add_lowered(conversions, conversions.deployment, precision, keep)
     return conversions
 
 
@@ -207,8 +214,19 @@ def _never_branching(bridge: Conversion | None) -> set[Node]:
     return set(bridge.source.nodes).difference(*(bridge.origins[node] for node in choices))
 
 
-def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Precision) -> None:
-    lowered = Lower(precision).apply(conversions.space, deployment)
+def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Precision, keep: Sequence[str]) -> None:
+    exported = next((step.origins for step in conversions.steps if step.stage == "export"), {})
+    staying = {
+        "you asked for it": kept.asked_for(deployment.graph, exported, keep),
+        "the model casts them up and back": kept.cast_up(conversions.model, exported) if precision != "tf32" else [],
+    }
+    conversions.kept = tuple(node.path for nodes in staying.values() for node in nodes)
+    conversions.notes += [
+        f"{len(nodes)} of the nodes stay in float32, since {why}: {', '.join(sorted({node.op for node in nodes}))}."
+        for why, nodes in staying.items()
+        if nodes
+    ]
+    lowered = Lower(precision, conversions.kept).apply(conversions.space, deployment)
     conversion = Conversion.of_lowering(lowered, tf32=precision == "tf32")
     conversions.notes += lowered.notes
     if conversion.tf32:
@@ -219,12 +237,14 @@ def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Pr
     if after > before:
         conversions.steps.append(conversion)
         conversions.deployment = lowered
+    elif conversions.kept and not before:
+        conversions.caution = f"No op ran in {precision}: each stays in float32."
     elif before:
         conversions.notes.append(f"The graph already computes in {precision}, so it was not converted again.")
     elif any(floats.is_float(dtype) for dtype in map(deployment.graph.dtype, deployment.graph.producer) if dtype):
         conversions.obstacles.append(Gap(Reason.PRECISION, f"{precision}: no op of the model could be converted to it"))
     else:
-        conversions.notes.append(f"The graph has no float32 op that could be computed in {precision}.")
+        conversions.caution = f"No op ran in {precision}: the graph has no float32 op that could."
 
 
 def _computing_in(graph: Graph, dtype: DType) -> int:

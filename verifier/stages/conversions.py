@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from opblame.converters.process.tensors import Values
+from opblame.verifier.blame.costs import costliest
 from opblame.verifier.blame.culprits import origins_of
 from opblame.verifier.blame.matching import Matcher, Skeleton
 from opblame.verifier.blame.regions import Regions
@@ -31,6 +32,8 @@ from opblame.verifier.stages.pair_subject import PairSubject
 from opblame.verifier.stages.quantised import QuantisedSubject
 from opblame.verifier.stages.stage import Progress, Stage
 
+COSTS_SHOWN = 5
+
 
 @dataclass
 class PairStage(Stage):
@@ -40,6 +43,8 @@ class PairStage(Stage):
     _anchors: dict[Graph, dict[str, str]] = field(default_factory=dict)
     """By the source's graph or body."""
     _skeletons: dict[Graph, Skeleton] = field(default_factory=dict)
+    first: Regions | None = None
+    """Of the first sample, which is a data set's worst. Only kept where precision is lost."""
 
     def check(self, source: References | Values, references: References) -> SampleResults:
         def subject_of(
@@ -58,6 +63,8 @@ class PairStage(Stage):
 
         found = self.localise(subject := subject_of(self.conversion, source, references, self.tolerance))
         check_rows(subject.regions, found)
+        if self.conversion.rounded or self.conversion.quantised:
+            self.first = self.first or subject.regions
         if not isinstance(source, References):
             subject.references.vouched |= found.cleared
         return found
@@ -74,8 +81,8 @@ class PairStage(Stage):
             # A node that was inlined has so far been put down to the whole function.
             if unknown := {n for n in piece.nodes if n not in self.origins or (is_first and isinstance(source, Body))}:
                 self.origins.update({n: own for n, own in origins_of(regions, piece).items() if n in unknown})
-            for name in piece.outputs:
-                actual = regions.references.values.get(name)
+            traced = regions.references.values
+            for name, actual in regions.as_numbers({n: traced[n] for n in piece.outputs if n in traced}).items():
                 self.results.spread(regions.source_nodes(piece)[-1:], regions.expected[name], actual)
 
 
@@ -98,7 +105,7 @@ class ConversionStages:
         self.interface = interface_findings(conversions)
         if self.interface or conversions.obstacles:
             builder.add_stage(ONNX, Obligations(obstacles=conversions.obstacles)).findings += self.interface
-        self.module = module
+        self.module, self._own = module, builder.own
         self.capture = module and Stage(builder.add_stage(ONNX, Obligations.of((), conversions.model.outputs)), options)
         self.overflows = builder.add_stage(ONNX) if not conversions.program and has_halves(conversions.model) else None
         self.pairs = [
@@ -153,6 +160,20 @@ class ConversionStages:
         if self.wiring:  # Values may have shown more of it.
             self.wiring.findings = wiring_findings(conversions)
         return erred
+
+    def costs(self, output: str) -> str:
+        """A sentence on the ops that cost an output of the model most, where a conversion loses precision."""
+        for stage in (each for each in self.pairs if each.first):
+            assert stage.first
+            conversion = next(
+                (each for each in self.conversions.steps if each.derived is stage.conversion.source), None
+            )
+            name = {old: new for new, old in conversion.outputs.items()}.get(output, "") if conversion else output
+            ranked = costliest(stage.first, name, stage.budget)[:COSTS_SHOWN]
+            places = [f"{', '.join(n.path for n in self._own(nodes) or nodes)} ({db} dB)" for db, nodes in ranked]
+            if places:
+                return f". These ops cost it most, each with the snr_db that it alone leaves: {'; '.join(places)}"
+        return ""
 
     def _check_capture(self, stage: Stage, sample: Sample, traced: Values) -> SampleResults:
         assert self.module
@@ -214,6 +235,6 @@ class ConversionStages:
             return not self._try(lowered, source, probe=False).errors
 
         blamed = [[*node.holders, node][0] for finding in found.errors for node in finding.nodes]
-        remedy = remedies.for_precision(source, self.options.precision, blamed, cures)
+        remedy = remedies.for_precision(source, Lower(self.options.precision, self.conversions.kept), blamed, cures)
         for finding in found.errors:
             finding.remedy = remedy

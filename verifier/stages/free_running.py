@@ -1,6 +1,6 @@
 """Lets each target generate on its own cache and tokens, beside the reference, until it gives another token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,20 +9,14 @@ import numpy as np
 from opblame.converters.backend import Array, UnavailableError
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Values
-from opblame.verifier.execution.runner import Runner
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.decoders import Arrays, by_position
 from opblame.verifier.inputs.feedback import Feedback, MisfitError
-from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.numerics.compare import number_of
-from opblame.verifier.schema.report import ONNX, Divergence, Generation
-from opblame.verifier.sources.program import Program
-from opblame.verifier.stages.aten_stage import AtenStage
-from opblame.verifier.stages.eager import DeviceSubject
+from opblame.verifier.schema.report import Divergence, Generation
+from opblame.verifier.stages import wholes
 from opblame.verifier.stages.verification import Verification
-
-Whole = Callable[[Values], Outcome]
-"""Runs an untouched artifact. Its inputs and outputs have their names in the user's model."""
+from opblame.verifier.stages.wholes import Whole
 
 
 @dataclass
@@ -95,34 +89,19 @@ class FreeRunning:
             )
 
     def _wholes(self, reference: Values) -> Iterator[tuple[str, Whole]]:
-        verification, conversions, space = self.verification, self.verification.conversions, self.verification.space
-        if not conversions.has_holes:
-            for step in conversions.steps[-1:]:
-                runner = Runner(space, space.runtime(REFERENCES[0]), step.derived, wide=True)
-                yield ONNX, partial(self._across, runner, runner.run_untouched)
-            for stage in verification.runtimes:
-                yield stage.results.name, partial(self._across, stage.runner, partial(stage.run_untouched, probe=False))
-        for compiler in verification.compilers:
-            yield compiler.results.name, partial(_compiled, compiler)
-        if isinstance(program := conversions.program, Program):
-            for device in verification.devices:
-                yield device.results.name, lambda feeds: DeviceSubject(program, reference | feeds, space.folder).whole()
+        """Their outputs have their names in the user's model."""
+        for target, whole in wholes.of_graphs(self.verification):
+            yield target, partial(self._across, whole)
+        yield from wholes.of_programs(self.verification, reference)
 
-    def _across(self, runner: Runner, run: Whole, feeds: Values) -> Outcome:
-        conversions = self.verification.conversions
-        if not isinstance(outcome := run(conversions.feeds(feeds)[runner.graph]), Run):
+    def _across(self, run: Whole, feeds: Values) -> Outcome:
+        if not isinstance(outcome := run(feeds), Run):
             return outcome
-        outputs, graph = outcome.outputs, runner.graph
-        for step in reversed(conversions.steps):
-            if step.derived is graph:
-                pairs = step.named_outputs or step.outputs  # A caller does not know of a swap.
-                outputs = {old: outputs[new] for new, old in pairs.items() if new in outputs}
-                graph = step.source
+        outputs = outcome.outputs
+        for step in reversed(self.verification.conversions.steps):
+            pairs = step.named_outputs or step.outputs  # A caller does not know of a swap.
+            outputs = {old: outputs[new] for new, old in pairs.items() if new in outputs}
         return Run(outputs, unavailable=outcome.unavailable)
-
-
-def _compiled(stage: AtenStage, feeds: Values) -> Outcome:
-    return stage.runner.whole(feeds, build=stage.runner.gpu)
 
 
 def _note(result: Generation) -> str:

@@ -9,8 +9,9 @@ from functools import cached_property
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.culprits import culprits, principals
+from opblame.verifier.blame.losses import LEAST_HEADROOM, headroom, in_source_order, lost_before
 from opblame.verifier.blame.regions import Regions
-from opblame.verifier.blame.subject import STATIC, Comparison, Reach, Subject, Symptom
+from opblame.verifier.blame.subject import STATIC, Comparison, Mismatch, Reach, Subject, Symptom
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.declared import Declared
@@ -20,6 +21,7 @@ from opblame.verifier.judging.references import References
 from opblame.verifier.judging.visits import Visit
 from opblame.verifier.numerics.compare import Difference, Tolerance, has_overflowed
 from opblame.verifier.results.findings import Evidence, Finding, Variant, describe_failure
+from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
 from opblame.verifier.sources.conversion import Conversion
 from opblame.verifier.stages.twins import Counterpart
@@ -85,7 +87,7 @@ class PairSubject(Subject):
         """By the first reference that can run it."""
         for runner in self.references.runners:
             if has_all(outcome := runner.run_piece(piece, self.regions.feeds), piece):
-                break
+                return replace(outcome, outputs=self.regions.as_numbers(outcome.outputs))
         return outcome
 
     def compare(self, piece: Piece, run: Run) -> Comparison:
@@ -111,7 +113,8 @@ class PairSubject(Subject):
         comparator, own = self.regions.comparator, self.references.values
         comparator = replace(comparator, feeds=own, noise=replace(comparator.noise, shapes=own))
         also = tuple(node.op for node in with_inner(self.conversion.source.nodes))
-        return comparator.differences(piece, expected, run.outputs, also, patient)
+        actual = in_source_order(self.regions, run.outputs) if self.conversion.rounded else run.outputs
+        return comparator.differences(piece, expected, actual, also, patient)
 
     def excuse(self, unit: Piece, outcome: Outcome, guilty: Collection[Node]) -> Gap | None:
         custom = next((node for node in unit.nodes if not node.is_standard), None)
@@ -131,12 +134,35 @@ class PairSubject(Subject):
         else:
             nodes = culprits(regions, piece) or tuple(regions.made_random(piece))
         finding = self.finding(piece, nodes, difference)
+        is_alone = self.conversion.rounded and not variant and difference.kind != "nan"
+        if is_alone and isinstance(symptom, Mismatch) and (makers := lost_before(regions, piece, symptom.run)):
+            readers = ", ".join(f"{node.op} at {node.path}" for node in nodes)
+            finding.message = f"Rounding its result loses what {readers} needs: {finding.message}"
+            finding.nodes, finding.stage = makers, "precision"
+            finding.caveat = finding.topic = Caveat.HARMLESS_LOSS
+            finding.harms = ("values", "nan", "shape")
+            return finding
         if not isinstance(symptom, Failure) and (cause := self._loss(piece, symptom.run, finding)):
             finding.stage, finding.message = "precision", f"{cause} in the lower precision: {finding.message}"
             if not variant:  # It is an error only if it reaches the outputs.
                 finding.caveat = finding.topic = Caveat.HARMLESS_LOSS
                 finding.harms = ("values", "nan")
         return finding
+
+    def conclude(self, results: SampleResults) -> None:
+        """Warns where a tensor first comes near to overflowing."""
+        regions, tight = self.regions, set[str]()
+        for piece in regions.pieces if self.conversion.rounded and not self.probe else ():
+            if (room := headroom(regions, piece)) is None:
+                continue
+            nodes = principals(regions, piece, self.nodes(piece))
+            results.headroom |= dict.fromkeys(nodes, room)
+            if room < LEAST_HEADROOM:
+                if room >= 1 and tight.isdisjoint(piece.inputs) and not self.graph.static.issuperset(piece.outputs):
+                    message = f"Its results reach {1 / room:.1%} of what float16 holds, so other inputs may overflow it"
+                    caveat = Caveat.HEADROOM
+                    results.findings.append(Finding("precision", "values", nodes, message, caveat=caveat, topic=caveat))
+                tight.update(piece.outputs)
 
     def branching(self) -> Iterable[tuple[Node, bool]]:
         """Where a branch has become one of the derived graph, that has obligations of its own."""
@@ -172,7 +198,8 @@ class PairSubject(Subject):
 
     def finding(self, piece: Piece, nodes: tuple[Node, ...], difference: Difference) -> Finding:
         regions, runners = self.regions, self.references.runners
-        expected, also = {name: self.values[name] for name in piece.outputs}, regions.source_ops(piece)
+        expected = {name: (regions.fed if name in regions.grids else self.values)[name] for name in piece.outputs}
+        also = regions.source_ops(piece)
         tolerances = {
             name: regions.comparator.tolerance(piece, name, each.dtype, also) for name, each in expected.items()
         }

@@ -36,7 +36,9 @@ class QuantisedSubject(PairSubject):
         if self.probe or not (comparison.difference.agrees and self.regions.is_quantised(piece)):
             return comparison
         if run is self.regions.outcomes.get(piece):
-            difference = ratings.before_quantiser(self.regions, piece, run)
+            difference = Difference.worst_of(
+                check(self.regions, piece, run) for check in (ratings.before_quantiser, ratings.wrong_gain)
+            )
         else:
             rating = fidelity.worst(ratings.rate(self.regions, name, run.outputs) for name in piece.outputs)
             difference = Difference(math.inf if rating.grade is Grade.RUINED else 0, message=rating.loss)
@@ -51,7 +53,8 @@ class QuantisedSubject(PairSubject):
         self._noise_db |= {node: min(db, self._noise_db.get(node, db)) for node in nodes}
         if db >= NOISY_DB:
             return comparison
-        warning = self._noisy(unit, nodes, f"Quantising it leaves a signal to noise ratio of only {db} dB")
+        cause = ratings.clipping(self.regions, unit, run)
+        warning = self._noisy(unit, nodes, f"Quantising it leaves a signal to noise ratio of only {db} dB{cause}")
         if db < RUINED_DB:
             warning.harms = ("values", "nan")
             self._ruined.update(unit.nodes[-1:])
@@ -65,7 +68,11 @@ class QuantisedSubject(PairSubject):
         behind_ruin = self.graph.tainted(self._ruined)
         differences = {}
         for name in piece.outputs:
-            rating = self._ratings[name] = ratings.rate(self.regions, name, run.outputs)
+            rating = ratings.rate(self.regions, name, run.outputs)
+            if rating.db > 0:  # The worst of many samples is poor in a sound model too, but keeps some signal.
+                typical = self.conversion.typical.get(self.outputs[name], Grade.RUINED)
+                rating = replace(rating, grade=min(rating.grade, max(typical, Grade.NOISY)))
+            self._ratings[name] = rating
             is_wrong = rating.grade is Grade.RUINED or (rating.grade is Grade.NOISY and name in behind_ruin)
             differences[name] = Difference(math.inf if is_wrong else 0, message=rating.loss)
         return differences
@@ -81,7 +88,7 @@ class QuantisedSubject(PairSubject):
     def conclude(self, results: SampleResults) -> None:
         results.noise_db |= self._noise_db
         if self._ratings:
-            results.remarks.append(f"the worst {self._summary()}")
+            results.remarks += [] if self.conversion.typical else [f"the worst {self._summary()}"]
             if self._ratings[self._worst_output].grade is Grade.NOISY and not results.errors:
                 results.findings.append(self._on_worst_output())
 

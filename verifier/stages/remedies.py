@@ -14,7 +14,6 @@ from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.rewrites.lowering import Lower
 from opblame.verifier.rewrites.optimiser import PASSES, DisablePasses, OptimiseLess
 from opblame.verifier.rewrites.rewrite import Rewrite
-from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.reasons import Remedy
 
 LEVELS = (OptimiseLess("ENABLE_EXTENDED"), OptimiseLess("ENABLE_BASIC"), OptimiseLess("DISABLE_ALL"))
@@ -30,14 +29,15 @@ def for_optimiser(cures: Callable[[Rewrite], bool]) -> Remedy | None:
 
 
 def for_precision(
-    source: References, precision: Precision, blamed: Sequence[Node], cures: Callable[[Lower], bool]
+    source: References, lowering: Lower, blamed: Sequence[Node], cures: Callable[[Lower], bool]
 ) -> Remedy | None:
     """A small set of nodes to leave in float32. The outputs alone guide the search, as the full check is slow."""
     graph, values, space = source.graph, source.values, source.space
+    precision = lowering.precision
     outputs = [name for name in graph.outputs if name in graph.producer and name in values]
 
     def keeping(nodes: Sequence[Node]) -> Lower:
-        return Lower(precision, tuple(node.path for node in nodes))
+        return Lower(precision, tuple(dict.fromkeys([*lowering.keep, *(node.path for node in nodes)])))
 
     def is_promising(nodes: Sequence[Node]) -> bool:
         lowered = keeping(nodes).apply(space, Deployment(graph)).graph

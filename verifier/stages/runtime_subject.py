@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -12,6 +12,7 @@ from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import SPECS
 from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_overflow, variants_of
 from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.widening import unrounded
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node, Piece, in_order, with_inner
 from opblame.verifier.judging.comparator import Comparator
@@ -271,7 +272,7 @@ class RuntimeSubject(Subject):
         finding = self._finding("convert" if self._is_wrong_as_converted(piece) else "optimize", nodes, symptom)
         if isinstance(symptom, Failure):
             finding.kind = finding.kind if len(nodes) == 1 else "crash"
-        elif finding.kind in ("values", "nan") and self._only_skips_rounding(piece, symptom.run):
+        elif finding.kind != "dtype" and self._only_skips_rounding(piece, symptom.run):
             finding.caveat = finding.topic = Caveat.ROUNDING
             finding.message += f". {self.title} rounds elsewhere than the model says, which runtimes do on purpose"
         return finding
@@ -284,7 +285,16 @@ class RuntimeSubject(Subject):
         )
         steps = any(node.op in ops.QUANTISING for node in with_inner(piece.nodes))
         comparator = replace(self.comparator.unrounded(steps), probe=halves or self.probe)
-        return (halves or steps) and comparator.compare(piece, self.values, run.outputs).agrees
+        if (halves or steps) and comparator.compare(piece, self.values, run.outputs).agrees:
+            return True
+        return halves and self._keeps_float32(piece, run)
+
+    def _keeps_float32(self, piece: Piece, run: Run) -> bool:
+        """Whether it gives what the piece does with no rounding between its ops, which is the better answer."""
+        runner = self.references.runners[0]
+        better = runner.run_extraction(runner.extract([piece], self.values, partial(unrounded, piece.outputs)))
+        strict = replace(self.comparator, noise=replace(self.comparator.noise, runners=[]))
+        return has_all(better, piece) and strict.compare(piece, better.outputs, run.outputs).agrees
 
     def _dispute(self, unit: Piece, run: Run, ruling: Ruling, agrees: bool) -> Finding:
         expected = self.references.answer(unit, ruling.critics[0]) if agrees else self.values

@@ -12,7 +12,7 @@ from opblame.converters.process.runtime import Outcome
 from opblame.converters.process.tensors import Values
 from opblame.converters.specs import declared
 from opblame.verifier.execution.aten_runner import AtenRunner
-from opblame.verifier.execution.runner import Runner
+from opblame.verifier.execution.runner import Runner, outputs_of
 from opblame.verifier.execution.targets import state_of
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Graph
@@ -32,6 +32,7 @@ from opblame.verifier.stages.aten_stage import AtenStage
 from opblame.verifier.stages.conversions import ConversionStages
 from opblame.verifier.stages.eager import DeviceSubject, Module
 from opblame.verifier.stages.labels import output_labels, relabel
+from opblame.verifier.stages.measuring import Measuring
 from opblame.verifier.stages.runtime_stage import RuntimeStage
 from opblame.verifier.stages.sizes import SizeChecks
 from opblame.verifier.stages.stage import Progress, Stage
@@ -67,6 +68,10 @@ class Verification:
         """Where the next engine for the untouched model is to be saved."""
         self.rejected: dict[str, str] = {}
         """Why the reference would not take a sample, by its name."""
+        self.measuring = Measuring(conversions, options)
+        self.measures = True
+        """Whether a sample that is checked also counts in the metrics. A data set's have been counted."""
+        self._origin = ""
         self._size = 0
         self.sizes = SizeChecks(conversions, self.builder, progress)
         self._module = module
@@ -162,8 +167,28 @@ class Verification:
             self._check_state(sample, feeds[conversions.model])
         if self.runtimes:
             self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, after_fault)
-        self._check_program_targets(sample, values)
+        program_outputs = self._check_program_targets(sample, values)
+        self._origin = self._origin or sample.origin
+        if self.measures and not probe and sample.origin == self._origin:
+            self._measure(sample, values, references, wholes, program_outputs)
         return values
+
+    def _measure(
+        self,
+        sample: Sample,
+        values: Values,
+        references: dict[Graph, References],
+        wholes: Wholes,
+        programs: dict[str, Outcome],
+    ) -> None:
+        measuring = self.measuring
+        outputs = {name: outputs_of(whole.result()) for name, whole in wholes.items()}
+        for step in self.conversions.steps[-1:]:
+            outputs = {ONNX: references[step.derived].values} | outputs
+        for target, got in outputs.items():
+            measuring.add(target, sample.name, {} if self.conversions.has_holes else measuring.across(values, got))
+        for target, outcome in programs.items():
+            measuring.add(target, sample.name, measuring.direct(values, outputs_of(outcome)))
 
     def finish(self) -> None:
         for stage in self.runtimes:
@@ -224,7 +249,9 @@ class Verification:
             subject.ready, subject.after_fault = ahead.pop(name).result() if name in ahead else {}, after_fault
             stage.results.enter(stage.check(subject), sample.name, references.probe)
 
-    def _check_program_targets(self, sample: Sample, values: Values) -> None:
+    def _check_program_targets(self, sample: Sample, values: Values) -> dict[str, Outcome]:
+        """Returns what each gave untouched."""
+        wholes: dict[str, Outcome] = {}
         program, probe, tf32 = self.conversions.program, sample.origin == "probe", self.options.precision == "tf32"
         for stage in (*self.compilers, *self.devices):
             assert isinstance(program, Program)
@@ -234,6 +261,8 @@ class Verification:
             else:
                 found = stage.localise(DeviceSubject(program, values, self.space.folder, probe, stage.tolerance, tf32))
             stage.results.enter(found, sample.name, probe)
+            wholes |= {stage.results.name: found.whole} if found.whole else {}
+        return wholes
 
     def _start_runtimes(
         self, feeds: dict[Graph, Values], probe: bool, wholes: Wholes, only_builders: bool = False

@@ -1,0 +1,91 @@
+"""Tells where a lower precision lost information, and how near it comes to losing more."""
+
+from collections import ChainMap
+from dataclasses import replace
+
+import numpy as np
+
+from opblame.converters.process.runtime import Run
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.blame.regions import Regions
+from opblame.verifier.execution.runner import has_all
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.structure import Node, Piece, in_order
+from opblame.verifier.numerics.compare import chunks
+from opblame.verifier.numerics.fidelity import mask_floor
+
+LEAST_HEADROOM = 2
+TIE_ULPS = 8
+"""Of the best score: how near two may be for a lower precision to rank them either way."""
+
+
+def lost_before(regions: Regions, piece: Piece, run: Run) -> tuple[Node, ...]:
+    """The nodes that made a region's inputs, if the source's own ops err alike once those are rounded."""
+    source, nodes = regions.conversion.source, regions.source_nodes(piece)
+    rounded = {
+        twin: regions.space.retype(regions.fed[name], regions.source[twin].dtype)
+        for name in piece.inputs
+        if name in regions.fed and floats.is_half(regions.fed[name].dtype) and name not in regions.matcher.arrangements
+        if (twin := regions.anchors[name]) in source.producer
+    }
+    changed = [
+        name for name in rounded if not np.array_equal(rounded[name].array(), regions.source[name].array(), True)
+    ]
+    if not (changed and source.is_onnx and has_all(run, piece)):
+        return ()
+    twins = Piece(nodes, tuple(regions.anchors[name] for name in piece.outputs))
+    runner = replace(regions.references.runners[0], graph=source)
+    if not has_all(alike := runner.run_piece(twins, ChainMap(rounded, regions.source)), twins):
+        return ()
+    expected = {name: alike.outputs[regions.anchors[name]] for name in piece.outputs}
+    strict = replace(regions.comparator, noise=replace(regions.comparator.noise, runners=[]))
+    if not strict.compare(piece, expected, run.outputs, regions.source_ops(piece)).agrees:
+        return ()
+    return in_order(_computing(regions, source.producer[name]) for name in changed)
+
+
+def _computing(regions: Regions, node: Node) -> Node:
+    """The nearest node, this one or one before it, that does more than move values."""
+    maker = regions.conversion.source.producer.get(node.operand(0))
+    return _computing(regions, maker) if maker and node.op in ops.COPYING and node.op != "Concat" else node
+
+
+def in_source_order(regions: Regions, actual: Values) -> Values:
+    """Outputs behind a TopK, with the rows that near ties have moved put back, or replaced at the list's end."""
+    derived, traced, actual = regions.conversion.derived, regions.references.values, dict(actual)
+    for node in (each for each in derived.nodes if each.op == "TopK" and each.proto.output[1] in regions.expected):
+        chosen, scores = traced.get(node.proto.output[1]), regions.expected.get(node.operand(0))
+        want = regions.expected[node.proto.output[1]].array()
+        if not (chosen and scores and chosen.shape == want.shape and node.attribute("axis", -1) in (-1, want.ndim - 1)):
+            continue
+        got, values = chosen.array(), scores.array().astype(np.float64)
+        if not want.size or np.array_equal(want, got) or (np.diff(np.sort(got)) == 0).any():
+            continue
+        lead, taken = (np.take_along_axis(values, each, -1) for each in (want, got))
+        if not (
+            np.abs(lead - taken) <= TIE_ULPS * floats.eps(regions.fed[node.operand(0)].dtype) * np.abs(lead).max()
+        ).all():
+            continue
+        matches = want[..., :, None] == got[..., None, :]
+        for name in derived.tainted([node]).intersection(regions.conversion.outputs, actual, regions.expected):
+            rows, due = actual[name].array(), regions.expected[name].array()
+            if rows.shape == due.shape and rows.shape[: want.ndim] == want.shape:
+                spare = (..., *[None] * (rows.ndim - want.ndim))
+                moved = np.take_along_axis(rows, matches.argmax(-1)[spare], want.ndim - 1)
+                actual |= regions.space.store({name: np.where(matches.any(-1)[spare], moved, due.astype(rows.dtype))})
+    return actual
+
+
+def headroom(regions: Regions, piece: Piece) -> float | None:
+    """How many times larger the region's results could be before they overflow float16."""
+    half = floats.HALVES["fp16"]
+    sizes = [_largest(regions.expected[name]) for name in piece.outputs if regions.fed[name].dtype == half]
+    return floats.largest(half) / max(sizes) if any(sizes) else None
+
+
+def _largest(tensor: Tensor) -> float:
+    """A mask may become minus infinity, which means the same."""
+    values = tensor.array()
+    floor = mask_floor(values)
+    parts = (chunk.astype(np.float64) for chunk in chunks(values.reshape(-1)))
+    return max((float(np.abs(part[np.isfinite(part) & (part > floor)]).max(initial=0)) for part in parts), default=0)

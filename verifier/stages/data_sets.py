@@ -1,0 +1,165 @@
+"""Runs every sample of a data set whole, and picks the few on which each op is checked."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import chain, islice
+
+from opblame.converters.process.tensors import Tensor
+from opblame.verifier.execution.runner import outputs_of
+from opblame.verifier.graph import floats, ops
+from opblame.verifier.graph.structure import with_inner
+from opblame.verifier.inputs import Sample
+from opblame.verifier.inputs.given import FEW, Given, stream_inputs
+from opblame.verifier.numerics.compare import has_overflowed, relative_noise
+from opblame.verifier.numerics.fidelity import LARGE_SHARE, Grade, rate_values
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.reasons import Effect, Gap, Reason
+from opblame.verifier.schema.report import ONNX
+from opblame.verifier.sources.conversion import has_halves
+from opblame.verifier.stages import screening, wholes
+from opblame.verifier.stages.measuring import Pairs
+from opblame.verifier.stages.verification import Verification
+
+WORST = 2
+"""Of each target's samples: by its amounts, by its other outputs, and against what the reference makes of its graph."""
+PROGRESS_EVERY = 100
+NOTES_SHOWN = 3
+
+
+@dataclass
+class DataSet:
+    verification: Verification
+    size: int = 0
+    _first: list[Sample] = field(default_factory=list)
+    _worst: dict[object, list[tuple[float, int, Sample]]] = field(default_factory=dict)
+    _suspects: list[Sample] = field(default_factory=list)
+    """Those whose outputs are further off than a conversion that keeps the precision explains."""
+    _suspects_left_out: int = 0
+    _grades: defaultdict[str, Counter[Grade]] = field(default_factory=lambda: defaultdict(Counter))
+    """For each output of a quantised file."""
+    _checked: set[str] = field(default_factory=set)
+
+    def sift(self, inputs: Given, notes: list[str]) -> Given:
+        """The inputs on which each op is to be checked: all of a few, or the worst of many. Raises InputError."""
+        conversions, said = self.verification.conversions, list[str]()
+        samples = stream_inputs(inputs, conversions.inputs, said)
+        try:
+            first = list(islice(samples, FEW + 1))
+        except InputError:
+            return inputs  # They may be a decoder's first steps. Otherwise, reading them again says what is wrong.
+        is_few = len(first) <= FEW or any(step.batches for step in conversions.steps)
+        chosen = [*first, *samples] if is_few else self._run(chain(first, samples))
+        notes += said if is_few else list(dict.fromkeys(said))[:NOTES_SHOWN]
+        return chosen
+
+    def _run(self, samples: Iterable[Sample]) -> list[Sample]:
+        """Returns those to check, the worst first."""
+        verification = self.verification
+        verification.space.reuse_builds, verification.measures = True, False
+        for sample in samples:
+            if self.size % PROGRESS_EVERY == 0:
+                verification.progress(f"Running the data set whole, from sample {self.size + 1}")
+            self._first += [sample] if self.size < FEW else []
+            self.size += 1
+            if not self._measure(sample):
+                self._suspects_left_out += len(self._suspects) == FEW
+                self._suspects += [sample] if len(self._suspects) < FEW else []
+        for step in verification.conversions.steps:
+            step.typical = {name: _typical(grades) for name, grades in self._grades.items()}
+        if self._is_lossy:
+            verification.measuring.require_most_labels()
+        ranked = sorted((each for kept in self._worst.values() for each in kept), key=lambda each: (-each[0], each[1]))
+        return list(self._new([*(sample for _, _, sample in ranked), *self._suspects, self._first[0]]))
+
+    def further_samples(self) -> Iterator[Sample]:
+        """While an op is left that no sample has reached."""
+        for sample in self._new(self._first):
+            stages = self.verification.builder.stages
+            if not any(gap.effect == Effect.OPEN for stage in stages for gap in stage.obligations.open.values()):
+                self._checked.remove(sample.name)
+                return
+            yield sample
+
+    def conclude(self) -> list[str]:
+        """Returns notes."""
+        builder = self.verification.builder
+        if self._suspects_left_out:
+            why = f"the outputs differ on {self._suspects_left_out} more samples, which were only run whole"
+            for stage in builder.stages:
+                stage.obligations.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
+        checked = f"Each op was checked on {len(self._checked)} of them, the worst first."
+        return [f"All {self.size} samples were run whole. {checked}"] if self.size else []
+
+    def _new(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            if sample.name not in self._checked:
+                self._checked.add(sample.name)
+                yield sample
+
+    def _measure(self, sample: Sample) -> bool:
+        """Returns whether nothing about it calls for the check of each op."""
+        verification, measuring = self.verification, self.verification.measuring
+        conversions, feeds = verification.conversions, verification.space.store(sample.arrays)
+        started = {
+            target: verification.space.start(partial(whole, feeds)) for target, whole in wholes.of_graphs(verification)
+        }
+        source = screening.reference_outputs(conversions, feeds)
+        graphs = {target: outputs_of(future.result()) for target, future in started.items()}
+        if isinstance(source, str) or not source:
+            for target in verification.builder.targets:
+                measuring.add(target, sample.name, {})
+            return False
+        programs = {target: outputs_of(whole(feeds)) for target, whole in wholes.of_programs(verification, source)}
+        measured = {target: measuring.across(source, outputs) for target, outputs in graphs.items()}
+        measured |= {target: measuring.direct(source, outputs) for target, outputs in programs.items()}
+        for name, (want, got) in measured.get(ONNX, {}).items() if any(s.quantised for s in conversions.steps) else ():
+            if floats.is_float(want.dtype):
+                self._grades[name][rate_values(want.array(), got.array()).grade] += 1
+        is_plain = True
+        for target, pairs in measured.items():
+            measuring.add(target, sample.name, pairs)
+            is_plain &= pairs.keys() >= measuring.labels.keys()
+            is_plain &= self._rank(target, sample, pairs) <= screening.NOISE or self._is_lossy
+            if target in graphs and target != ONNX and ONNX in measured:
+                own = {
+                    name: (measured[ONNX][name][1], got) for name, (_, got) in pairs.items() if name in measured[ONNX]
+                }
+                self._rank((target, ONNX), sample, own)
+        return is_plain
+
+    @cached_property
+    def _is_lossy(self) -> bool:
+        """Whether some graph computes in so few bits that every sample differs visibly."""
+        conversions = self.verification.conversions
+        graphs = [conversions.model, *(step.derived for step in conversions.steps)]
+        quantises = any(node.op in ops.QUANTISING for graph in graphs for node in with_inner(graph.nodes))
+        return quantises or any(map(has_halves, graphs)) or self.verification.options.precision == "tf32"
+
+    def _rank(self, side: object, sample: Sample, pairs: Pairs) -> float:
+        """Keeps the sample if it is among the worst. Returns the noise of its worst output."""
+        noises: dict[bool, float] = {}
+        for name, (want, got) in pairs.items():
+            if name not in self.verification.measuring.random:
+                is_amount = floats.is_float(want.dtype)
+                noises[is_amount] = max(noises.get(is_amount, 0), _noise(want, got))
+        for is_amount, noise in noises.items():
+            if noise:
+                kept = [*self._worst.get((side, is_amount), []), (noise, self.size, sample)]
+                self._worst[side, is_amount] = sorted(kept, key=lambda each: (-each[0], each[1]))[:WORST]
+        return max(noises.values(), default=0)
+
+
+def _noise(want: Tensor, got: Tensor) -> float:
+    if want.structure != got.structure:
+        return math.inf
+    noise = relative_noise(want, got)
+    is_spoilt = floats.is_float(got.dtype) and has_overflowed(got) != has_overflowed(want)
+    return math.inf if is_spoilt or math.isnan(noise) else noise
+
+
+def _typical(grades: Counter[Grade]) -> Grade:
+    ordered = sorted(grades.elements(), reverse=True)
+    return ordered[int(len(ordered) * LARGE_SHARE)]

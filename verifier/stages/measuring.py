@@ -1,0 +1,136 @@
+"""Measures each target's outputs against the source model's, and holds them to what the user requires."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.graph import ops
+from opblame.verifier.numerics import metrics
+from opblame.verifier.numerics.fidelity import LARGE_SHARE, MANY_LABELS
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.results.metrics import Tally
+from opblame.verifier.results.report_builder import ReportBuilder
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.metrics import Metric, Requirement, parse_row_axis
+from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.schema.report import ONNX, Measure, Stage
+from opblame.verifier.sources.conversions import Conversions
+from opblame.verifier.stages.interface import outputs_across
+from opblame.verifier.stages.labels import output_labels
+
+Pairs = dict[str, tuple[Tensor, Tensor]]
+"""The source's value and the target's, by the output's name in the source."""
+
+SCORES = re.compile(r"logit|score|prob|class|pred", re.IGNORECASE)
+FEATURES = re.compile(r"hidden|embed|pool|feat|present|box", re.IGNORECASE)
+CLASSIFIERS = re.compile(r"softmax|gemm|linear|addmm", re.IGNORECASE)
+MISSES_SHOWN = 3
+
+
+@dataclass
+class Measuring:
+    conversions: Conversions
+    options: Options
+    tallies: dict[tuple[str, str, Metric], Tally] = field(default_factory=dict)
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    """For a target, a sample on which it gave no outputs."""
+
+    def __post_init__(self) -> None:
+        """Raises InputError."""
+        model, labels = self.conversions.model, output_labels(self.conversions)
+        self.labels = {name: labels.get(name, name) for name in model.outputs}
+        self.required = list(map(Requirement.parse, self.options.require))
+        self.axes = dict(map(parse_row_axis, self.options.row_axis))
+        for name in {*self.axes, *(each.output for each in self.required)} - {"", *self.labels.values()}:
+            raise InputError(f"The model has no output named {name!r}. It gives {', '.join(self.labels.values())}.")
+        self.random = model.tainted(node for node in model.nodes if node.may_draw and node.op != "Dropout")
+
+    def across(self, source: Values, outputs: Values) -> Pairs:
+        """`outputs` are those of a graph that was derived from the model, or of the model itself."""
+        step = next((each for each in self.conversions.steps if each.stage != "precision"), None)
+        if not step:
+            return self.direct(source, outputs)
+        expected = outputs_across(self.conversions.space, step, source, outputs)
+        return {old: (expected[old], outputs[new]) for new, old in step.outputs.items() if old in expected}
+
+    def direct(self, source: Values, outputs: Values) -> Pairs:
+        return {name: (source[name], outputs[name]) for name in self.labels if name in source and name in outputs}
+
+    def add(self, target: str, sample: str, pairs: Pairs) -> None:
+        if not pairs.keys() >= self.labels.keys():
+            self.unmeasured.setdefault(target, sample)
+        for name, (want, got) in pairs.items():
+            label = self.labels.get(name)
+            if not (label and want.size) or want.dtype.kind == "c" or (name in self.random and not self.required):
+                continue
+            axis = self.axes.get(label, self.axes.get("", -1))
+            for metric, rows in metrics.by_row(want.array(), got.array(), axis, self._ranks(name, want)).items():
+                self.tallies.setdefault((target, label, metric), Tally(target, label, metric)).add(sample, rows)
+
+    def require_most_labels(self) -> None:
+        """Where enough rows were classified and the user has set no bound, three in four must keep their class."""
+        if not any(each.metric in ("top1", "top5") for each in self.required):
+            ranked = (each for each in self.tallies.values() if each.metric == "top1" and each.rows >= MANY_LABELS)
+            self.required += [Requirement(name, "top1", 1 - LARGE_SHARE) for name in sorted({t.output for t in ranked})]
+
+    def rows(self) -> list[Measure]:
+        return [tally.row() for tally in self.tallies.values()]
+
+    def conclude(self, builder: ReportBuilder, costs: Callable[[str], str]) -> None:
+        """`costs` names the ops that a conversion loses most in, for an output of the source."""
+        names = {label: name for name, label in self.labels.items()}
+        for target in builder.targets if self.required else ():
+            if target == ONNX and not self.conversions.steps:
+                continue
+            results, missed = builder.add_stage(target), list(self._missed(target))
+            results.obligations.obstacles += [Gap(Reason.NOT_EVALUATED, why) for why in self._unknown(target)]
+            if missed:
+                message = "; ".join(_miss(*each) for each in missed[:MISSES_SHOWN])
+                message += f"; and {len(missed) - MISSES_SHOWN} more" if len(missed) > MISSES_SHOWN else ""
+                tally = missed[0][1]
+                message += costs(names[tally.output]) if target == ONNX else ""
+                results.findings.append(Finding(self._stage(target), "values", (), message, sample=tally.worst_sample))
+
+    def _of(self, target: str, requirement: Requirement) -> list[Tally]:
+        return [
+            tally
+            for (own, output, metric), tally in self.tallies.items()
+            if (own, metric) == (target, requirement.metric) and requirement.output in ("", output)
+        ]
+
+    def _missed(self, target: str) -> Iterator[tuple[Requirement, Tally]]:
+        for requirement in self.required:
+            yield from (
+                (requirement, each) for each in self._of(target, requirement) if not requirement.holds(each.mean)
+            )
+
+    def _unknown(self, target: str) -> Iterator[str]:
+        for requirement in self.required:
+            if target in self.unmeasured:
+                yield f"{requirement}: not every output could be measured on {self.unmeasured[target]}"
+            elif not self._of(target, requirement):
+                yield f"{requirement}: no such output has that metric; name one, as in OUTPUT:{requirement.metric}"
+
+    def _stage(self, target: str) -> Stage:
+        steps = self.conversions.steps
+        if target != ONNX:
+            return "execute"
+        return "precision" if any(step.rounded or step.quantised for step in steps) else steps[-1].stage
+
+    def _ranks(self, name: str, tensor: Tensor) -> bool:
+        """Whether its rows are scores of classes, as far as the user, its name or the op that makes it tell."""
+        label, maker = self.labels[name], self.conversions.model.producer.get(name)
+        if any(each.output == label and each.metric in ("top1", "top5") for each in self.required):
+            return True
+        if FEATURES.search(label):
+            return False
+        is_likely = len(tensor.shape) == 2 and maker and (CLASSIFIERS.search(maker.op) or maker.op in ops.MATRIX)
+        is_only = len(self.labels) == 1 and any(each.metric in ("top1", "top5") for each in self.required)
+        return bool(SCORES.search(label) or is_likely or is_only)
+
+
+def _miss(requirement: Requirement, tally: Tally) -> str:
+    mean = f"a mean {tally.metric} of {tally.mean:.6g} over {tally.rows} rows"
+    return f"{tally.output} has {mean}, which misses {requirement}"
