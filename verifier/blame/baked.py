@@ -13,8 +13,9 @@ import onnx
 
 from opblame.converters.backend import Array
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.blame.unfolding import Unfolding
 from opblame.verifier.execution.runner import Runner, has_all
-from opblame.verifier.execution.tracing import trace
+from opblame.verifier.execution.tracing import Trace, trace
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Graph, Node, in_order
 from opblame.verifier.graph.weights import as_weight, weight_array
@@ -67,15 +68,33 @@ def diagnose(runner: Runner, working: Values, failing: Values, change: tuple[int
     good = trace([runner], working, {}, patient=False)
     if good.refusals:
         return Diagnosis()
-    own = {node.name: node for node in runner.graph.nodes}
-    search, diagnosis = _Search(runner, good.values, failing, change, is_batch), Diagnosis()
+    unfolding = Unfolding(runner.graph, runner.space.folder)
+    if any(node.bodies for node in runner.graph.nodes):
+        inner = _Search(runner, good.values, failing, change, is_batch, unfolding)
+        inner.take(unfolding.functions(runner.graph))
+        # A loop may fail only on a later trip than the one that was unfolded.
+        if (diagnosis := _diagnosis(inner, unfolding)) != Diagnosis():
+            return diagnosis
+    return _diagnosis(_Search(runner, good.values, failing, change, is_batch), unfolding)
+
+
+def computed(runner: Runner, values: Values) -> Trace:
+    """Go on from these tensors, up to the next node that fails."""
+    graph = runner.graph
+    nodes = [node for node in graph.nodes if node in graph.live and values.keys().isdisjoint(node.outputs)]
+    rest = replace(graph, nodes=nodes, outputs=[name for node in nodes for name in node.outputs])
+    return trace([replace(runner, graph=rest)], values, {}, patient=False)
+
+
+def _diagnosis(search: "_Search", unfolding: Unfolding) -> Diagnosis:
+    own, diagnosis = unfolding.own, Diagnosis()
     while stuck := search.advance():
         cures = islice(search.cures(stuck), MOST_TRIALS if len(diagnosis.holders) < MOST_CURES else 0)
         if not (cure := next((cure for cure in cures if search.adopts(cure, stuck)), None)):
             limit = search.limit(stuck)
-            diagnosis.stuck, diagnosis.limit = own[stuck.name], limit and own[limit.name]
+            diagnosis.stuck, diagnosis.limit = own(stuck), limit and own(limit)
             break
-        diagnosis.holders.append(own[cure.node.name])
+        diagnosis.holders.append(own(cure.node))
     diagnosis.holders = list(in_order(diagnosis.holders))
     return diagnosis
 
@@ -88,16 +107,26 @@ class _Search:
     bad: Values
     change: tuple[int, int]
     is_batch: bool
+    unfolding: Unfolding | None = None
     _operands: list[Tensor] = field(default_factory=list)
     """Their files last as long as they do."""
 
     def advance(self) -> Node | None:
-        """Compute up to the next node that fails."""
-        graph = self.runner.graph
-        rest = replace(graph, nodes=[node for node in graph.nodes if self.bad.keys().isdisjoint(node.outputs)])
-        traced = trace([replace(self.runner, graph=rest)], self.bad, {}, patient=False)
-        self.bad = traced.values
-        return next(iter(traced.refusals), None)
+        """Compute up to the next node that fails, with the bodies on the way to it unfolded."""
+        while True:
+            traced = computed(self.runner, self.bad)
+            self.bad, stuck = traced.values, next(iter(traced.refusals), None)
+            flatter = stuck and self.unfolding and self.unfolding.up_to(self.runner.graph, stuck, (self.good, self.bad))
+            if not (flatter and self.take(flatter)):
+                return stuck
+
+    def take(self, unfolded: Graph) -> bool:
+        """Go on with this graph, if its new nodes run where the model does."""
+        runner = replace(self.runner, graph=unfolded)
+        traced = computed(runner, self.good)
+        if not traced.refusals:
+            self.runner, self.good = runner, traced.values
+        return not traced.refusals
 
     def adopts(self, cure: Cure, stuck: Node) -> bool:
         """Take the cure on if `stuck` then runs."""
@@ -175,8 +204,9 @@ class _Search:
     def _freeing(self, node: Node) -> Iterator[Cure]:
         """A size such as batch times heads is left for the Reshape to work out."""
         result, sizes = self._shapes(node.outputs[0])[0], self._sizes(node)
+        factors = {self.change[0], *(old for old, _ in self._changes(node) if old > 1)}
         for place, size in enumerate(sizes.tolist()):
-            if size > 0 and not size % self.change[0]:
+            if size > 0 and any(not size % factor for factor in factors):
                 yield Cure(node, 1, np.array([*result[:place], -1, *result[place + 1 :]], sizes.dtype))
 
     def _tables(self, node: Node) -> list[str]:
