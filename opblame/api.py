@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
 import onnx
 
 from opblame.converters.process.tensors import ALIGNMENT
@@ -17,6 +18,7 @@ from opblame.report import Report
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
 from opblame.verifier.inputs.files import read_path
 from opblame.verifier.inputs.given import POSITIONAL
+from opblame.verifier.inputs.lookahead import later_steps
 from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
@@ -46,7 +48,7 @@ def verify(
     Args:
         model: The path of an ONNX, .pt2, TorchScript or Paddle model, or else a ModelProto, an ExportedProgram, a
             ScriptModule or an nn.Module. An nn.Module is exported in this process, in the mode that it is in.
-            Without `dynamic_shapes`, an axis is dynamic where the sets of `inputs`, or `shapes`, differ.
+            Without `dynamic_shapes`, an axis is dynamic where the sets of `inputs`, `shapes` or steps differ.
         inputs: One set of inputs or a list of sets. A set is a path, a mapping by name, a tuple by position, or one
             array or tensor. With none, inputs are generated, but TorchScript needs some.
         targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
@@ -178,7 +180,13 @@ def _save_torch(
             sets = [one for given in sets for one in (_read(given, names) if isinstance(given, Path) else [given])]
             model, sets, dynamic_shapes = signatures.in_one_signature(model, sets, dynamic_shapes)
             program = capturing.capture(model, sets, options.shapes, dynamic_shapes)
-            model, module = program, original.Original(model, program)
+            if dynamic_shapes is None and (options.feed or (options.steps or 1) > 1):
+                first, flat = original.Original(model, program), capturing.flatten(program, sets[0])
+                arrays = {key: np.asarray(value) for key, value in flat.items()} if isinstance(flat, Mapping) else {}
+                if later := later_steps(first.by_name, arrays, first.labels, options.feed, path.parent):
+                    examples = [*sets, *(first.arguments(list(each.values())) for each in later)]
+                    program = capturing.capture(model, examples, options.shapes)
+            model, module = program, original.Original(model, program, dynamic_shapes)
         capturing.save(model, path)
         return [capturing.flatten(model, given) for given in sets], module
     except capturing.CaptureError as error:

@@ -81,7 +81,10 @@ def verify_files(
         _wake(space, REFERENCES[:2] if conversions.deployment else [])
         notes = list(conversions.notes)
         stepping = Stepping.of(conversions, options, bool(inputs))
-        workload = Workload(choose_samples(conversions, inputs, options, stepping, notes), stepping.following)
+        unsound: list[Sample] = []
+        workload = Workload(
+            choose_samples(conversions, inputs, options, stepping, notes, module, unsound), stepping.following
+        )
         verification = Verification(conversions, chosen, options, progress, module)
         verification.engine = saved = engine and space.folder / "model.engine"
         free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
@@ -97,7 +100,7 @@ def verify_files(
             return outputs
 
         workload.run(check)
-        Workload(verification.sizes.further_samples(given=bool(inputs))).run(check)
+        Workload(verification.sizes.further_samples(bool(inputs), unsound)).run(check)
         verification.finish()
         builder = verification.builder
         for stage in builder.stages:

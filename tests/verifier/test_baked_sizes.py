@@ -1,8 +1,10 @@
 """Sizes that a file holds though it declares their axes dynamic."""
 
 import numpy as np
+import onnx
 import pytest
 
+from opblame.converters.onnx_nodes import nested, subgraphs
 from tests.models import normal, parse
 from tests.verifier.checks import blamed, reproduce, verify
 
@@ -63,6 +65,113 @@ def test_a_given_sample_that_it_rejects_is_a_finding_with_a_reproducer(tmp_path)
 def test_with_given_inputs_that_work_it_is_a_warning():
     report = verify(BAKED["a batch"][0], normal(1, 7, 4))
     assert (report.verdict, blamed(report, "warning")) == ("pass", [["held"]])
+
+
+@pytest.mark.parametrize("lengths", [[5], [14], [7, 5], [5, 7]], ids=str)
+def test_a_given_sample_on_a_baked_product_of_sizes_is_an_error(lengths):
+    flattening = parse("g (float[b, t, 4] x) => (float[b, n] y) { a = Relu(x) y = Reshape(a, s) }", s=np.array([0, 28]))
+    report = verify(flattening, [normal(2, length, 4) for length in lengths])
+    assert (blamed(report), blamed(report, "warning"), report.notes) == ([["y"]], [], []), str(report)
+    assert "runs only at 7:" in report.findings[0].message
+
+
+def test_the_sides_of_a_flattened_image_are_found():
+    flattening = parse("g (float[b, 3, h, w] x) => (float[b, n] y) { y = Reshape(x, s) }", s=np.array([0, 363]))
+    assert blamed(verify(flattening, normal(2, 3, 8, 6))) == [["y"]]
+
+
+def test_a_refused_sample_is_held_against_one_that_works():
+    body = "a = Slice(x, one, end, one) y = Reshape(a, s)"
+    shortened = model(body, one=[1], end=[2**30], s=[0, 1, 28])
+    report = verify(shortened, [normal(2, 4, 4), normal(2, 8, 4)])
+    assert (blamed(report), blamed(report, "warning"), report.notes) == ([["y"]], [], []), str(report)
+
+
+HELD = "u = Sin(x) held = Reshape(u, s)"
+FUNCTIONS = """
+    <domain: "l", opset_import: ["": 20]> Fixed (x, s) => (held) { u = Sin(x) held = Reshape(u, s) }
+    <domain: "l", opset_import: ["": 20]> Dense (x, w) => (product) { product = MatMul(x, w) }
+    <domain: "l", opset_import: ["": 20, "l": 1]> Outer (x, s) => (inner) { inner = l.Fixed(x, s) }
+"""
+
+
+def branching(result, then, other):
+    sides = (
+        f"{side} = g () => (float {text.rpartition(' = ')[0].split()[-1]}) {{ {text} }}"
+        for side, text in (("then_branch", then), ("else_branch", other))
+    )
+    return f"{result} = If(c) <{', '.join(sides)}>"
+
+
+def looping(step, results="y", rows=""):
+    takes = "int64 i, bool on, float h"
+    return f"{results} = Loop(n, , x) <body = b ({takes}) => (bool go, float o{rows}) {{ go = Identity(on) {step} }}>"
+
+
+def holding(body, s=(1, 4)):
+    head = '<ir_version: 10, opset_import: ["": 20, "l": 1]> g (float[batch, 4] x, bool c) => (float[?, ?] y)'
+    made = onnx.parser.parse_model(f"{head} {{ {body} }} {FUNCTIONS}")
+    weights = {"s": np.array(s), "n": np.array(3), "w": normal(4, 2)}
+    made.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    for node in [*made.graph.node, *(node for function in made.functions for node in function.node)]:
+        for inner in nested(node):
+            inner.name = inner.output[0]
+            for graph in subgraphs(inner):
+                for value in [*graph.input, *graph.output]:
+                    if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+                        value.type.tensor_type.ClearField("shape")
+    return made
+
+
+INSIDE = {
+    "a function": (holding("y = l.Fixed(x, s)"), ["y/held"]),
+    "each call": (holding("a = l.Outer(x, s) b = l.Fixed(x, s) y = Add(a, b)"), ["a/inner/held", "b/held"]),
+    "failing outside": (holding("a = l.Fixed(x, s) y = MatMul(a, w)", s=(1, -1)), ["a/held"]),
+    "failing inside": (holding("held = Reshape(x, s) y = l.Dense(held, w)", s=(1, -1)), ["held"]),
+    "one branch": (holding(branching("y", HELD, "e = Cos(x)")), ["y/then_branch/held"]),
+    "the other branch": (holding(branching("y", "t = Cos(x)", HELD)), ["y/else_branch/held"]),
+    "both branches": (holding(branching("y", HELD, "e = Reshape(x, s)")), ["y/else_branch/e", "y/then_branch/held"]),
+    "a loop": (holding(looping("u = Sin(h) o = Reshape(u, s)")), ["y/o"]),
+    "a loop that grows": (holding(looping("held = Reshape(x, s) o = Concat<axis = 0>(h, held)")), ["y/held"]),
+    "a loop's rows, and behind them": (
+        holding(
+            looping("o = Sin(h) row = Reshape(h, s)", "last, rows", ", float row")
+            + " top = ReduceMax<keepdims = 0>(rows) all = Add(last, top) y = Reshape(all, s)"
+        ),
+        ["last/row", "y"],
+    ),
+    "a scan": (
+        holding(
+            "y, rows = Scan(x, w) <num_scan_inputs = 1, body = b (float h, float r) => (float o, float q) "
+            "{ o = Reshape(h, s) q = Sin(r) }>"
+        ),
+        ["y/o"],
+    ),
+    "a function in a branch in a loop": (
+        holding(looping(branching("o", "t = l.Fixed(h, s)", "e = Cos(h)"))),
+        ["y/o/then_branch/t/held"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("baked", "paths"), INSIDE.values(), ids=INSIDE)
+def test_a_size_is_found_at_any_depth(baked, paths):
+    report = verify(baked)
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    assert sorted(path for finding in errors for path in finding.paths) == paths, str(report)
+    assert all("runs only at 1: that size is baked in here" in each.message for each in errors)
+    assert not any("would still fail" in each.message for each in errors)
+
+
+def test_a_given_sample_finds_a_size_in_a_body(tmp_path):
+    report = verify(holding(looping("o = l.Fixed(h, s)"), s=(13, 4)), (normal(3, 4), np.array(True)), repro=tmp_path)
+    assert [(finding.severity, finding.paths) for finding in report.findings] == [("error", ["y/o/held"])], str(report)
+    assert reproduce(tmp_path, report.findings[0]).returncode
+
+
+def test_bodies_that_hold_no_size_pass():
+    report = verify(holding(looping(branching("o", "t = l.Fixed(h, s)", "e = Cos(h)")), s=(-1, 4)))
+    assert (report.verdict, report.findings) == ("pass", []), str(report)
 
 
 LIMITED = {

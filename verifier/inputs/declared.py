@@ -1,7 +1,8 @@
 """Holds shapes against what a model declares."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from opblame.converters.backend import Array
 from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.schema.errors import InputError
 
@@ -40,6 +41,10 @@ def shape_problem(declared: Input, shape: Sequence[int]) -> str:
                 return f"axis {position} must be at most {dim.size(dim.high)}"
             return f"axis {position} must be at least {dim.size(dim.low)}"
     return ""
+
+
+def fit(inputs: Sequence[Input], arrays: Mapping[str, Array]) -> bool:
+    return not any(shape_problem(each, arrays[each.name].shape) for each in inputs if each.name in arrays)
 
 
 def dynamic_axes(declared: Input) -> list[tuple[int, Axis]]:

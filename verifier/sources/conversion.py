@@ -160,3 +160,18 @@ def narrowed_inputs(conversion: Conversion) -> list[Input]:
         return dim.size(fixed[dim.symbol]) if isinstance(dim, Axis) and dim.symbol in fixed else dim
 
     return [replace(value, dims=value.dims and tuple(map(narrow, value.dims))) for value in conversion.source.inputs]
+
+
+def derived_inputs(conversion: Conversion) -> list[Input]:
+    """The source's inputs, with the axes that the derived graph declares for them."""
+    dims = {}
+    for value in conversion.derived.inputs:
+        order = conversion.orders.get(value.name)
+        turned = tuple(value.dims[order.index(at)] for at in range(len(order))) if value.dims and order else value.dims
+        if turned and conversion.batches and conversion.batch_of(value.name):
+            turned = (conversion.batches[0], *turned[1:])
+        dims[conversion.inputs[value.name]] = turned
+    return [
+        replace(value, dims=theirs) if len(theirs := dims.get(value.name) or ()) == len(value.dims or ()) > 0 else value
+        for value in conversion.source.inputs
+    ]

@@ -35,9 +35,12 @@ MOST_SECONDS = 60
 
 
 def other_sides(
-    conversions: Conversions, samples: Sequence[Sample], wrapping: Wrapping, options: Options
+    conversions: Conversions, samples: Sequence[Sample], wrapping: Wrapping, options: Options, unsound: list[Sample]
 ) -> list[Sample]:
-    """Each takes a side that none of the `samples` does, and gives finite outputs."""
+    """Each takes a side that none of the `samples` does, and gives finite outputs.
+
+    `unsound` gets the first that was tried for each side which only such samples took.
+    """
     branches = _Branches.of(conversions)
     base = next(filter(None, map(wrapping.unwrapped, samples)), None)
     if not (branches.untaken and base):
@@ -52,6 +55,7 @@ def other_sides(
     tries = MOST_TRIES_IF_LARGE if is_large else MOST_TRIES
     # What takes a new side is varied first, since the branches inside it have been reached by nothing else.
     found, seen = list[Sample](), {fingerprint(base.arrays)}
+    dropped: dict[Side, Sample] = {}
     pending = [(base, branches.worth_trying(variants, base.arrays, resize=not options.shapes))]
     while pending and tries and branches.untaken and len(found) < MOST_SAMPLES and time.monotonic() < deadline:
         base, untried = pending.pop()
@@ -68,6 +72,8 @@ def other_sides(
             branches.untaken -= sides
             found.append(wrapping.wrapped(sample))
             pending.append((sample, branches.worth_trying(variants, sample.arrays, resize=not options.shapes)))
+        dropped = dict.fromkeys(sides, wrapping.wrapped(sample)) | dropped
+    unsound += {sample.name: sample for side, sample in dropped.items() if side in branches.untaken}.values()
     return found
 
 
@@ -137,6 +143,8 @@ class _Branches:
         if computed := sorted(names & graph.producer.keys()):
             runner = Runner(space, space.runtime(REFERENCES[0]), graph, wide=True)
             if not isinstance(outcome := runner.run_piece(graph.closure(computed, ()), feeds), Run):
+                if also:  # A branch that fails is taken all the same.
+                    self._walk(graph, feeds, (), sides)
                 return {}
             values = feeds | outcome.outputs
         sides.update(_sides(nodes, values))

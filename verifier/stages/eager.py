@@ -25,6 +25,15 @@ from opblame.verifier.stages.aten_subject import program_units
 class Module(Protocol):
     """The user's nn.Module, on a program's inputs."""
 
+    asked_bounds: frozenset[int] | None
+    """The ends of the ranges in the user's `dynamic_shapes`. None without those."""
+
+    def is_captured(self, arrays: Sequence[Array]) -> bool:
+        """Whether the program takes their sizes."""
+
+    def export(self, arrays: Sequence[Array], path: Path) -> bool:
+        """Save a program for their sizes alone. False if that fails."""
+
     def __call__(self, arrays: Sequence[Array]) -> Sequence[Array] | str:
         """The outputs in the program's order, or why it fails."""
 

@@ -6,7 +6,7 @@ Other sizes are screened by the outputs alone, and looked into only where those 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opblame.converters.process.runtime import Failure, Run
@@ -14,7 +14,7 @@ from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.baked import Diagnosis, diagnose
 from opblame.verifier.blame.working_sizes import Sizes, working_sizes
 from opblame.verifier.execution.runner import Runner
-from opblame.verifier.graph.structure import Graph, Node, Piece
+from opblame.verifier.graph.structure import Graph, Node, Piece, with_inner
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.flow import Flow
 from opblame.verifier.inputs.resizing import Arrays, FreeAxis, free_axes, resized
@@ -32,13 +32,14 @@ from opblame.verifier.stages.stage import Progress
 LONG = (64, 256, 2048)
 """Large sizes lie just past these, since tables tend to end at a power of two. A batch only gets the first."""
 MOST_AXES = 4
+MOST_WAYS = 4
 CHEAP_BYTES = 2**25
 MOST_BYTES = 2**29
 """Of all the tensors of one run. A conversion may take as many as the model has in weights, between these two."""
 
 
 @dataclass
-class _Base:
+class Base:
     """The first sample that the model took."""
 
     sample: Sample
@@ -58,13 +59,18 @@ class SizeChecks:
     conversions: Conversions
     builder: ReportBuilder
     progress: Progress
-    _base: _Base | None = None
+    base: Base | None = None
     _seen: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     """The values of each symbol that the model has taken."""
     _fixed: dict[str, tuple[int, bool]] = field(default_factory=dict)
     """The symbols that work at one value only, with that, and with whether it is a fault."""
-    _substitute: Sample | None = None
+    _substitutes: list[Sample] = field(default_factory=list)
+    """Refused samples, at the sizes that work."""
     _given: bool = False
+    _other_ways: list[Sample] = field(default_factory=list)
+    """Samples of the base's shapes, which may take other branches."""
+    _unexplained: list[Sample] = field(default_factory=list)
+    """Samples that the model refused, and from which no size was found that works."""
 
     def note(self, sample: Sample, traces: Iterable[tuple[Graph, Values]]) -> None:
         """Of a sample that the model took, with each graph's tensors."""
@@ -72,13 +78,15 @@ class SizeChecks:
         for axis in axes:
             for symbol in axis.symbols:
                 self._seen[symbol].add(axis.value)
-        if not self._base:
+        if self.base and self._has_branches and _shapes(sample) == _shapes(self.base.sample):
+            self._other_ways.append(sample)
+        if not self.base:
             tensors = max(
                 ([tensor for name, tensor in values.items() if name not in graph.constant] for graph, values in traces),
                 key=lambda tensors: sum(tensor.nbytes for tensor in tensors),
             )
             square = sum(each.nbytes for each in tensors if len(each.shape) > 2 and each.shape[-1] == each.shape[-2])
-            self._base = _Base(sample, axes, sum(tensor.nbytes for tensor in tensors) - square, square)
+            self.base = Base(sample, axes, sum(tensor.nbytes for tensor in tensors) - square, square)
 
     def explains(self, sample: Sample) -> bool:
         """Whether a baked size is why the ONNX model fails on a sample. It is then reported."""
@@ -88,33 +96,50 @@ class SizeChecks:
         if not any(self._is_baked_against(axis) for axis in axes):
             self.progress(f"Checking for a baked size on {sample.name}")
             if not (sizes := working_sizes(runner, axes, lambda sizes: resized(inputs, sample.arrays, sizes))):
+                self._unexplained.append(sample)
                 return False
             working = resized(inputs, sample.arrays, sizes)
-            asked = {symbol: axis.value for axis in axes for symbol in axis.symbols}
-            for axis in self._axes(working):
-                if asked.get(axis.symbols[0], axis.value) != axis.value:
-                    self._check_fixed(working, axis, asked[axis.symbols[0]], sample.name)
+            self._check_against(working, sample)
             if any(map(self._is_baked_against, axes)):
-                self._substitute = Sample(f"generated {_describe(sizes)}", "generated", working)
+                self._substitutes.append(Sample(f"generated {describe(sizes)}", "generated", working))
         return any(map(self._is_baked_against, axes))
 
-    def further_samples(self, given: bool) -> Iterator[Sample]:
-        """Those that need the full check. With `given` inputs, what only another size shows is a warning."""
+    def further_samples(self, given: bool, unsound: Sequence[Sample]) -> Iterator[Sample]:
+        """Those that need the full check. With `given` inputs, what only another size shows is a warning.
+
+        The model fails on the `unsound` samples, which alone take some branch. A size may be baked into that.
+        """
         self._given = given
-        if self._substitute and not self._base:
-            yield self._substitute
-        if not (base := self._base) or not base.axes:
+        if self._substitutes and not self.base:
+            yield self._substitutes[-1]
+        for sample in unsound[:MOST_WAYS] if self.conversions.model.is_onnx else ():
+            self._substitutes.clear()
+            if self.explains(sample):
+                yield from self._substitutes
+        if not (base := self.base) or not base.axes:
             return
         self.progress("Checking other sizes")
+        for sample in self._unexplained:
+            self._check_against(base.sample.arrays, sample)
         if self.conversions.model.is_onnx:
             self._check_single_sizes(base)
+            for sample in self._other_ways[:MOST_WAYS]:
+                self._check_doubled(replace(base, sample=sample), base.axes)
         for axis in [axis for axis in base.axes if axis.symbols[0] not in self._fixed][:MOST_AXES]:
             yield from self._try_ends(base, axis)
 
-    def _check_single_sizes(self, base: _Base) -> None:
-        """Mostly one run shows that all axes can change. Doubling keeps sums such as mask = cache + tokens."""
+    def _check_against(self, working: Arrays, refused: Sample) -> None:
+        asked = {symbol: axis.value for axis in self._axes(refused.arrays) for symbol in axis.symbols}
+        for axis in self._axes(working):
+            if asked.get(axis.symbols[0], axis.value) != axis.value:
+                self._check_fixed(working, axis, asked[axis.symbols[0]], refused.name)
+
+    def _check_single_sizes(self, base: Base) -> None:
         axes = [axis for axis in base.axes if len(self._seen[axis.symbols[0]]) == 1]
-        axes = [axis for axis in axes if axis.symbols[0] not in self._fixed]
+        self._check_doubled(base, [axis for axis in axes if axis.symbols[0] not in self._fixed])
+
+    def _check_doubled(self, base: Base, axes: Sequence[FreeAxis]) -> None:
+        """Mostly one run shows that all axes can change. Doubling keeps sums such as mask = cache + tokens."""
         doubled = {axis: 2 * axis.value for axis in axes}
         trials = [doubled, {axis: axis.value // 2 or 2 for axis in axes}]
         runner, arrays = self._runner(self.conversions.model), base.sample.arrays
@@ -140,7 +165,7 @@ class SizeChecks:
             message = f"{fact}: that size is baked in here. Take it from the input's shape, or declare it fixed"
             if found.stuck and found.stuck not in holders:
                 message += f". With that done, {found.stuck.path} would still fail"
-            caveat = Caveat.PROBE if self._given else None
+            caveat = Caveat.PROBE if self._given and not sample else None
             self._report(runner, "export", holders, message, failing, caveat, sample)
         elif limit := found.limit or (found.stuck if is_batch else None):
             message = f"{fact}, which a weight or a size here is made for"
@@ -151,13 +176,13 @@ class SizeChecks:
         value, is_fault = self._fixed.get(axis.symbols[0], (0, False))
         return is_fault and value != axis.value
 
-    def _try_ends(self, base: _Base, axis: FreeAxis) -> Iterator[Sample]:
+    def _try_ends(self, base: Base, axis: FreeAxis) -> Iterator[Sample]:
         seen = self._seen[axis.symbols[0]]
         # Without given inputs, the probes try a size of 1.
         is_untried = axis.low < min(seen) and (self._given or axis.low > 1)
-        if self._step and is_untried and not isinstance(expected := self._expected(base, {axis: axis.low}), str):
+        if self.step and is_untried and not isinstance(expected := self._expected(base, {axis: axis.low}), str):
             yield from self._compare(base, axis, {axis: axis.low}, expected)
-        sizes = [size for size in self._large_sizes(base, axis) if size > max(seen)]
+        sizes = [size for size in self.large_sizes(base, axis) if size > max(seen)]
         refused = None
         for size in reversed(sizes):
             for trial in self._with_ties(base, axis, size):
@@ -168,25 +193,25 @@ class SizeChecks:
             refused = size
         self._check_limit(base, axis, refused)
 
-    def _large_sizes(self, base: _Base, axis: FreeAxis) -> list[int]:
+    def large_sizes(self, base: Base, axis: FreeAxis) -> list[int]:
         """Multiples of one that works, for a model that halves the axis, and the end of its range."""
         steps = LONG[:1] if axis.is_batch else LONG
         sizes = [*((step // axis.value + 1) * axis.value for step in steps), axis.high or 0]
-        return sorted({size for size in sizes if axis.allows(size) and self._is_cheap(base, {axis: size})})
+        return sorted({size for size in sizes if axis.allows(size) and self.is_cheap(base, {axis: size})})
 
-    def _with_ties(self, base: _Base, axis: FreeAxis, size: int) -> Iterator[Sizes]:
+    def _with_ties(self, base: Base, axis: FreeAxis, size: int) -> Iterator[Sizes]:
         """The axis alone, and then with the others that may have to grow with it."""
         yield {axis: size}
         factor = size // axis.value
         together = {each: each.value * factor for each in base.axes if not each.is_batch}
         if axis in together and len(together) > 1 and all(each.allows(n) for each, n in together.items()):
-            yield from [together] if self._is_cheap(base, together) else []
+            yield from [together] if self.is_cheap(base, together) else []
 
-    def _is_cheap(self, base: _Base, sizes: Sizes) -> bool:
-        weights = self._step.derived.weight_bytes if self._step else 0
+    def is_cheap(self, base: Base, sizes: Sizes) -> bool:
+        weights = self.step.derived.weight_bytes if self.step else 0
         return base.bytes_at(sizes) <= min(max(weights, CHEAP_BYTES), MOST_BYTES)
 
-    def _check_limit(self, base: _Base, axis: FreeAxis, size: int | None) -> None:
+    def _check_limit(self, base: Base, axis: FreeAxis, size: int | None) -> None:
         """Published models have tables of positions, so that the model's own ends is only a warning."""
         if size and self.conversions.model.is_onnx:
             runner, failing = self._runner(self.conversions.model), self._at(base.sample.arrays, {axis: size})
@@ -195,9 +220,9 @@ class SizeChecks:
                 message = f"The file declares {axis.name} dynamic, but a table or a size here does not reach {size}"
                 self._report(runner, "export", [limit], message, failing, Caveat.SIZE_LIMIT)
 
-    def _compare(self, base: _Base, axis: FreeAxis, sizes: Sizes, expected: Values) -> Iterator[Sample]:
+    def _compare(self, base: Base, axis: FreeAxis, sizes: Sizes, expected: Values) -> Iterator[Sample]:
         """The conversion against the model, which takes these sizes."""
-        if not (step := self._step):
+        if not (step := self.step):
             return
         arrays, runner = self._at(base.sample.arrays, sizes), self._runner(step.derived)
         outcome = runner.run_untouched(self._across(arrays))
@@ -207,14 +232,14 @@ class SizeChecks:
         elif outcome.phase != "run" or self._blames_conversion(base, axis, sizes, outcome):
             return
         if self._given:
-            yield Sample(f"probe: {_describe(sizes)}", "probe", arrays)
+            yield Sample(f"probe: {describe(sizes)}", "probe", arrays)
         else:
-            yield Sample(f"generated {_describe(sizes)}", "generated", arrays)
+            yield Sample(f"generated {describe(sizes)}", "generated", arrays)
 
-    def _blames_conversion(self, base: _Base, axis: FreeAxis, sizes: Sizes, failure: Failure) -> bool:
+    def _blames_conversion(self, base: Base, axis: FreeAxis, sizes: Sizes, failure: Failure) -> bool:
         """False where the full check has to say what is wrong."""
-        assert self._step
-        runner, arrays = self._runner(self._step.derived), self._at(base.sample.arrays, sizes)
+        assert self.step
+        runner, arrays = self._runner(self.step.derived), self._at(base.sample.arrays, sizes)
         working = self._across(base.sample.arrays)
         found = diagnose(runner, working, self._across(arrays), (axis.value, sizes[axis]), axis.is_batch)
         if found == Diagnosis():  # It fails on the base too, which has been reported.
@@ -223,15 +248,15 @@ class SizeChecks:
         if not self.builder.own(nodes):
             return False
         message = (
-            f"The model runs at {_describe(sizes)}, and {self.conversions.converted or 'its export'} declares that "
+            f"The model runs at {describe(sizes)}, and {self.conversions.converted or 'its export'} declares that "
             f"it does, but a size is baked in here. {Finding.of('convert', (), failure, runner.title).message}"
         )
-        self._report(runner, self._step.stage, nodes, message, arrays, Caveat.PROBE if self._given else None)
+        self._report(runner, self.step.stage, nodes, message, arrays, Caveat.PROBE if self._given else None)
         return True
 
     def _agrees(self, expected: Values, run: Run) -> bool:
-        assert self._step
-        step = self._step
+        assert self.step
+        step = self.step
         return (
             bool(run.unavailable)
             or step.quantised
@@ -241,13 +266,13 @@ class SizeChecks:
     @cached_property
     def _agrees_on_base(self) -> bool:
         """Where the outputs are random, or wrong already, another size tells nothing."""
-        assert self._base
-        assert self._step
-        expected = self._expected(self._base, {})
-        outcome = self._runner(self._step.derived).run_untouched(self._across(self._base.sample.arrays))
+        assert self.base
+        assert self.step
+        expected = self._expected(self.base, {})
+        outcome = self._runner(self.step.derived).run_untouched(self._across(self.base.sample.arrays))
         return not isinstance(expected, str) and isinstance(outcome, Run) and self._agrees(expected, outcome)
 
-    def _expected(self, base: _Base, sizes: Sizes) -> Values | str:
+    def _expected(self, base: Base, sizes: Sizes) -> Values | str:
         """The model's outputs, or why there are none."""
         feeds = self.conversions.space.store(self._at(base.sample.arrays, sizes))
         if self.conversions.program:
@@ -286,13 +311,17 @@ class SizeChecks:
         return resized(self.conversions.inputs, arrays, sizes)
 
     def _across(self, arrays: Arrays) -> Values:
-        assert self._step
-        return feeds_across(self.conversions.space, self._step, self.conversions.space.store(arrays))
+        assert self.step
+        return feeds_across(self.conversions.space, self.step, self.conversions.space.store(arrays))
 
     def _axes(self, arrays: Arrays) -> list[FreeAxis]:
         conversions = self.conversions
-        has_graph = conversions.model.is_onnx or self._step
+        has_graph = conversions.model.is_onnx or self.step
         return free_axes(conversions.inputs, arrays, self._flow) if has_graph and conversions.model.is_dynamic else []
+
+    @cached_property
+    def _has_branches(self) -> bool:
+        return any(node.condition for node in with_inner(self.conversions.model.nodes))
 
     @cached_property
     def _flow(self) -> Flow | None:
@@ -300,11 +329,15 @@ class SizeChecks:
         return Flow(graph, self.conversions.space.folder) if graph else None
 
     @cached_property
-    def _step(self) -> Conversion | None:
+    def step(self) -> Conversion | None:
         """The export or the user's conversion. A lower precision changes no size."""
         steps = [step for step in self.conversions.steps if step.stage != "precision"]
         return steps[0] if steps and not self.conversions.has_holes else None
 
 
-def _describe(sizes: Sizes) -> str:
+def _shapes(sample: Sample) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in sample.arrays.items()}
+
+
+def describe(sizes: Sizes) -> str:
     return " ".join(f"{axis.name}={size}" for axis, size in sizes.items())

@@ -36,6 +36,7 @@ from opblame.verifier.stages.runtime_stage import RuntimeStage
 from opblame.verifier.stages.sizes import SizeChecks
 from opblame.verifier.stages.stage import Progress, Stage
 from opblame.verifier.stages.state import frozen_state
+from opblame.verifier.stages.uncaptured import UncapturedSizes
 
 Wholes = dict[str, Future[Outcome]]
 """The untouched model's outcome, by target."""
@@ -69,6 +70,7 @@ class Verification:
         """Why the reference would not take a sample, by its name."""
         self._size = 0
         self.sizes = SizeChecks(conversions, self.builder, progress)
+        self.uncaptured = UncapturedSizes(self.sizes, module, options)
         self._module = module
         self._state: TargetResults | None = None
         if opset := conversions.missed_opset:
@@ -131,6 +133,8 @@ class Verification:
                 gap = Gap(Reason.REJECTED, f"{sample.name}: {program.framework} rejects these inputs: {traced}")
                 for stage in () if probe else self.builder.stages:
                     stage.obligations.obstacles.append(gap)
+                if not probe:
+                    self.uncaptured.check_sample(sample)
                 return self._reject(sample, traced)
             values = traced
         feeds = conversions.feeds(values)
@@ -166,6 +170,7 @@ class Verification:
         return values
 
     def finish(self) -> None:
+        self.uncaptured.check_axes()
         for stage in self.runtimes:
             stage.results.builds = stage.runner.runtime.builds
         for compiler in self.compilers:
