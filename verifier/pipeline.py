@@ -85,7 +85,8 @@ def verify_files(
         verification = Verification(conversions, chosen, options, progress, module)
         data_set = DataSet(verification)
         inputs = data_set.sift(inputs, notes) if inputs and stepping.steps == 1 else inputs
-        firsts = choose_samples(conversions, inputs, options, stepping, notes)
+        unsound: list[Sample] = []
+        firsts = choose_samples(conversions, inputs, options, stepping, notes, module, unsound)
         workload = Workload(with_remaining_rows(conversions, firsts), stepping.following)
         verification.engine = saved = engine and space.folder / "model.engine"
         free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
@@ -102,7 +103,7 @@ def verify_files(
 
         workload.run(check)
         Workload(data_set.further_samples()).run(check)
-        Workload(verification.sizes.further_samples(given=bool(inputs))).run(check)
+        Workload(verification.sizes.further_samples(bool(inputs), unsound)).run(check)
         verification.finish()
         builder = verification.builder
         notes += data_set.conclude()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.graph import ops
 from opblame.verifier.numerics import metrics
 from opblame.verifier.numerics.fidelity import LARGE_SHARE, MANY_LABELS
 from opblame.verifier.results.findings import Finding
@@ -126,7 +125,7 @@ class Measuring:
             return True
         if FEATURES.search(label):
             return False
-        is_likely = len(tensor.shape) == 2 and maker and (CLASSIFIERS.search(maker.op) or maker.op in ops.MATRIX)
+        is_likely = len(tensor.shape) == 2 and maker and CLASSIFIERS.search(maker.op)
         is_only = len(self.labels) == 1 and any(each.metric in ("top1", "top5") for each in self.required)
         return bool(SCORES.search(label) or is_likely or is_only)
 
