@@ -138,3 +138,39 @@ def test_a_tolerance_that_zeros_would_pass_is_not_offered():
     text = "g (float[4] x) => (float[4] y) {{ y = {}(x) }}"
     report = verify(parse(text.format("Abs")), {"x": normal(4)}, converted=parse(text.format("Neg")))
     assert "would pass with" not in str(report)
+
+
+def test_each_missed_metric_has_a_fingerprint_of_its_own():
+    def prints(*require):
+        report = verify(classifier(), SAMPLES[0], converted=quantised(0.2), require=list(require))
+        return {
+            each.requirement: each.fingerprint for each in report.findings if each.target == "onnx" and each.requirement
+        }
+
+    both = prints("cosine>=1", "snr_db>=90")
+    assert prints("snr_db>=90") == {"logits:snr_db": both["logits:snr_db"]}
+    assert len(set(both.values())) == 2
+
+
+@pytest.mark.parametrize("axis", ["logits=2", "-3"])
+def test_an_axis_that_is_not_there_is_refused(axis):
+    with pytest.raises(InputError, match="has 2 axes"):
+        verify(classifier(), SAMPLES[0], row_axis=axis)
+
+
+def test_samples_near_zero_do_not_ruin_a_sound_regressor():
+    text = "g (float[1,1] x) => (float[1,1] y) {{ t = Tanh(x) {} }}"
+    rounded = "q = QuantizeLinear(t, scale, zero) y = DequantizeLinear(q, scale, zero)"
+    converted = parse(text.format(rounded), scale=np.float32(0.01), zero=np.int8(0))
+    samples = [{"x": np.float32([[value]])} for value in (0.001, *np.linspace(-2, 2, 40))]
+    assert verify(parse(text.format("y = Identity(t)")), samples, converted=converted).verdict == "pass"
+
+
+def test_samples_near_zero_do_not_crowd_out_a_fault_in_half_precision():
+    text = "g (float[8] x) => (float[8] y) {{ {} }}"
+    source = parse(text.format("c = Min(x, cap) y = Sub(c, one)"), cap=np.float32(80), one=np.float32(1))
+    halves = "h = Cast <to = 10> (x) c = Min(h, cap) s = Sub(c, one) y = Cast <to = 1> (s)"
+    converted = parse(text.format(halves), cap=np.float16(6), one=np.float16(1))
+    samples = [{"x": normal(8, seed=seed)} for seed in range(20)]
+    samples += [{"x": np.full(8, 1 + step, np.float32)} for step in (1e-4, 2e-4)] + [{"x": np.full(8, 6.5, np.float32)}]
+    assert ["c"] in blamed(verify(source, samples, converted=converted))

@@ -7,6 +7,7 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 
 from benchmarks.planting import scramble_names
+from opblame.verifier.numerics.fidelity import gain
 from tests.models import normal, parse, save
 from tests.verifier.checks import blamed, verify
 
@@ -66,3 +67,9 @@ def test_a_range_that_clips_the_data_is_named(tmp_path):
     report = verify(source, SAMPLE, converted=converted)
     assert any("clips values" in finding.message for finding in report.findings)
     assert not any("A scale is wrong" in finding.message for finding in report.findings)
+
+
+def test_a_wrong_scale_shows_in_one_row_of_ten_classes():
+    want = normal(1, 10)
+    assert gain(want, want * 1.15 + normal(1, 10, seed=1) / 100) == pytest.approx(1.15, abs=0.01)
+    assert not any(gain(want, want + normal(1, 10, seed=seed) / 4) for seed in range(1, 500))

@@ -53,18 +53,21 @@ def _computing(regions: Regions, node: Node) -> Node:
 def in_source_order(regions: Regions, actual: Values) -> Values:
     """Outputs behind a TopK, with the rows that near ties have moved put back, or replaced at the list's end."""
     derived, traced, actual = regions.conversion.derived, regions.references.values, dict(actual)
+    source, eps = regions.conversion.source, max(map(floats.eps, filter(floats.is_half, derived.dtypes)), default=0)
     for node in (each for each in derived.nodes if each.op == "TopK" and each.proto.output[1] in regions.expected):
-        chosen, scores = traced.get(node.proto.output[1]), regions.expected.get(node.operand(0))
-        want = regions.expected[node.proto.output[1]].array()
-        if not (chosen and scores and chosen.shape == want.shape and node.attribute("axis", -1) in (-1, want.ndim - 1)):
+        indices = node.proto.output[1]
+        twin, want = source.producer.get(regions.anchors[indices]), regions.expected[indices].array()
+        chosen, scores = traced.get(indices), regions.source.get(twin.inputs[0]) if twin and twin.inputs else None
+        is_last = node.attribute("axis", -1) in (-1, want.ndim - 1)
+        if not (chosen and scores and is_last and chosen.shape == want.shape and scores.shape[:-1] == want.shape[:-1]):
             continue
         got, values = chosen.array(), scores.array().astype(np.float64)
+        if max(want.max(initial=0), got.max(initial=0)) >= values.shape[-1]:
+            continue
         if not want.size or np.array_equal(want, got) or (np.diff(np.sort(got)) == 0).any():
             continue
         lead, taken = (np.take_along_axis(values, each, -1) for each in (want, got))
-        if not (
-            np.abs(lead - taken) <= TIE_ULPS * floats.eps(regions.fed[node.operand(0)].dtype) * np.abs(lead).max()
-        ).all():
+        if not (np.abs(lead - taken) <= TIE_ULPS * eps * np.abs(lead).max()).all():
             continue
         matches = want[..., :, None] == got[..., None, :]
         for name in derived.tainted([node]).intersection(regions.conversion.outputs, actual, regions.expected):

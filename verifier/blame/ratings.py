@@ -107,7 +107,8 @@ def before_quantiser(regions: Regions, piece: Piece, run: Run) -> Difference:
     ):
         return Difference(0)
     name, twins = quantiser.inputs[0], regions.source_nodes(piece)
-    if name not in run.outputs or not twins or twins[-1].op in ("Relu", "Clip") or "relu" in twins[-1].op:
+    is_activation = twins and (twins[-1].op in ("Relu", "Clip") or "relu" in twins[-1].op)
+    if name not in run.outputs or not twins or (is_activation and nodes[-1].op != twins[-1].op):
         return Difference(0)  # The quantiser's range may have taken the activation's place.
     expected = {name: regions.expected[piece.outputs[0]]}
     return regions.comparator_for(piece).compare(
@@ -139,7 +140,8 @@ def clipping(regions: Regions, piece: Piece, run: Run) -> str:
         want, got = (side[name].array() for side in (regions.expected, run.outputs))
         if floats.is_float(want.dtype) and want.shape == got.shape and fidelity.is_clipped(want, got):
             spans = [f"{side.min():.3g} to {side.max():.3g}" for side in (got, want)]
-            return f". Its range of {spans[0]} clips values of {spans[1]}, so calibrate on data like this"
+            advice = "check its calibration, and the bounds of any Clip in it"
+            return f". Its range of {spans[0]} clips values of {spans[1]}, so {advice}"
     return ""
 
 

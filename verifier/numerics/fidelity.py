@@ -27,11 +27,12 @@ FEW = 8
 SPARE_LABELS = 3
 """Are counted as right, so that one label of very few does not weigh as a share of many would."""
 MANY_LABELS = 32
-MANY_VALUES = 32
 GAIN_ROWS = 4096
 LEAST_GAIN = 0.05
 GAIN_LEFT_OVER = 1 / 3
 """Of the error's energy, once the gain is taken out."""
+GAIN_SURPRISE = 100
+"""The F statistic that a gain must have, since the noise of a few values may lie along them by chance."""
 NEAR_TIE = 0.2
 """Of the scores' spread."""
 
@@ -52,6 +53,32 @@ class Rating:
 
 
 PERFECT = Rating(Grade.SOUND, BEST_DB, "nothing is lost")
+
+
+@dataclass(frozen=True)
+class Typical:
+    """Of one output over a data set."""
+
+    grade: Grade
+    """The worst that a quarter of the samples get."""
+    size: float
+    """The root mean square of its amounts."""
+
+    def excuses(self, rating: Rating, expected: Array, actual: Array) -> bool:
+        """Some samples of many are poor in a sound model too: those near zero, or near a tie. Not so a broken one."""
+        if rating.db > 0:
+            return True
+        if _is_broken(expected, actual):
+            return False
+        if not floats.is_float(expected.dtype):
+            return expected.size < MANY_LABELS
+        return bool(np.sqrt(np.square(actual.astype(np.float64) - expected).mean()) < self.size / 2)
+
+
+def _is_broken(expected: Array, actual: Array) -> bool:
+    return bool(
+        _other_shape(expected, actual) or (floats.is_float(expected.dtype) and _broken_values(expected, actual))
+    )
 
 
 def worst(ratings: Iterable[Rating]) -> Rating:
@@ -87,7 +114,7 @@ def rate_values(expected: Array, actual: Array, used: Array | None = None) -> Ra
 
 def gain(expected: Array, actual: Array) -> float | None:
     """The factor by which a tensor has grown, if that is most of its error. A bias need not have grown with it."""
-    if expected.size < MANY_VALUES or not (_is_ordinary(expected).all() and np.isfinite(actual).all()):
+    if expected.size < FEW or not (_is_ordinary(expected).all() and np.isfinite(actual).all()):
         return None
     want, got = (
         _rows(np.moveaxis(side, 1, -1) if side.ndim > 3 else side)[:GAIN_ROWS].astype(np.float64)
@@ -98,7 +125,8 @@ def gain(expected: Array, actual: Array) -> float | None:
     if not (energy := float(np.square(want).sum())):
         return None
     factor = float((want * got).sum()) / energy
-    is_most = np.square(got - factor * want).sum() < np.square(got - want).sum() * GAIN_LEFT_OVER
+    rest, error = (float(np.square(got - each * want).sum()) for each in (factor, 1))
+    is_most = rest < error * GAIN_LEFT_OVER and (error - rest) * (want.size - 1) > GAIN_SURPRISE * rest
     return factor if is_most and abs(factor - 1) > LEAST_GAIN and factor > 1 / 64 else None
 
 

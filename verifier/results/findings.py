@@ -70,6 +70,7 @@ class Finding:
     layers: list[str] = field(default_factory=list)
     remedy: Remedy | None = None
     sample: str = ""
+    requirement: str = ""
     eager: Values | None = None
     """The tensors of the program, for a fault in exporting it."""
     among: tuple[Node, ...] = ()

@@ -100,6 +100,7 @@ class ReportBuilder:
             paths=[node.path for node in nodes],
             holders=[[report.Holder(path=each.path, op=each.op) for each in node.holders] for node in nodes],
             message=finding.message,
+            requirement=finding.requirement,
             sample=finding.sample,
             worst=finding.worst,
             onnx_nodes=[] if finding.stage == "precision" and self.model.is_onnx else [node.path for node in derived],

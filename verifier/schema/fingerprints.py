@@ -67,6 +67,7 @@ def fingerprints(report: "Report") -> list[str]:
             where = ["probe", *sorted(set(finding.ops))]
         else:
             where = sorted(places.get(node, op) for node, op in zip(finding.paths, finding.ops, strict=False))
+        where += [finding.requirement] if finding.requirement else []
         kind = "values" if finding.kind == "nan" else finding.kind  # The inputs decide between these two.
         key = json.dumps([finding.target, report.precision, finding.stage, kind, where])
         seen[key] += 1

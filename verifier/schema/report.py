@@ -61,6 +61,8 @@ class Finding(BaseModel):
     holders: list[list[Holder]] = []
     """For each of `nodes`, those that it is inside of, outermost first."""
     message: str
+    requirement: str = ""
+    """`OUTPUT:METRIC`, where it is the mean of that which misses its bound."""
     sample: str = ""
     """The name of the inputs that showed it; see `Report.samples`."""
     worst: Element | None = None

@@ -8,7 +8,7 @@ from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Axis, Graph, Input, Node, with_inner
 from opblame.verifier.numerics.arrangements import Arrangement, Batches, Shape, rebatching
-from opblame.verifier.numerics.fidelity import Grade
+from opblame.verifier.numerics.fidelity import Typical
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Stage
 from opblame.verifier.sources import interface
@@ -37,8 +37,8 @@ class Conversion:
     """How names and positions pair those of a user's file. Shapes and values may say otherwise."""
     orders: dict[str, Shape] = field(default_factory=dict)
     """For the derived inputs and outputs in another layout, the order in which they have the source's axes."""
-    typical: dict[str, Grade] = field(default_factory=dict)
-    """For a source's output, the worst grade that a quarter of a data set's samples get."""
+    typical: dict[str, Typical] = field(default_factory=dict)
+    """For each of the source's outputs, where a data set was run."""
     batches: Batches | None = None
     """Where the two graphs have other fixed batch sizes."""
 

@@ -13,8 +13,8 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import with_inner
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import FEW, Given, stream_inputs
-from opblame.verifier.numerics.compare import has_overflowed, relative_noise
-from opblame.verifier.numerics.fidelity import LARGE_SHARE, Grade, rate_values
+from opblame.verifier.numerics.compare import has_overflowed, largest_error, largest_value, relative_noise, rms
+from opblame.verifier.numerics.fidelity import LARGE_SHARE, Grade, Typical, rate_labels, rate_values
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.reasons import Effect, Gap, Reason
 from opblame.verifier.schema.report import ONNX
@@ -23,10 +23,29 @@ from opblame.verifier.stages import screening, wholes
 from opblame.verifier.stages.measuring import Pairs
 from opblame.verifier.stages.verification import Verification
 
+Order = tuple[object, str]
+"""What is compared, and one of the `ORDERS`."""
+
+ORDERS = ("noise", "labels", "absolute", "large")
+"""Outputs near zero lead by their noise, so the largest error counts too. Large values come nearest to overflowing."""
 WORST = 2
-"""Of each target's samples: by its amounts, by its other outputs, and against what the reference makes of its graph."""
 PROGRESS_EVERY = 100
 NOTES_SHOWN = 3
+
+
+@dataclass
+class _Quality:
+    grades: Counter[Grade] = field(default_factory=Counter)
+    energy: float = 0
+
+    def add(self, want: Tensor, got: Tensor) -> None:
+        is_amount = floats.is_float(want.dtype)
+        self.grades[(rate_values if is_amount else rate_labels)(want.array(), got.array()).grade] += 1
+        self.energy += rms(want.array().reshape(-1)) ** 2 if is_amount and want.size else 0
+
+    def typical(self) -> Typical:
+        ordered = sorted(self.grades.elements(), reverse=True)
+        return Typical(ordered[int(len(ordered) * LARGE_SHARE)], math.sqrt(self.energy / len(ordered)))
 
 
 @dataclass
@@ -34,11 +53,11 @@ class DataSet:
     verification: Verification
     size: int = 0
     _first: list[Sample] = field(default_factory=list)
-    _worst: dict[object, list[tuple[float, int, Sample]]] = field(default_factory=dict)
+    _worst: dict[Order, list[tuple[float, int, Sample]]] = field(default_factory=dict)
     _suspects: list[Sample] = field(default_factory=list)
     """Those whose outputs are further off than a conversion that keeps the precision explains."""
     _suspects_left_out: int = 0
-    _grades: defaultdict[str, Counter[Grade]] = field(default_factory=lambda: defaultdict(Counter))
+    _quality: defaultdict[str, _Quality] = field(default_factory=lambda: defaultdict(_Quality))
     """For each output of a quantised file."""
     _checked: set[str] = field(default_factory=set)
 
@@ -68,11 +87,15 @@ class DataSet:
                 self._suspects_left_out += len(self._suspects) == FEW
                 self._suspects += [sample] if len(self._suspects) < FEW else []
         for step in verification.conversions.steps:
-            step.typical = {name: _typical(grades) for name, grades in self._grades.items()}
+            step.typical = {name: quality.typical() for name, quality in self._quality.items()}
         if self._is_lossy:
             verification.measuring.require_most_labels()
-        ranked = sorted((each for kept in self._worst.values() for each in kept), key=lambda each: (-each[0], each[1]))
-        return list(self._new([*(sample for _, _, sample in ranked), *self._suspects, self._first[0]]))
+        ranked = (
+            sample
+            for order in sorted(self._worst, key=lambda each: ORDERS.index(each[1]))
+            for _, _, sample in self._worst[order]
+        )
+        return list(self._new([*ranked, *self._suspects, self._first[0]]))
 
     def further_samples(self) -> Iterator[Sample]:
         """While an op is left that no sample has reached."""
@@ -116,8 +139,10 @@ class DataSet:
         measured = {target: measuring.across(source, outputs) for target, outputs in graphs.items()}
         measured |= {target: measuring.direct(source, outputs) for target, outputs in programs.items()}
         for name, (want, got) in measured.get(ONNX, {}).items() if any(s.quantised for s in conversions.steps) else ():
-            if floats.is_float(want.dtype):
-                self._grades[name][rate_values(want.array(), got.array()).grade] += 1
+            self._quality[name].add(want, got)
+        for name, tensor in (source | feeds).items() if self._is_lossy else ():
+            if floats.is_float(tensor.dtype) and (name in feeds or name in measuring.labels):
+                self._keep((name in feeds, "large"), sample, largest_value(tensor), 1)
         is_plain = True
         for target, pairs in measured.items():
             measuring.add(target, sample.name, pairs)
@@ -141,15 +166,21 @@ class DataSet:
     def _rank(self, side: object, sample: Sample, pairs: Pairs) -> float:
         """Keeps the sample if it is among the worst. Returns the noise of its worst output."""
         noises: dict[bool, float] = {}
+        furthest = 0.0
         for name, (want, got) in pairs.items():
             if name not in self.verification.measuring.random:
-                is_amount = floats.is_float(want.dtype)
-                noises[is_amount] = max(noises.get(is_amount, 0), _noise(want, got))
+                is_amount, noise = floats.is_float(want.dtype), _noise(want, got)
+                noises[is_amount] = max(noises.get(is_amount, 0), noise)
+                furthest = max(furthest, largest_error(want, got) if is_amount and 0 < noise < math.inf else 0)
         for is_amount, noise in noises.items():
-            if noise:
-                kept = [*self._worst.get((side, is_amount), []), (noise, self.size, sample)]
-                self._worst[side, is_amount] = sorted(kept, key=lambda each: (-each[0], each[1]))[:WORST]
+            self._keep((side, "noise" if is_amount else "labels"), sample, noise, WORST)
+        self._keep((side, "absolute"), sample, furthest, 1)
         return max(noises.values(), default=0)
+
+    def _keep(self, order: Order, sample: Sample, score: float, count: int) -> None:
+        if score:
+            kept = [*self._worst.get(order, []), (score, self.size, sample)]
+            self._worst[order] = sorted(kept, key=lambda each: (-each[0], each[1]))[:count]
 
 
 def _noise(want: Tensor, got: Tensor) -> float:
@@ -158,8 +189,3 @@ def _noise(want: Tensor, got: Tensor) -> float:
     noise = relative_noise(want, got)
     is_spoilt = floats.is_float(got.dtype) and has_overflowed(got) != has_overflowed(want)
     return math.inf if is_spoilt or math.isnan(noise) else noise
-
-
-def _typical(grades: Counter[Grade]) -> Grade:
-    ordered = sorted(grades.elements(), reverse=True)
-    return ordered[int(len(ordered) * LARGE_SHARE)]

@@ -25,7 +25,6 @@ Pairs = dict[str, tuple[Tensor, Tensor]]
 SCORES = re.compile(r"logit|score|prob|class|pred", re.IGNORECASE)
 FEATURES = re.compile(r"hidden|embed|pool|feat|present|box", re.IGNORECASE)
 CLASSIFIERS = re.compile(r"softmax|gemm|linear|addmm", re.IGNORECASE)
-MISSES_SHOWN = 3
 
 
 @dataclass
@@ -60,6 +59,8 @@ class Measuring:
     def add(self, target: str, sample: str, pairs: Pairs) -> None:
         if not pairs.keys() >= self.labels.keys():
             self.unmeasured.setdefault(target, sample)
+        elif self.axes:
+            self._check_axes({self.labels[name]: len(pairs[name][0].shape) for name in self.labels})
         for name, (want, got) in pairs.items():
             label = self.labels.get(name)
             if not (label and want.size) or want.dtype.kind == "c" or (name in self.random and not self.required):
@@ -85,12 +86,16 @@ class Measuring:
                 continue
             results, missed = builder.add_stage(target), list(self._missed(target))
             results.obligations.obstacles += [Gap(Reason.NOT_EVALUATED, why) for why in self._unknown(target)]
-            if missed:
-                message = "; ".join(_miss(*each) for each in missed[:MISSES_SHOWN])
-                message += f"; and {len(missed) - MISSES_SHOWN} more" if len(missed) > MISSES_SHOWN else ""
-                tally = missed[0][1]
-                message += costs(names[tally.output]) if target == ONNX else ""
-                results.findings.append(Finding(self._stage(target), "values", (), message, sample=tally.worst_sample))
+            for at, (requirement, tally) in enumerate(missed):
+                message = _miss(requirement, tally) + (costs(names[tally.output]) if target == ONNX and not at else "")
+                finding = Finding(self._stage(target), "values", (), message, sample=tally.worst_sample)
+                finding.requirement = f"{tally.output}:{tally.metric}"
+                results.findings.append(finding)
+
+    def _check_axes(self, ranks: dict[str, int]) -> None:
+        for output, axis in self.axes.items():
+            if not -(rank := ranks[output] if output else max(ranks.values())) <= axis < rank:
+                raise InputError(f"--row-axis: {output or 'the largest output'} has {rank} axes, and no axis {axis}.")
 
     def _of(self, target: str, requirement: Requirement) -> list[Tally]:
         return [

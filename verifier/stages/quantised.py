@@ -51,7 +51,8 @@ class QuantisedSubject(PairSubject):
         db = min(ratings.own_db(self.regions, name, run.outputs) for name in unit.outputs)
         nodes = principals(self.regions, unit, self.nodes(unit))
         self._noise_db |= {node: min(db, self._noise_db.get(node, db)) for node in nodes}
-        if db >= NOISY_DB:
+        is_tiny = self.conversion.typical and all(self.values[name].size < fidelity.FEW for name in unit.outputs)
+        if db >= NOISY_DB or is_tiny:
             return comparison
         cause = ratings.clipping(self.regions, unit, run)
         warning = self._noisy(unit, nodes, f"Quantising it leaves a signal to noise ratio of only {db} dB{cause}")
@@ -69,9 +70,9 @@ class QuantisedSubject(PairSubject):
         differences = {}
         for name in piece.outputs:
             rating = ratings.rate(self.regions, name, run.outputs)
-            if rating.db > 0:  # The worst of many samples is poor in a sound model too, but keeps some signal.
-                typical = self.conversion.typical.get(self.outputs[name], Grade.RUINED)
-                rating = replace(rating, grade=min(rating.grade, max(typical, Grade.NOISY)))
+            typical = self.conversion.typical.get(self.outputs[name])
+            if typical and typical.excuses(rating, self.values[name].array(), run.outputs[name].array()):
+                rating = replace(rating, grade=min(rating.grade, typical.grade))
             self._ratings[name] = rating
             is_wrong = rating.grade is Grade.RUINED or (rating.grade is Grade.NOISY and name in behind_ruin)
             differences[name] = Difference(math.inf if is_wrong else 0, message=rating.loss)
