@@ -174,3 +174,12 @@ def test_samples_near_zero_do_not_crowd_out_a_fault_in_half_precision():
     samples = [{"x": normal(8, seed=seed)} for seed in range(20)]
     samples += [{"x": np.full(8, 1 + step, np.float32)} for step in (1e-4, 2e-4)] + [{"x": np.full(8, 6.5, np.float32)}]
     assert ["c"] in blamed(verify(source, samples, converted=converted))
+
+
+def test_a_tolerance_holds_for_every_sample_of_a_data_set():
+    text = "g (float[2] x) => (float[2] y) {{ y = {} }}"
+    source, converted = parse(text.format("Identity(x)")), parse(text.format("Add(x, k)"), k=np.float32([0, 0.01]))
+    samples = [{"x": np.float32([0, 1 + step / 8])} for step in range(20)] + [{"x": np.float32([1000, 0.01])}]
+    assert verify(source, samples[:-1], converted=converted, rtol=0.02).verdict == "pass"
+    report = verify(source, samples, converted=converted, rtol=0.02)
+    assert (report.verdict, report.findings[0].sample) == ("fail", "given inputs 21")

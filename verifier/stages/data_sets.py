@@ -13,7 +13,7 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import with_inner
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import FEW, Given, stream_inputs
-from opblame.verifier.numerics.compare import has_overflowed, largest_error, largest_value, relative_noise, rms
+from opblame.verifier.numerics.compare import compare, has_overflowed, largest_error, largest_value, relative_noise, rms
 from opblame.verifier.numerics.fidelity import LARGE_SHARE, Grade, Typical, rate_labels, rate_values
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.reasons import Effect, Gap, Reason
@@ -21,6 +21,7 @@ from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversion import has_halves
 from opblame.verifier.stages import screening, wholes
 from opblame.verifier.stages.measuring import Pairs
+from opblame.verifier.stages.stage import user_tolerance
 from opblame.verifier.stages.verification import Verification
 
 Order = tuple[object, str]
@@ -55,7 +56,7 @@ class DataSet:
     _first: list[Sample] = field(default_factory=list)
     _worst: dict[Order, list[tuple[float, int, Sample]]] = field(default_factory=dict)
     _suspects: list[Sample] = field(default_factory=list)
-    """Those whose outputs are further off than a conversion that keeps the precision explains."""
+    """Those whose outputs are further off than the user allows, or else than a conversion that keeps the precision."""
     _suspects_left_out: int = 0
     _quality: defaultdict[str, _Quality] = field(default_factory=lambda: defaultdict(_Quality))
     """For each output of a quantised file."""
@@ -147,7 +148,11 @@ class DataSet:
         for target, pairs in measured.items():
             measuring.add(target, sample.name, pairs)
             is_plain &= pairs.keys() >= measuring.labels.keys()
-            is_plain &= self._rank(target, sample, pairs) <= screening.NOISE or self._is_lossy
+            noise = self._rank(target, sample, pairs)
+            if tolerance := user_tolerance(verification.options):
+                is_plain &= all(compare(name, *pair, tolerance).agrees for name, pair in self._fixed(pairs).items())
+            else:
+                is_plain &= noise <= screening.NOISE or self._is_lossy
             if target in graphs and target != ONNX and ONNX in measured:
                 own = {
                     name: (measured[ONNX][name][1], got) for name, (_, got) in pairs.items() if name in measured[ONNX]
@@ -167,15 +172,17 @@ class DataSet:
         """Keeps the sample if it is among the worst. Returns the noise of its worst output."""
         noises: dict[bool, float] = {}
         furthest = 0.0
-        for name, (want, got) in pairs.items():
-            if name not in self.verification.measuring.random:
-                is_amount, noise = floats.is_float(want.dtype), _noise(want, got)
-                noises[is_amount] = max(noises.get(is_amount, 0), noise)
-                furthest = max(furthest, largest_error(want, got) if is_amount and 0 < noise < math.inf else 0)
+        for want, got in self._fixed(pairs).values():
+            is_amount, noise = floats.is_float(want.dtype), _noise(want, got)
+            noises[is_amount] = max(noises.get(is_amount, 0), noise)
+            furthest = max(furthest, largest_error(want, got) if is_amount and 0 < noise < math.inf else 0)
         for is_amount, noise in noises.items():
             self._keep((side, "noise" if is_amount else "labels"), sample, noise, WORST)
         self._keep((side, "absolute"), sample, furthest, 1)
         return max(noises.values(), default=0)
+
+    def _fixed(self, pairs: Pairs) -> Pairs:
+        return {name: pair for name, pair in pairs.items() if name not in self.verification.measuring.random}
 
     def _keep(self, order: Order, sample: Sample, score: float, count: int) -> None:
         if score:

@@ -14,6 +14,12 @@ from opblame.verifier.schema.options import Options
 Progress = Callable[[str], None]
 
 
+def user_tolerance(options: Options) -> Tolerance | None:
+    """What the user allows of the outputs, in place of the derived tolerance."""
+    atol, rtol = options.atol, options.rtol
+    return None if atol is None and rtol is None else Tolerance(relative=rtol or 0, absolute=atol or 0)
+
+
 @dataclass
 class Stage:
     results: TargetResults
@@ -25,9 +31,7 @@ class Stage:
 
     @property
     def tolerance(self) -> Tolerance | None:
-        """What the user allows of the outputs, in place of the derived tolerance."""
-        atol, rtol = self.options.atol, self.options.rtol
-        return None if atol is None and rtol is None else Tolerance(relative=rtol or 0, absolute=atol or 0)
+        return user_tolerance(self.options)
 
     def localise(self, subject: Subject) -> SampleResults:
         return localise(subject, self.budget, self.results.known(subject.probe), self.results.obligations.compared)
