@@ -38,7 +38,7 @@ def lost_before(regions: Regions, piece: Piece, run: Run) -> tuple[Node, ...]:
     if not has_all(alike := runner.run_piece(twins, ChainMap(rounded, regions.source)), twins):
         return ()
     expected = {name: alike.outputs[regions.anchors[name]] for name in piece.outputs}
-    strict = replace(regions.comparator, noise=replace(regions.comparator.noise, runners=[]))
+    strict = regions.comparator.strict()
     if not strict.compare(piece, expected, run.outputs, regions.source_ops(piece)).agrees:
         return ()
     return in_order(_computing(regions, source.producer[name]) for name in changed)

@@ -226,11 +226,7 @@ class Regions:
         return self.comparator_for(piece).compare(piece, self.expected, actual, self.source_ops(piece))
 
     def comparator_for(self, piece: Piece) -> Comparator:
-        return (
-            replace(self.comparator, noise=replace(self.comparator.noise, runners=[]))
-            if self._is_sharp(piece)
-            else self.comparator
-        )
+        return self.comparator.strict() if self._is_sharp(piece) else self.comparator
 
     def _is_sharp(self, piece: Piece) -> bool:
         """Whether the source has no rounding that could tip a threshold, so that a jump is the conversion's own."""
@@ -450,6 +446,6 @@ class Regions:
             return False
         # A fault could drown in the merged region's larger allowance, so the readers' own applies.
         results = [outcome.outputs for outcome in map(self.outcomes.get, merged) if isinstance(outcome, Run)]
-        strict = replace(self.comparator, noise=replace(self.comparator.noise, runners=[]))
+        strict = self.comparator.strict()
         pairs = zip(readers, results, strict=True)
         return not readers_agree or all(strict.compare(reader, self.expected, got).agrees for reader, got in pairs)

@@ -53,6 +53,10 @@ class Comparator:
         may_round = patient and piece.nodes and not self._is_plain_arithmetic(piece, also)
         return compare_all(expected, actual, tolerances, partial(self._is_rounding, piece) if may_round else None)
 
+    def strict(self) -> "Comparator":
+        """One that excuses nothing as measured rounding noise."""
+        return replace(self, noise=replace(self.noise, runners=[]))
+
     def unrounded(self, steps: bool = False) -> "Comparator":
         """One that also accepts results for which a rounding to half precision, or with `steps` any, was left out."""
         return replace(self, noise=replace(self.noise, rounded=True, steps=steps), noise_limit=math.inf)

@@ -293,7 +293,7 @@ class RuntimeSubject(Subject):
         """Whether it gives what the piece does with no rounding between its ops, which is the better answer."""
         runner = self.references.runners[0]
         better = runner.run_extraction(runner.extract([piece], self.values, partial(unrounded, piece.outputs)))
-        strict = replace(self.comparator, noise=replace(self.comparator.noise, runners=[]))
+        strict = self.comparator.strict()
         return has_all(better, piece) and strict.compare(piece, better.outputs, run.outputs).agrees
 
     def _dispute(self, unit: Piece, run: Run, ruling: Ruling, agrees: bool) -> Finding:
