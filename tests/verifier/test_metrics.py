@@ -183,3 +183,10 @@ def test_a_tolerance_holds_for_every_sample_of_a_data_set():
     assert verify(source, samples[:-1], converted=converted, rtol=0.02).verdict == "pass"
     report = verify(source, samples, converted=converted, rtol=0.02)
     assert (report.verdict, report.findings[0].sample) == ("fail", "given inputs 21")
+
+
+def test_a_numbered_json_file_does_not_hide_the_rest_of_its_folder(tmp_path):
+    (tmp_path / "0.json").write_text(json.dumps({"x": SAMPLES[0]["x"].tolist()}))
+    np.savez(tmp_path / "1.npz", **SAMPLES[1])
+    report = verify(classifier(), tmp_path)
+    assert [sample.name for sample in report.samples if sample.origin == "given"] == ["0.json", "1.npz"]

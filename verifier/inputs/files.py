@@ -28,6 +28,7 @@ from opblame.verifier.schema.file_content import ZIP, check_is_content, natural_
 FORMATS = "Inputs may be .npz, .npy, .safetensors, tensors from torch.save, ONNX test_data_set folders or JSON."
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth", ".json", ".pb")
 """Of the files that count in a folder of samples."""
+TEST_INPUT, TEST_DATA_SET = r"input_(\d+)\.pb", r"test_data_set_?(\d+)"
 SAFETENSORS_TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -76,7 +77,7 @@ def read_path(
 def samples_in(path: Path, notes: list[str]) -> list[Path]:
     """The files of a folder of samples, and its folders in turn. Anything else is a source by itself."""
     try:
-        if not path.is_dir() or _numbered(path, r"input_(\d+)\.pb|test_data_set_?(\d+)|(\d+)\.json"):
+        if not path.is_dir() or _numbered(path, TEST_INPUT) or _numbered(path, TEST_DATA_SET):
             return [path]
         inside = sorted((each for each in path.iterdir() if not each.name.startswith((".", "__"))), key=natural_order)
     except OSError as error:
@@ -93,7 +94,7 @@ def samples_in(path: Path, notes: list[str]) -> list[Path]:
 
 
 def _read_folder(folder: Path, names: list[str], has_containers: bool, label: str) -> Iterator[tuple[str, object]]:
-    if files := _numbered(folder, r"input_(\d+)\.pb"):
+    if files := _numbered(folder, TEST_INPUT):
         protos = [_proto(file, f"{label}/{file.name}") for file in files]
         if has_containers:
             yield label, tuple(protos)
@@ -102,7 +103,7 @@ def _read_folder(folder: Path, names: list[str], has_containers: bool, label: st
         by_name = dict(tensors)
         named = len(by_name) == len(tensors) and by_name.keys() <= set(names)
         yield label, by_name if named else [array for _, array in tensors]
-    elif parts := _numbered(folder, r"test_data_set_?(\d+)") or _numbered(folder, r"(\d+)\.json"):
+    elif parts := _numbered(folder, TEST_DATA_SET):
         for part in parts:
             yield from read_path(part, names, has_containers, f"{label}/{part.name}" if "/" in label else "")
     else:
@@ -110,11 +111,7 @@ def _read_folder(folder: Path, names: list[str], has_containers: bool, label: st
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
-    found = [
-        (int(match[match.lastindex or 1]), path)
-        for path in folder.iterdir()
-        if (match := re.fullmatch(pattern, path.name))
-    ]
+    found = [(int(match[1]), path) for path in folder.iterdir() if (match := re.fullmatch(pattern, path.name))]
     return [path for _, path in sorted(found)]
 
 
