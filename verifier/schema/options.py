@@ -60,7 +60,7 @@ RequirementText = Annotated[str, _readable(Requirement.parse)]
 RowAxisText = Annotated[str, _readable(parse_row_axis)]
 Target = Annotated[str, AfterValidator(_well_formed)]
 ToolchainName = Annotated[str, AfterValidator(_toolchain_name)]
-Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
 
 
 def parse_shapes(texts: list[str]) -> dict[str, list[list[int]]]:
@@ -127,11 +127,11 @@ class Options(BaseModel):
     """What to check: a built-in target or a plugin's, as NAME, or as NAME@TOOLCHAIN to run it in a toolchain. By
     default onnxruntime, and the TensorRT target that the verifying machine can complete."""
     precision: Precision = "fp32"
-    """The precision to convert to and check at."""
+    """The precision to convert to and check at. int8 is calibrated on the inputs."""
     keep_fp32: Annotated[
         list[str], BeforeValidator(_as_texts), Spelling("keep_fp32", "NODE|OP", "Keep in float32", ("Softmax",))
     ] = []
-    """A node, or an op, that fp16 and bf16 leave in float32."""
+    """A node, or an op, that fp16, bf16 and int8 leave in float32."""
     shapes: Annotated[
         dict[str, list[list[NonNegativeInt]]],
         Spelling("shape", "NAME=DIMS", examples=("input_ids=2x32",), parse=parse_shapes, write=write_shapes),
@@ -159,7 +159,7 @@ class Options(BaseModel):
         BeforeValidator(_as_texts),
         Spelling("require", "[OUTPUT:]METRIC>=BOUND", examples=("top1>=0.99", "logits:cosine>=0.999")),
     ] = []
-    """A bound on the mean of a metric, against the model: max_abs, snr_db, cosine, top1, top5 or exact."""
+    """A bound on the mean of a metric, against the model: max_abs, snr_db, cosine, top1, top5, exact or matched."""
     row_axis: Annotated[
         list[RowAxisText], BeforeValidator(_as_texts), Spelling("row_axis", "[OUTPUT=]AXIS", examples=("logits=1",))
     ] = []

@@ -130,14 +130,15 @@ class Caveat(StrEnum):
     STATE = auto()
     SIZE_LIMIT = auto()
     HEADROOM = auto()
+    SATURATES = auto()
 
 
 class Remedy(BaseModel, frozen=True):
     """A change that was tried, and with which the check passed."""
 
-    action: Literal["disable_optimizers", "optimization_level", "keep_float32", "export_option"]
+    action: Literal["disable_optimizers", "optimization_level", "keep_float32", "export_option", "session_option"]
     values: tuple[str, ...]
-    """The passes, the level, the ONNX nodes, or the call to the exporter."""
+    """The passes, the level, the ONNX nodes, the call to the exporter, or a key and its value."""
 
     def __str__(self) -> str:
         match self.action:
@@ -147,5 +148,7 @@ class Remedy(BaseModel, frozen=True):
                 return f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_{self.values[0]}"
             case "keep_float32":
                 return f"keep these ONNX nodes in float32: {', '.join(self.values)}"
+            case "session_option":
+                return f"options.add_session_config_entry{self.values}"
             case "export_option":
                 return self.values[0]

@@ -128,6 +128,8 @@ def make_conversions(
         raise InputError("An opset is for opblame's own export of a PyTorch model to ONNX, and this run makes none.")
     if keep and precision not in floats.HALVES:
         raise InputError("--keep-fp32 is for --precision fp16 or bf16.")
+    if precision == "int8":
+        raise InputError("Quantise the model, and give the result as --converted.")
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
