@@ -4,10 +4,10 @@ from typing import Literal, TypedDict
 
 
 class OptionArguments(TypedDict, total=False):
-    precision: Literal["fp32", "tf32", "fp16", "bf16"] | None
-    """The precision to convert to and check at."""
+    precision: Literal["fp32", "tf32", "fp16", "bf16", "int8"] | None
+    """The precision to convert to and check at. int8 is calibrated on the inputs."""
     keep_fp32: list[str] | None
-    """A node, or an op, that fp16 and bf16 leave in float32."""
+    """A node, or an op, that fp16, bf16 and int8 leave in float32."""
     steps: int | None
     """The number of steps to run from each set of inputs, feeding outputs back. By default 1, or 3 with a feed and for
     a decoder that is given no inputs."""
@@ -22,7 +22,7 @@ class OptionArguments(TypedDict, total=False):
     rtol: float | None
     """The error allowed in the model's outputs, relative to each expected value, in place of the derived tolerance."""
     require: list[str] | None
-    """A bound on the mean of a metric, against the model: max_abs, snr_db, cosine, top1, top5 or exact."""
+    """A bound on the mean of a metric, against the model: max_abs, snr_db, cosine, top1, top5, exact or matched."""
     row_axis: list[str] | None
     """The axis along which an output's rows lie, for its metrics. By default the last."""
     search_seconds: float | None
