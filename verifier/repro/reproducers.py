@@ -29,7 +29,12 @@ KEPT_SETTINGS = ("tf32", "plugins")
 
 
 def write_reproducer(
-    conversions: Conversions, found: Finding, finding: report.Finding, root: Path, prefix: int | str
+    conversions: Conversions,
+    found: Finding,
+    finding: report.Finding,
+    root: Path,
+    prefix: int | str,
+    private: bool = True,
 ) -> str:
     """Returns the folder's name, which is empty where nothing could be cut out."""
     label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
