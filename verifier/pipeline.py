@@ -5,6 +5,7 @@ import platform
 import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from opblame import __version__
@@ -19,8 +20,9 @@ from opblame.verifier.inputs.given import Given
 from opblame.verifier.inputs.workload import Workload
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.repro.reproducers import write_reproducer
+from opblame.verifier.results.obligations import Obligations
 from opblame.verifier.schema.options import Options
-from opblame.verifier.schema.reasons import Caveat
+from opblame.verifier.schema.reasons import Caveat, Gap, Reason
 from opblame.verifier.schema.report import ONNX, Finding, ModelInfo, Report, TargetResult
 from opblame.verifier.schema.report import Sample as SampleRow
 from opblame.verifier.schema.upgrades import upgrades
@@ -41,6 +43,14 @@ PROBE_NOTE = (
 STEPS_NOTE = "This is a decoder. --steps 3 feeds its cache back, and so reaches the ops that a first step does not."
 
 
+@dataclass(frozen=True)
+class Checked:
+    report: Report
+    verification: Verification
+    samples: list[Sample]
+    """Those that were checked, in order, where they were to be kept."""
+
+
 def verify_files(
     model: Path,
     options: Options,
@@ -49,6 +59,7 @@ def verify_files(
     converted: Path | None = None,
     repro: Path | None = None,
     engine: Path | None = None,
+    save_engine: Path | None = None,
     progress: Progress | None = None,
     verbose: bool = False,
     confine: Confine | None = None,
@@ -56,7 +67,8 @@ def verify_files(
 ) -> Report:
     """Raises InputError. `confine` wraps the command of a child that loads a format able to run code.
 
-    `module` runs the nn.Module that `model` was exported from.
+    `module` runs the nn.Module that `model` was exported from. `engine` is one that the user has built of the
+    model, to be run against it. `save_engine` is where to keep the one that this run builds.
     """
     started = time.monotonic()
     progress = progress or (lambda _: None)
@@ -79,71 +91,109 @@ def verify_files(
             options.opset,
             options.keep_fp32,
         )
-        _wake(space, REFERENCES[:2] if conversions.deployment else [])
-        notes = list(conversions.notes)
-        stepping = Stepping.of(conversions, options, bool(inputs))
-        verification = Verification(conversions, chosen, options, progress, module)
-        data_set = DataSet(verification)
-        inputs = data_set.sift(inputs, notes) if inputs and stepping.steps == 1 else inputs
-        unsound: list[Sample] = []
-        firsts = choose_samples(conversions, inputs, options, stepping, notes, module, unsound)
-        workload = Workload(with_remaining_rows(conversions, firsts), stepping.following)
-        verification.engine = saved = engine and space.folder / "model.engine"
-        free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
-        samples: list[SampleRow] = []
-
-        def check(sample: Sample) -> Values | None:
-            outputs = verification.check(sample)
-            tensors = {name: describe(array) for name, array in sample.arrays.items()}
-            rejected = verification.rejected.pop(sample.name, "")
-            samples.append(SampleRow(name=sample.name, origin=sample.origin, tensors=tensors, rejected=rejected))
-            if free_running and outputs:
-                free_running.step(sample, outputs)
-            return outputs
-
-        workload.run(check)
-        Workload(data_set.further_samples()).run(check)
-        Workload(verification.sizes.further_samples(bool(inputs), unsound)).run(check)
-        verification.finish()
-        builder = verification.builder
-        notes += data_set.conclude()
-        verification.measuring.conclude(builder, verification.before_targets.costs)
-        for stage in builder.stages:
-            stage.obligations.obstacles += stepping.obstacles
-        results = [builder.result(name) for name in builder.targets]
-        for result in results:
-            result.version = space.version_of(result.name)
-            result.notes += free_running.notes(result.name) if free_running else []
-        notes += stepping.notes
-        if stepping.decoder and stepping.decoder.caches and stepping.steps == 1 and builder.verdict() == "incomplete":
-            notes.append(STEPS_NOTE)
-        if engine and saved:
-            notes.append(_keep_engine(saved, engine, results, samples[0].name))
-        report = Report(
-            verdict=builder.verdict(),
-            findings=_findings(verification, repro, progress),
-            model=ModelInfo(
-                name=model.name,
-                format=kind,
-                nodes=sum(1 for _ in with_inner(conversions.model.nodes)),
-                converted=converted.name if converted else "",
-            ),
-            precision=options.precision,
-            caution=conversions.caution,
-            targets=results,
-            ops=[row for name in builder.targets for row in builder.rows(name)],
-            outputs=[output for name in builder.targets for output in builder.outputs(name)],
-            metrics=verification.measuring.rows(),
-            samples=samples,
-            generations=free_running.results if free_running else [],
-            seed=options.seed,
-            notes=notes,
-            environment=_environment(conversions),
-            seconds=round(time.monotonic() - started, 2),
-        )
-        report.notes += [PROBE_NOTE] if any(finding.caveat == Caveat.PROBE for finding in report.findings) else []
-        report.upgrades = upgrades(report)
+        report = verify_conversions(
+            conversions,
+            model,
+            chosen,
+            options,
+            inputs=inputs,
+            repro=repro,
+            engine=engine,
+            save_engine=save_engine,
+            progress=progress,
+            module=module,
+        ).report
+        report.seconds = round(time.monotonic() - started, 2)
         return report
+
+
+def verify_conversions(
+    conversions: Conversions,
+    model: Path,
+    chosen: Sequence[str],
+    options: Options,
+    *,
+    inputs: Given = (),
+    repro: Path | None = None,
+    engine: Path | None = None,
+    save_engine: Path | None = None,
+    progress: Progress | None = None,
+    module: Module | None = None,
+    keep_samples: bool = False,
+) -> Checked:
+    """All that follows loading. It may be called many times in one workspace, and with no target."""
+    started, space = time.monotonic(), conversions.space
+    progress = progress or (lambda _: None)
+    _wake(space, REFERENCES[:2] if conversions.deployment else [])
+    notes = list(conversions.notes)
+    stepping = Stepping.of(conversions, options, bool(inputs))
+    verification = Verification(conversions, chosen, options, progress, module)
+    if engine:
+        gap = Gap(Reason.UNAVAILABLE, f"{engine.name} was not run")
+        verification.builder.add_stage("engine", Obligations(obstacles=[gap]))
+    data_set = DataSet(verification)
+    inputs = data_set.sift(inputs, notes) if inputs and stepping.steps == 1 else inputs
+    unsound: list[Sample] = []
+    firsts = choose_samples(conversions, inputs, options, stepping, notes, module, unsound)
+    workload = Workload(with_remaining_rows(conversions, firsts), stepping.following)
+    verification.engine = saved = save_engine and space.folder / "model.engine"
+    free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
+    samples: list[SampleRow] = []
+    kept: list[Sample] = []
+
+    def check(sample: Sample) -> Values | None:
+        outputs = verification.check(sample)
+        kept.extend([sample] if keep_samples else [])
+        tensors = {name: describe(array) for name, array in sample.arrays.items()}
+        rejected = verification.rejected.pop(sample.name, "")
+        samples.append(SampleRow(name=sample.name, origin=sample.origin, tensors=tensors, rejected=rejected))
+        if free_running and outputs:
+            free_running.step(sample, outputs)
+        return outputs
+
+    workload.run(check)
+    Workload(data_set.further_samples()).run(check)
+    Workload(verification.sizes.further_samples(bool(inputs), unsound)).run(check)
+    verification.finish()
+    builder = verification.builder
+    notes += data_set.conclude()
+    verification.measuring.conclude(builder, verification.before_targets.costs)
+    for stage in builder.stages:
+        stage.obligations.obstacles += stepping.obstacles
+    results = [builder.result(name) for name in builder.targets]
+    for result in results:
+        result.version = space.version_of(result.name)
+        result.notes += free_running.notes(result.name) if free_running else []
+    notes += stepping.notes
+    if stepping.decoder and stepping.decoder.caches and stepping.steps == 1 and builder.verdict() == "incomplete":
+        notes.append(STEPS_NOTE)
+    if save_engine and saved:
+        notes.append(_keep_engine(saved, save_engine, results, samples[0].name))
+    report = Report(
+        verdict=builder.verdict(),
+        findings=_findings(verification, repro, progress),
+        model=ModelInfo(
+            name=model.name,
+            format=model_format(model),
+            nodes=sum(1 for _ in with_inner(conversions.model.nodes)),
+            converted=conversions.converted,
+        ),
+        precision=options.precision,
+        caution=conversions.caution,
+        targets=results,
+        ops=[row for name in builder.targets for row in builder.rows(name)],
+        outputs=[output for name in builder.targets for output in builder.outputs(name)],
+        metrics=verification.measuring.rows(),
+        samples=samples,
+        generations=free_running.results if free_running else [],
+        seed=options.seed,
+        notes=notes,
+        environment=_environment(conversions),
+        seconds=round(time.monotonic() - started, 2),
+    )
+    report.notes += [PROBE_NOTE] if any(finding.caveat == Caveat.PROBE for finding in report.findings) else []
+    report.upgrades = upgrades(report)
+    return Checked(report, verification, kept)
 
 
 def _keep_engine(saved: Path, destination: Path, results: Sequence[TargetResult], sample: str) -> str:

@@ -48,7 +48,7 @@ def _verify(args: Namespace) -> int:
                 inputs=check.inputs,
                 converted=check.converted,
                 repro=check.repro,
-                engine=check.engine,
+                save_engine=check.engine,
                 progress=progress,
                 verbose=args.verbose,
             )

@@ -46,7 +46,7 @@ def test_the_engine_has_the_parsers_faults(case, tmp_path):
 def test_a_healthy_model_passes_and_its_engine_is_saved(precision, tmp_path):
     require_gpu()
     model, options = models.save(tmp_path, "model.onnx", network()), Options(targets=["tensorrt"], precision=precision)
-    report = verify_files(model, options, inputs=[IMAGES], engine=tmp_path / "model.plan")
+    report = verify_files(model, options, inputs=[IMAGES], save_engine=tmp_path / "model.plan")
     assert (report.verdict, blamed(report)) == ("pass", [])
     assert (tmp_path / "model.plan").stat().st_size
 

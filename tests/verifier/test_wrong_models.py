@@ -212,7 +212,11 @@ def test_no_engine_is_saved_of_a_wrong_conversion(op, saved, tmp_path, monkeypat
         for role, each in (("model", "Sin"), ("converted", op))
     )
     verify_files(
-        model, Options(targets=["tensorrt"]), inputs=[{"x": normal(3)}], converted=converted, engine=tmp_path / "plan"
+        model,
+        Options(targets=["tensorrt"]),
+        inputs=[{"x": normal(3)}],
+        converted=converted,
+        save_engine=tmp_path / "plan",
     )
     assert (tmp_path / "plan").exists() == saved
 

@@ -47,6 +47,7 @@ class Diagnosis:
     """What still fails once they are cured."""
     limit: Node | None = None
     """The node whose constant that failure is about, if it is about one."""
+    cures: list[Cure] = field(default_factory=list)
 
 
 def suspects(graph: Graph, stuck: Node) -> list[Node]:
@@ -95,6 +96,7 @@ def _diagnosis(search: "_Search", unfolding: Unfolding) -> Diagnosis:
             diagnosis.stuck, diagnosis.limit = own(stuck), limit and own(limit)
             break
         diagnosis.holders.append(own(cure.node))
+        diagnosis.cures.append(replace(cure, node=own(cure.node)))
     diagnosis.holders = list(in_order(diagnosis.holders))
     return diagnosis
 

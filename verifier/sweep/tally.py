@@ -109,7 +109,9 @@ class Tally:
             fingerprint=hashlib.sha256(f"{row.target} {row.outcome} {row.case}".encode()).hexdigest()[:DIGITS],
         )
         if self.repro:
-            finding.reproducer = write_reproducer(conversions, found, finding, self.repro, finding.fingerprint)
+            finding.reproducer = write_reproducer(
+                conversions, found, finding, self.repro, finding.fingerprint, private=False
+            )
         return finding
 
     def document(self, part: int, environment: dict[str, str], seconds: float) -> SweepReport:

@@ -41,7 +41,7 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report:
         inputs=[*source.inputs, *request.inputs],
         converted=request.converted and opened(request.converted, "converted").model,
         repro=reproducers,
-        engine=job_folder.engine if request.save_engine else None,
+        save_engine=job_folder.engine if request.save_engine else None,
         progress=progress,
         confine=confine,
     )
