@@ -78,6 +78,8 @@ class Finding(BaseModel):
     """The same, for a program to read."""
     reproducer: str = ""
     """The name of its folder, where reproducers were written."""
+    shareable: bool = False
+    """Whether its reproducer holds random values in place of the model's weights and inputs."""
     fingerprint: str = Field(default="", pattern=r"^[0-9a-f]{0,64}$")
     """The same for the same fault after retraining and re-export, and unique in a report. The report fills it in."""
     change: Literal["", "new", "known"] = ""
@@ -218,6 +220,8 @@ class ModelInfo(BaseModel):
     format: str
     nodes: int
     converted: str = ""
+    known_as: str = ""
+    """The name that waivers and baselines know it by, where the command was given one."""
 
 
 class Baseline(BaseModel):
