@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU. Settings: `level` of optimisation, and the optimiser passes `disabled`."""
+"""ONNX Runtime on the CPU. Settings: `level` of optimisation, the passes `disabled`, and `config` entries."""
 
 import ctypes
 import re
@@ -41,7 +41,7 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     return program_of(open_session(model, settings, ["CPUExecutionProvider"]))
 
 
-def open_session(model: Path, settings: Settings, providers: list[Any]) -> Any:
+def open_session(model: Path | bytes, settings: Settings, providers: list[Any]) -> Any:
     options = onnxruntime.SessionOptions()
     level = settings.get("level", "ENABLE_ALL")
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
@@ -53,9 +53,11 @@ def open_session(model: Path, settings: Settings, providers: list[Any]) -> Any:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.get("placement"):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, value in settings.get("config", ()):
+        options.add_session_config_entry(key, value)
     try:
         return onnxruntime.InferenceSession(
-            str(model), options, providers, disabled_optimizers=settings.get("disabled"), enable_fallback=0
+            model, options, providers, disabled_optimizers=settings.get("disabled"), enable_fallback=0
         )
     except Exception as error:
         if missing := MISSING_LOCALE.search(str(error)):  # What this machine lacks is no refusal of the model.
@@ -83,7 +85,7 @@ def program_of(session: Any) -> Program:
         try:
             # From Python, an OrtValue can only be made of numbers.
             if not only_tensors or any(array.dtype.kind == "U" for array in given.values()):
-                results = session.run(names, {name: _to_python(array) for name, array in given.items()})
+                results = session.run(names, {name: to_python(array) for name, array in given.items()})
                 arrays = list(map(_from_python, results, types.values()))
             else:
                 values = session.run_with_ort_values(names, {k: _to_value(a) for k, a in given.items()})
@@ -95,7 +97,7 @@ def program_of(session: Any) -> Program:
     return run
 
 
-def _to_python(array: Array) -> Any:
+def to_python(array: Array) -> Any:
     return (
         array.astype(object)
         if array.dtype.kind == "U" and not containers.layout_of(array)

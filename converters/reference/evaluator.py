@@ -27,6 +27,7 @@ from . import (  # noqa: F401  Importing them declares their ops.
     ops_svm,
     ops_text,
     ops_trees,
+    ops_weights,
 )
 from .corrections import CORRECTIONS, Call, Correction
 from .functions import inlined

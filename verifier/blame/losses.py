@@ -1,17 +1,22 @@
 """Tells where a lower precision lost information, and how near it comes to losing more."""
 
+import math
 from collections import ChainMap
 from dataclasses import replace
 
 import numpy as np
 
+from opblame.converters.backend import Array
 from opblame.converters.process.runtime import Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node, Piece, in_order
+from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.judging.detectors import Detector
 from opblame.verifier.numerics.compare import chunks
+from opblame.verifier.numerics.detections import are_ties
 from opblame.verifier.numerics.fidelity import mask_floor
 
 LEAST_HEADROOM = 2
@@ -53,7 +58,7 @@ def _computing(regions: Regions, node: Node) -> Node:
 def in_source_order(regions: Regions, actual: Values) -> Values:
     """Outputs behind a TopK, with the rows that near ties have moved put back, or replaced at the list's end."""
     derived, traced, actual = regions.conversion.derived, regions.references.values, dict(actual)
-    source, eps = regions.conversion.source, max(map(floats.eps, filter(floats.is_half, derived.dtypes)), default=0)
+    source, eps = regions.conversion.source, _half_eps(regions)
     for node in (each for each in derived.nodes if each.op == "TopK" and each.proto.output[1] in regions.expected):
         indices = node.proto.output[1]
         twin, want = source.producer.get(regions.anchors[indices]), regions.expected[indices].array()
@@ -77,6 +82,43 @@ def in_source_order(regions: Regions, actual: Values) -> Values:
                 moved = np.take_along_axis(rows, matches.argmax(-1)[spare], want.ndim - 1)
                 actual |= regions.space.store({name: np.where(matches.any(-1)[spare], moved, due.astype(rows.dtype))})
     return actual
+
+
+def as_source_lists(regions: Regions, actual: Values) -> Values:
+    """Detections in the source's order and number, if only near ties have changed those."""
+    source, names = regions.conversion.source, {old: new for new, old in regions.conversion.outputs.items()}
+    pairs = {
+        old: (regions.expected[new], actual[new])
+        for old, new in names.items()
+        if new in actual and new in regions.expected
+    }
+    if not (listing := Detector(source).listing(pairs)):
+        return actual
+    ious, scores = (
+        [float(each) for n in source.nodes if n.op == "NonMaxSuppression" for each in _constant(regions, n.operand(at))]
+        for at in (3, 4)
+    )
+    bounds = (node.operand(1) for node in source.nodes if node.op in ("Greater", "GreaterOrEqual"))
+    scores += [float(each) for name in bounds for each in _constant(regions, name)]
+    (want, got), matching = listing.sides, listing.matching
+    if not are_ties(want, got, matching, scores, ious, TIE_ULPS * _half_eps(regions)):
+        return actual
+    for old, (due, given) in listing.rows.items():
+        rows = due.astype(given.dtype)
+        rows[matching.ours] = given[matching.theirs]
+        actual = actual | regions.space.store({names[old]: rows.reshape(pairs[old][0].shape)})
+    return actual
+
+
+def _constant(regions: Regions, name: str) -> Array:
+    """Empty unless it is one number."""
+    weight = regions.conversion.source.weights.get(name)
+    is_one = weight and math.prod(weight.dims) == 1
+    return weight_array(weight, regions.space.folder).reshape(-1) if weight and is_one else np.empty(0)
+
+
+def _half_eps(regions: Regions) -> float:
+    return max(map(floats.eps, filter(floats.is_half, regions.conversion.derived.dtypes)), default=0)
 
 
 def headroom(regions: Regions, piece: Piece) -> float | None:

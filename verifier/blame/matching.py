@@ -24,6 +24,9 @@ from opblame.verifier.numerics.compare import relative_noise
 MOST_MISSES = 12
 """After so many unmatched tensors in a row, it is a fault that changed their values and not their layout."""
 LANDMARK_SIZE = 16
+UNQUANTISED_RESULTS = 1 / 5
+FOLDED = ("Relu", "Clip")
+"""A quantiser's range can do their work."""
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -60,6 +63,18 @@ class Skeleton:
         return grids_of(self.graph, self.folder)
 
     @cached_property
+    def quantises_operands(self) -> bool:
+        """Whether quantisers stand before its products, as TensorRT wants them, and not behind each op."""
+        graph = self.graph
+        makers = {
+            node: {getattr(graph.producer.get(name), "op", "") for name in node.inputs[:2]} for node in self.nodes
+        }
+        products = [node for node in self.nodes if node.op in ops.MATRIX and makers[node] == {QDQ[1]}]
+        readers = [graph.consumers[node.outputs[0]] for node in products]
+        readers = [graph.consumers[r[0].outputs[0]] if len(r) == 1 and r[0].op in FOLDED else r for r in readers]
+        return sum(any(node.op != QDQ[0] for node in each) for each in readers) > len(products) * UNQUANTISED_RESULTS
+
+    @cached_property
     def landmarks(self) -> dict[tuple[object, ...], list[Node]]:
         """Nodes by their op and the look of a weight, which survives renaming and rounding to half precision."""
         found = defaultdict(list)
@@ -93,6 +108,8 @@ class Matcher:
     """Of the anchors that hold their twins' values in other places."""
     tried: set[str] = field(default_factory=set)
     """The tensors whose twin and arrangement have been judged by what their readers make of them."""
+    quantisers_lead: bool = False
+    """A quantiser counts as part of the op that reads it, and not of the one before it."""
 
     def __post_init__(self) -> None:
         self.proven |= self.anchors.keys()
@@ -204,7 +221,7 @@ class Matcher:
         graph, source = self.derived.graph, self.source.graph
         names, twin = [name], self._past_folded_activation(name, twin)
         readers = graph.consumers[name]
-        is_new = all(node.op != QDQ[0] for node in source.consumers[twin])
+        is_new = not self.quantisers_lead and all(node.op != QDQ[0] for node in source.consumers[twin])
         if is_new and name not in graph.outputs and readers and all(node.op == QDQ[0] for node in readers):
             behind = [dq for q in readers for dq in graph.consumers[q.outputs[0]]]
             if behind and all(node.op == QDQ[1] for node in behind):
@@ -338,7 +355,7 @@ class Matcher:
     def _past_folded_activation(self, name: str, twin: str) -> str:
         """A quantiser that clips at zero takes the place of a Relu."""
         readers, own = self.source.graph.consumers[twin], self.derived.graph.consumers[name]
-        activation = readers[0].op if len(readers) == 1 and readers[0].op in ("Relu", "Clip") else ""
+        activation = readers[0].op if len(readers) == 1 and readers[0].op in FOLDED else ""
         if (grid := self.derived.grids.get(name)) and activation and all(node.op != activation for node in own):
             return readers[0].outputs[0] if activation == "Clip" or grid.clips_at_zero else twin
         quantised = own and all(node.op == QDQ[0] for node in own)

@@ -16,11 +16,12 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node, Piece
 from opblame.verifier.inputs.roles import MASK_NAME, infer_roles
 from opblame.verifier.numerics import fidelity
-from opblame.verifier.numerics.compare import Difference, relative_noise
+from opblame.verifier.numerics.compare import Difference, largest_value, relative_noise
 from opblame.verifier.numerics.fidelity import Grade, Rating
 
 KEEPS_ORDER = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 SATURATED = 0.01
+UNLIKE_SIZES = 8
 KEEPS_RANKING = ("Softmax", "LogSoftmax", "Sigmoid")
 
 
@@ -142,6 +143,20 @@ def clipping(regions: Regions, piece: Piece, run: Run) -> str:
             spans = [f"{side.min():.3g} to {side.max():.3g}" for side in (got, want)]
             advice = "check its calibration, and the bounds of any Clip in it"
             return f". Its range of {spans[0]} clips values of {spans[1]}, so {advice}"
+    return ""
+
+
+def shared_scale(regions: Regions, piece: Piece, run: Run) -> str:
+    """A sentence, if a concatenation's noisiest part is far smaller than the one that sets the scale of all."""
+    for name in piece.outputs:
+        parts = list(_parts(regions, name, run.outputs[name])) if floats.is_float(run.outputs[name].dtype) else []
+        if len(parts) > 1:
+            operands = regions.conversion.source.producer[regions.anchors[name]].proto.input
+            sizes = [largest_value(want) for want, _ in parts]
+            noisy, large = np.argmax([relative_noise(*part) for part in parts]), np.argmax(sizes)
+            if sizes[noisy] * UNLIKE_SIZES < sizes[large]:
+                both = [f"{operands[int(at)]}, which reaches {sizes[at]:.3g}" for at in (large, noisy)]
+                return f". One scale serves {both[0]}, and {both[1]}. Leave the Concat in floats, or keep them apart"
     return ""
 
 

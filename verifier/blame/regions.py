@@ -47,6 +47,9 @@ class Regions:
         self.space = references.space
         fixed = {name: twin for name, twin in (conversion.inputs | conversion.outputs).items() if twin in source}
         self.matcher = Matcher(*skeletons, source, conversion.closeness, fixed | conversion.inputs, conversion.origins)
+        self.matcher.quantisers_lead = conversion.quantised and (
+            conversion.stage == "precision" or skeletons[1].quantises_operands
+        )
         self.anchors = self.matcher.anchors
         self.ends = set(self.anchors)
         grids = skeletons[1].grids if conversion.quantised else {}

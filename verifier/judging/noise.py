@@ -31,6 +31,7 @@ MARGIN = 3
 STEP_MARGIN = 1.01
 """A quantiser's step is exact, and already twice what skipping its rounding moves a value by."""
 INT8_STEPS = 127
+INT8_ACCURACY = 4
 DRAWS = 4
 LARGE_PIECE_DRAWS = 2
 LARGE_PIECE = 20
@@ -165,6 +166,11 @@ def _is_repeatable(runner: Runner, piece: Piece, extraction: Extraction, feeds: 
     )
 
 
+def _may_round_to_int8(node: Node) -> bool:
+    """Its input, by the model's own leave."""
+    return node.op == "MatMulNBits" and node.attribute("accuracy_level") == INT8_ACCURACY
+
+
 def _movement(clean: Tensor, noisy: Tensor) -> Array:
     pairs = zip(chunks(clean.array().reshape(-1)), chunks(noisy.array().reshape(-1)), strict=True)
     return np.concatenate([deviations(a, b, Tolerance(), 0)[0] for a, b in pairs])
@@ -204,7 +210,7 @@ class _Injector:
     def _before(self, extraction: Extraction, node: Node, value: str, name: str) -> str:
         is_exponent = node.op == "Pow" and name == node.operand(1)  # Noise there makes a negative base's power NaN.
         dtype = extraction.dtype(name)
-        if self.noise.steps and (step := self._step(extraction, node, name)):
+        if (self.noise.steps or _may_round_to_int8(node)) and (step := self._step(extraction, node, name)):
             return self._disturb(extraction, value, name, dtype, step / 2)
         # The other term of a sum may be a weight that was rounded as it was folded, and cancellation shows that.
         is_given = name not in node.body.producer if node.body and not node.body.formals else name in self.boundary
@@ -223,8 +229,9 @@ class _Injector:
             scale = weight_array(weight, extraction.folder) if weight else computed.array() if computed else np.zeros(1)
             return float(np.abs(scale).min())
         makers = [getattr(graph.producer.get(operand), "op", "") for operand in node.inputs[:2]]
-        if node.op == "DynamicQuantizeLinear" or (
-            node.op in ("MatMul", "Gemm") and makers[1:] == ["DequantizeLinear"] != makers[:1]
+        takes_floats = makers[:1] != ["DequantizeLinear"] or name in self.boundary
+        if node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits") or (
+            node.op in ("MatMul", "Gemm") and makers[1:] == ["DequantizeLinear"] and takes_floats
         ):
             return float(np.abs(like.array()).max(initial=0)) / INT8_STEPS
         return 0

@@ -148,6 +148,13 @@ def rate_labels(expected: Array, actual: Array) -> Rating:
     return Rating(_grade(db), db, f"{changed} of its {expected.size} values have changed")
 
 
+def rate_share(lost: int, count: int, what: str) -> Rating:
+    if not lost:
+        return PERFECT
+    db = decibels(math.sqrt(lost / (count + SPARE_LABELS)))
+    return Rating(_grade(db), db, f"{lost} of {count} {what}")
+
+
 def rate_choices(expected: Array, actual: Array, scores: Array, axis: int, used: Array | None = None) -> Rating:
     """For indices that were chosen along an axis of the source's `scores`, and that have kept that axis.
 

@@ -1,13 +1,12 @@
 """Converts a float32 graph to a lower precision. Tensors keep their names, and inputs and outputs their types."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import defs, helper, numpy_helper, version_converter
+from onnx import defs, helper, numpy_helper
 
 from opblame.converters.onnx_nodes import reads, rename_captured
 from opblame.converters.process.tensors import Tensor, Writer
@@ -15,10 +14,10 @@ from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.bodies import FUNCTION
-from opblame.verifier.graph.onnx_files import lift_constants
 from opblame.verifier.graph.onnx_graph import make_graph
 from opblame.verifier.graph.structure import Body, Graph, Node, with_inner
 from opblame.verifier.graph.weights import as_weight, weight_array
+from opblame.verifier.rewrites.whole_models import empty_model, opset_of, upgraded
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.reasons import Remedy
 
@@ -41,9 +40,9 @@ class Lower:
 
     def apply(self, space: Workspace, deployment: Deployment) -> Deployment:
         graph, precision = deployment.graph, self.precision
-        source = _upgraded(space, graph) if precision == "bf16" else graph
+        source = upgraded(space, graph, BF16_OPSET) if precision == "bf16" else graph
         with Writer(space.folder) as writer:
-            job = _Job(self, space.folder, writer, _model_of(source))
+            job = _Job(self, space.folder, writer, empty_model(source))
             _Lowering(job, source, job.model.graph).add_all()
         for name, tensor in job.narrowed.items():
             job.model.graph.initializer.append(as_weight(name, tensor, space.folder))
@@ -81,38 +80,6 @@ def _between_casts(graph: Graph) -> set[Node]:
 
     forward = grow(graph.nodes, lambda node: (node.inputs, node.outputs))
     return forward & grow(graph.nodes[::-1], lambda node: (node.outputs, node.inputs))
-
-
-def _model_of(graph: Graph) -> onnx.ModelProto:
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.shell)
-    model.ir_version = max(model.ir_version, 4)
-    model.graph.name = "opblame"
-    model.graph.input.extend(helper.make_value_info(value.name, graph.types[value.name]) for value in graph.inputs)
-    model.graph.output.extend(
-        helper.make_value_info(name, graph.types.get(name, onnx.TypeProto())) for name in graph.outputs
-    )
-    return model
-
-
-def _upgraded(space: Workspace, graph: Graph) -> Graph:
-    if _opset(graph) >= BF16_OPSET or graph.shell.functions:
-        return graph
-    model = _model_of(graph)
-    model.graph.initializer.extend(graph.weights.values())
-    for node in graph.nodes:
-        model.graph.node.append(node.proto)
-        model.graph.node[-1].name = node.name
-    with suppress(RuntimeError, version_converter.ConvertError):
-        model = version_converter.convert_version(model, BF16_OPSET)
-        model.ir_version = max(model.ir_version, 10)
-        lift_constants(model.graph)
-        return make_graph(model, space.folder / "upgraded.onnx")
-    return graph
-
-
-def _opset(graph: Graph) -> int:
-    return max((entry.version for entry in graph.shell.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
 @dataclass
@@ -254,7 +221,7 @@ class _Lowering:
         ):
             return [], []
         try:
-            schema = defs.get_schema(node.op, _opset(self.graph))
+            schema = defs.get_schema(node.op, opset_of(self.graph))
         except defs.SchemaError:
             return [], []
 

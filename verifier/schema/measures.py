@@ -19,14 +19,14 @@ def by_output(metrics: Sequence[Measure], target: str) -> dict[str, list[Measure
 
     def quality(rows: list[Measure]) -> float:
         row = telling(rows)
-        return float(row.mean) if row.metric != "exact" else float("inf" if row.mean == 1 else "-inf")
+        return float(row.mean) if row.metric not in SHARES else float("inf" if row.mean == 1 else "-inf")
 
     return dict(sorted(outputs.items(), key=lambda each: quality(each[1])))
 
 
 def telling(rows: Sequence[Measure]) -> Measure:
     """Of one output's metrics, the one that best tells its samples apart."""
-    return next(row for row in rows if row.metric in ("snr_db", "exact"))
+    return next(row for metric in ("matched", "snr_db", "exact") for row in rows if row.metric == metric)
 
 
 def figure(metric: Metric, value: Number) -> str:

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, cast, get_args
 
-Metric = Literal["max_abs", "snr_db", "cosine", "top1", "top5", "exact"]
+Metric = Literal["max_abs", "snr_db", "cosine", "top1", "top5", "exact", "matched"]
 METRICS: tuple[Metric, ...] = get_args(Metric)
-SHARES = ("cosine", "top1", "top5", "exact")
+SHARES = ("cosine", "top1", "top5", "exact", "matched")
 """These are 1 at best."""
 REQUIREMENT = re.compile(r"\s*(?:(.+):)?\s*(\w+)\s*(>=|<=|>|<|≥|≤)\s*([^\s%]+)\s*(%?)\s*")
 ROW_AXIS = re.compile(r"\s*(?:(.+)=)?\s*(-?\d{1,2})\s*")

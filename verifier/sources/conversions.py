@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from opblame.converters.process.tensors import Values
@@ -11,8 +12,9 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.declared import Declared
 from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.graph.structure import DType, Graph, Input, Node, in_order, with_inner
-from opblame.verifier.inputs.given import Given, names_given
+from opblame.verifier.inputs.given import Given, names_given, stream_inputs
 from opblame.verifier.rewrites.lowering import Lower
+from opblame.verifier.rewrites.quantising import CALIBRATION_SAMPLES, Quantise, QuantiserError, products
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.reasons import Gap, Reason
@@ -126,10 +128,10 @@ def make_conversions(
     """
     if opset and (converted or not to_onnx or model_format(model) not in ("pt2", "torchscript")):
         raise InputError("An opset is for opblame's own export of a PyTorch model to ONNX, and this run makes none.")
-    if keep and precision not in floats.HALVES:
-        raise InputError("--keep-fp32 is for --precision fp16 or bf16.")
-    if precision == "int8":
-        raise InputError("Quantise the model, and give the result as --converted.")
+    if keep and precision in ("fp32", "tf32"):
+        raise InputError("--keep-fp32 is for --precision fp16, bf16 or int8.")
+    if precision == "int8" and not inputs:
+        raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
@@ -158,10 +160,12 @@ def make_conversions(
         program.opset = opset
     conversions.deployment = None if program else Deployment(conversions.model)
     if theirs and converted:
-        _add_converted(conversions, theirs.result(), converted.name)
+        add_converted(conversions, theirs.result(), converted.name)
     elif program and to_onnx:
         conversions.add_export()
-    if precision != "fp32" and conversions.deployment:
+    if precision == "int8":
+        _add_quantised(conversions, inputs, keep)
+    elif precision != "fp32" and conversions.deployment:
         _add_lowered(conversions, conversions.deployment, precision, keep)
     return conversions
 
@@ -186,7 +190,7 @@ def export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Co
     return conversion, ""
 
 
-def _add_converted(conversions: Conversions, graph: Graph, name: str) -> None:
+def add_converted(conversions: Conversions, graph: Graph, name: str) -> None:
     model = conversions.model
     conversion = pair_converted(model, graph, name, conversions.program.labels if conversions.program else {})
     conversions.add(conversion)
@@ -216,11 +220,13 @@ def _never_branching(bridge: Conversion | None) -> set[Node]:
     return set(bridge.source.nodes).difference(*(bridge.origins[node] for node in choices))
 
 
-def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Precision, keep: Sequence[str]) -> None:
+def _choose_kept(conversions: Conversions, deployment: Deployment, precision: Precision, keep: Sequence[str]) -> None:
     exported = next((step.origins for step in conversions.steps if step.stage == "export"), {})
     staying = {
         "you asked for it": kept.asked_for(deployment.graph, exported, keep),
-        "the model casts them up and back": kept.cast_up(conversions.model, exported) if precision != "tf32" else [],
+        "the model casts them up and back": kept.cast_up(conversions.model, exported)
+        if precision in floats.HALVES
+        else [],
     }
     conversions.kept = tuple(node.path for nodes in staying.values() for node in nodes)
     conversions.notes += [
@@ -228,6 +234,37 @@ def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Pr
         for why, nodes in staying.items()
         if nodes
     ]
+
+
+def _add_quantised(conversions: Conversions, inputs: Given, keep: Sequence[str]) -> None:
+    def obstruct(why: str) -> None:
+        conversions.obstacles.append(Gap(Reason.PRECISION, f"int8: {why}"))
+
+    if not (deployment := conversions.deployment) or conversions.has_holes:
+        return obstruct("only a whole ONNX graph can be quantised")
+    if any(node.op in ops.QUANTISING for node in with_inner(deployment.graph.nodes)):
+        return conversions.notes.append("The graph is already quantised, so it was not converted again.")
+    _choose_kept(conversions, deployment, "int8", keep)
+    if not (nodes := [node for node in products(deployment.graph) if node.path not in conversions.kept]):
+        if not products(deployment.graph):
+            return obstruct("the model has no float32 convolution or matrix product outside bodies and functions")
+        conversions.caution = "No op ran in int8: each stays in float32."
+        return None
+    given = islice(stream_inputs(inputs, conversions.inputs, []), CALIBRATION_SAMPLES)
+    samples = [conversions.feeds(conversions.space.store(each.arrays))[deployment.graph] for each in given]
+    try:
+        quantised = Quantise(nodes, samples).apply(conversions.space, deployment)
+    except QuantiserError as error:
+        return obstruct(f"ONNX Runtime's quantiser failed: {error}")
+    conversions.steps.append(Conversion.of_lowering(quantised, tf32=False))
+    conversions.deployment = quantised
+    said = f"{len(nodes)} convolutions and matrix products are in int8, calibrated on {len(samples)} of the samples."
+    conversions.notes += [f"{said} The other ops stay in float32.", *quantised.notes]
+    return None
+
+
+def _add_lowered(conversions: Conversions, deployment: Deployment, precision: Precision, keep: Sequence[str]) -> None:
+    _choose_kept(conversions, deployment, precision, keep)
     lowered = Lower(precision, conversions.kept).apply(conversions.space, deployment)
     conversion = Conversion.of_lowering(lowered, tf32=precision == "tf32")
     conversions.notes += lowered.notes

@@ -9,6 +9,7 @@ from opblame.verifier.blame.matching import Matcher, Skeleton
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.execution.deployment import Deployment
+from opblame.verifier.graph.floats import HALVES
 from opblame.verifier.graph.limits import LimitError
 from opblame.verifier.graph.structure import Body, Graph, Node
 from opblame.verifier.inputs import Sample
@@ -153,7 +154,7 @@ class ConversionStages:
             found = stage.check(source or values, references)
             if conversion.stage == "export":
                 self._try_unoptimised(stage, found, values, probe)
-            elif conversion.stage == "precision" and source and not conversion.tf32 and not probe:
+            elif conversion.stage == "precision" and source and self.options.precision in HALVES and not probe:
                 self._try_keeping(stage, found, source)
             erred |= bool(found.errors or stage.results.known(probe=False))
             stage.results.enter(found, sample.name, probe)

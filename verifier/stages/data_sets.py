@@ -1,7 +1,6 @@
 """Runs every sample of a data set whole, and picks the few on which each op is checked."""
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,14 +12,13 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import with_inner
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import FEW, Given, stream_inputs
-from opblame.verifier.numerics.compare import compare, has_overflowed, largest_error, largest_value, relative_noise, rms
-from opblame.verifier.numerics.fidelity import LARGE_SHARE, Grade, Typical, rate_labels, rate_values
+from opblame.verifier.judging.detectors import Pairs
+from opblame.verifier.numerics.compare import compare, has_overflowed, largest_error, largest_value, relative_noise
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.reasons import Effect, Gap, Reason
 from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversion import has_halves
 from opblame.verifier.stages import screening, wholes
-from opblame.verifier.stages.measuring import Pairs
 from opblame.verifier.stages.stage import user_tolerance
 from opblame.verifier.stages.verification import Verification
 
@@ -35,21 +33,6 @@ NOTES_SHOWN = 3
 
 
 @dataclass
-class _Quality:
-    grades: Counter[Grade] = field(default_factory=Counter)
-    energy: float = 0
-
-    def add(self, want: Tensor, got: Tensor) -> None:
-        is_amount = floats.is_float(want.dtype)
-        self.grades[(rate_values if is_amount else rate_labels)(want.array(), got.array()).grade] += 1
-        self.energy += rms(want.array().reshape(-1)) ** 2 if is_amount and want.size else 0
-
-    def typical(self) -> Typical:
-        ordered = sorted(self.grades.elements(), reverse=True)
-        return Typical(ordered[int(len(ordered) * LARGE_SHARE)], math.sqrt(self.energy / len(ordered)))
-
-
-@dataclass
 class DataSet:
     verification: Verification
     size: int = 0
@@ -58,8 +41,6 @@ class DataSet:
     _suspects: list[Sample] = field(default_factory=list)
     """Those whose outputs are further off than the user allows, or else than a conversion that keeps the precision."""
     _suspects_left_out: int = 0
-    _quality: defaultdict[str, _Quality] = field(default_factory=lambda: defaultdict(_Quality))
-    """For each output of a quantised file."""
     _checked: set[str] = field(default_factory=set)
 
     def sift(self, inputs: Given, notes: list[str]) -> Given:
@@ -88,7 +69,9 @@ class DataSet:
                 self._suspects_left_out += len(self._suspects) == FEW
                 self._suspects += [sample] if len(self._suspects) < FEW else []
         for step in verification.conversions.steps:
-            step.typical = {name: quality.typical() for name, quality in self._quality.items()}
+            step.typical = {
+                name: quality.typical() for name, quality in verification.measuring.qualities.of[ONNX].items()
+            }
         if self._is_lossy:
             verification.measuring.require_most_labels()
         ranked = (
@@ -139,8 +122,6 @@ class DataSet:
         programs = {target: outputs_of(whole(feeds)) for target, whole in wholes.of_programs(verification, source)}
         measured = {target: measuring.across(source, outputs) for target, outputs in graphs.items()}
         measured |= {target: measuring.direct(source, outputs) for target, outputs in programs.items()}
-        for name, (want, got) in measured.get(ONNX, {}).items() if any(s.quantised for s in conversions.steps) else ():
-            self._quality[name].add(want, got)
         for name, tensor in (source | feeds).items() if self._is_lossy else ():
             if floats.is_float(tensor.dtype) and (name in feeds or name in measuring.labels):
                 self._keep((name in feeds, "large"), sample, largest_value(tensor), 1)

@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.judging.detectors import Detector, Pairs
 from opblame.verifier.numerics import metrics
 from opblame.verifier.numerics.fidelity import LARGE_SHARE, MANY_LABELS
 from opblame.verifier.results.findings import Finding
@@ -18,9 +21,7 @@ from opblame.verifier.schema.report import ONNX, Measure, Stage
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.stages.interface import outputs_across
 from opblame.verifier.stages.labels import output_labels
-
-Pairs = dict[str, tuple[Tensor, Tensor]]
-"""The source's value and the target's, by the output's name in the source."""
+from opblame.verifier.stages.qualities import Qualities
 
 SCORES = re.compile(r"logit|score|prob|class|pred", re.IGNORECASE)
 FEATURES = re.compile(r"hidden|embed|pool|feat|present|box", re.IGNORECASE)
@@ -44,6 +45,8 @@ class Measuring:
         for name in {*self.axes, *(each.output for each in self.required)} - {"", *self.labels.values()}:
             raise InputError(f"The model has no output named {name!r}. It gives {', '.join(self.labels.values())}.")
         self.random = model.tainted(node for node in model.nodes if node.may_draw and node.op != "Dropout")
+        self.detector, self.qualities = Detector(model, self.labels), Qualities()
+        self._is_quantised = any(step.quantised for step in self.conversions.steps)
 
     def across(self, source: Values, outputs: Values) -> Pairs:
         """`outputs` are those of a graph that was derived from the model, or of the model itself."""
@@ -61,19 +64,33 @@ class Measuring:
             self.unmeasured.setdefault(target, sample)
         elif self.axes:
             self._check_axes({self.labels[name]: len(pairs[name][0].shape) for name in self.labels})
+        listing = self.detector.listing(pairs)
+        if listing:
+            self._tally(target, self.labels[listing.boxes], "matched").add(sample, np.array([listing.matching.share]))
+        if self._is_quantised:
+            self.qualities.add(target, sample, {n: pair for n, pair in pairs.items() if n not in self.random}, listing)
         for name, (want, got) in pairs.items():
             label = self.labels.get(name)
             if not (label and want.size) or want.dtype.kind == "c" or (name in self.random and not self.required):
                 continue
-            axis = self.axes.get(label, self.axes.get("", -1))
-            for metric, rows in metrics.by_row(want.array(), got.array(), axis, self._ranks(name, want)).items():
-                self.tallies.setdefault((target, label, metric), Tally(target, label, metric)).add(sample, rows)
+            axis, sides = self.axes.get(label, self.axes.get("", -1)), (want.array(), got.array())
+            is_listed = bool(listing and name in listing.rows)
+            if listing and is_listed and len(listing.matching.ours):
+                sides = listing.paired(name, keep_rows=len(want.shape) >= len(pairs[listing.boxes][0].shape))
+            for metric, rows in metrics.by_row(*sides, axis, not is_listed and self._ranks(name, want)).items():
+                self._tally(target, label, metric).add(sample, rows)
+
+    def _tally(self, target: str, label: str, metric: Metric) -> Tally:
+        return self.tallies.setdefault((target, label, metric), Tally(target, label, metric))
 
     def require_most_labels(self) -> None:
-        """Where enough rows were classified and the user has set no bound, three in four must keep their class."""
+        """With no bound of the user's, three in four of many rows keep their class, or their match."""
         if not any(each.metric in ("top1", "top5") for each in self.required):
             ranked = (each for each in self.tallies.values() if each.metric == "top1" and each.rows >= MANY_LABELS)
             self.required += [Requirement(name, "top1", 1 - LARGE_SHARE) for name in sorted({t.output for t in ranked})]
+        if not any(each.metric == "matched" for each in self.required):
+            lists = {each.output for each in self.tallies.values() if each.metric == "matched"}
+            self.required += [Requirement(name, "matched", 1 - LARGE_SHARE) for name in sorted(lists)]
 
     def rows(self) -> list[Measure]:
         return [tally.row() for tally in self.tallies.values()]
@@ -81,6 +98,10 @@ class Measuring:
     def conclude(self, builder: ReportBuilder, costs: Callable[[str], str]) -> None:
         """`costs` names the ops that a conversion loses most in, for an output of the source."""
         names = {label: name for name, label in self.labels.items()}
+        for target in list(self.qualities.of):
+            is_known = any(stage.known(probe=False) for stage in builder.stages_of(target))
+            if not is_known and (finding := self.qualities.worsened(target, self.labels)):
+                builder.add_stage(target).findings.append(finding)
         for target in builder.targets if self.required else ():
             if target == ONNX and not self.conversions.steps:
                 continue

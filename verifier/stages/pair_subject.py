@@ -9,7 +9,7 @@ from functools import cached_property
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.culprits import culprits, principals
-from opblame.verifier.blame.losses import LEAST_HEADROOM, headroom, in_source_order, lost_before
+from opblame.verifier.blame.losses import LEAST_HEADROOM, as_source_lists, headroom, in_source_order, lost_before
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.blame.subject import STATIC, Comparison, Mismatch, Reach, Subject, Symptom
 from opblame.verifier.execution.runner import has_all
@@ -113,7 +113,9 @@ class PairSubject(Subject):
         comparator, own = self.regions.comparator, self.references.values
         comparator = replace(comparator, feeds=own, noise=replace(comparator.noise, shapes=own))
         also = tuple(node.op for node in with_inner(self.conversion.source.nodes))
-        actual = in_source_order(self.regions, run.outputs) if self.conversion.rounded else run.outputs
+        actual = run.outputs
+        if self.conversion.rounded:
+            actual = as_source_lists(self.regions, in_source_order(self.regions, actual))
         return comparator.differences(piece, expected, actual, also, patient)
 
     def excuse(self, unit: Piece, outcome: Outcome, guilty: Collection[Node]) -> Gap | None:

@@ -1,4 +1,4 @@
-"""A quantised graph against its source in floats. An op's noise is an error only if the outputs suffer too."""
+"""A quantised graph against its source. Noise that an op's scales explain is an error only if the outputs suffer."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -8,8 +8,10 @@ from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame import ratings
 from opblame.verifier.blame.culprits import principals
+from opblame.verifier.blame.dithering import beyond_scales
 from opblame.verifier.blame.subject import Comparison, Symptom
 from opblame.verifier.graph.structure import Node, Piece
+from opblame.verifier.judging.detectors import Detector
 from opblame.verifier.numerics import fidelity
 from opblame.verifier.numerics.compare import Difference
 from opblame.verifier.numerics.fidelity import NOISY_DB, RUINED_DB, Grade, Rating
@@ -17,6 +19,9 @@ from opblame.verifier.results.findings import Finding, Variant
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.stages.pair_subject import PairSubject
+
+CHECKS = (ratings.before_quantiser, ratings.wrong_gain, beyond_scales)
+"""Each finds a wrong conversion, as against lost precision."""
 
 
 class QuantisedSubject(PairSubject):
@@ -36,9 +41,8 @@ class QuantisedSubject(PairSubject):
         if self.probe or not (comparison.difference.agrees and self.regions.is_quantised(piece)):
             return comparison
         if run is self.regions.outcomes.get(piece):
-            difference = Difference.worst_of(
-                check(self.regions, piece, run) for check in (ratings.before_quantiser, ratings.wrong_gain)
-            )
+            checks = (check(self.regions, piece, run) for check in CHECKS)
+            difference = next((each for each in checks if not each.agrees), Difference(0))
         else:
             rating = fidelity.worst(ratings.rate(self.regions, name, run.outputs) for name in piece.outputs)
             difference = Difference(math.inf if rating.grade is Grade.RUINED else 0, message=rating.loss)
@@ -54,7 +58,7 @@ class QuantisedSubject(PairSubject):
         is_tiny = self.conversion.typical and all(self.values[name].size < fidelity.FEW for name in unit.outputs)
         if db >= NOISY_DB or is_tiny:
             return comparison
-        cause = ratings.clipping(self.regions, unit, run)
+        cause = ratings.clipping(self.regions, unit, run) or ratings.shared_scale(self.regions, unit, run)
         warning = self._noisy(unit, nodes, f"Quantising it leaves a signal to noise ratio of only {db} dB{cause}")
         if db < RUINED_DB:
             warning.harms = ("values", "nan")
@@ -68,10 +72,15 @@ class QuantisedSubject(PairSubject):
             return dict.fromkeys(piece.outputs, Difference(0))
         behind_ruin = self.graph.tainted(self._ruined)
         differences = {}
+        pairs = {old: (self.values[new], run.outputs[new]) for new, old in self.outputs.items() if new in piece.outputs}
+        listing = Detector(self.conversion.source).listing(pairs)
+        listed = listing.rate() if listing else {}
         for name in piece.outputs:
-            rating = ratings.rate(self.regions, name, run.outputs)
+            rating = listed.get(self.outputs[name]) or ratings.rate(self.regions, name, run.outputs)
             typical = self.conversion.typical.get(self.outputs[name])
-            if typical and typical.excuses(rating, self.values[name].array(), run.outputs[name].array()):
+            sides = self.values[name].array(), run.outputs[name].array()
+            is_listed = self.outputs[name] in listed and rating.db > -fidelity.BEST_DB
+            if typical and (is_listed or typical.excuses(rating, *sides)):
                 rating = replace(rating, grade=min(rating.grade, typical.grade))
             self._ratings[name] = rating
             is_wrong = rating.grade is Grade.RUINED or (rating.grade is Grade.NOISY and name in behind_ruin)
