@@ -120,7 +120,7 @@ SPECS = {
         _ort(
             "onnxruntime-plain",
             "unoptimised ONNX Runtime",
-            "ort",
+            "ort_reference",
             settings={"level": "DISABLE_ALL"},
             reference_only=True,
         ),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from opblame.converters.process.runtime import Failure
 from opblame.verifier.blame.inquiry import Inquiry
@@ -25,19 +26,22 @@ def check_groups(inquiry: Inquiry) -> None:
         for unit, proof in inquiry.proofs.items()
         if (proof.compares or proof.gap == Gap(Reason.RANDOM)) and subject.ambiguity.seeds(unit.nodes)
     }
+    extras = (set[Piece](), partly_open) if partly_open and not subject.composed else (set[Piece](),)
     for variant in subject.variants:
-        for also in (set(), partly_open) if partly_open and not subject.composed else (set(),):
+        for also, grave in product(extras, (True, False) if subject.rounds_elsewhere else (False,)):
             # A warning that has done no harm so far leaves its unit in the search, where it may.
             found = (each for each in inquiry.deviations if inquiry.is_error(each.finding) or each.finding.variant)
             chosen = (inquiry.settled | also).difference(*(each.units for each in found))
             if rest := [unit for unit in inquiry.units if unit in chosen and unit.nodes]:
-                _GroupCheck(inquiry, variant).run(rest)
+                _GroupCheck(inquiry, variant, grave).run(rest)
 
 
 @dataclass
 class _GroupCheck:
     inquiry: Inquiry
     variant: Variant
+    grave: bool
+    """Pass over what other rounding explains, or the search would narrow a fault down to that."""
 
     def __post_init__(self) -> None:
         # A piece with dynamic axes may be refused only because it was cut out of what sets them.
@@ -81,7 +85,13 @@ class _GroupCheck:
         comparison = subject.compare(replace(piece, outputs=given), outcome)
         if comparison.gap:
             self._unproved.add(piece)
-        return None if comparison.gap or comparison.difference.agrees else Mismatch(outcome, comparison.difference)
+        if (
+            comparison.gap
+            or comparison.difference.agrees
+            or (self.grave and subject.only_skips_rounding(piece, outcome))
+        ):
+            return None
+        return Mismatch(outcome, comparison.difference)
 
     def _report(self, group: Group[Symptom]) -> None:
         inquiry = self.inquiry

@@ -70,6 +70,8 @@ class Subject(ABC):
     """False where error adds up from unit to unit by design, so that no small group is to blame for it."""
     spares_edges: bool = False
     """Whether the variant `padded` can show a fault with fewer nodes."""
+    rounds_elsewhere: bool = False
+    """Whether a healthy group of its quantised ops may differ by a step."""
     composed: bool = False
     """The whole is computed from these very units, so nothing can be wrong with it that no group of them shows."""
 
@@ -144,6 +146,10 @@ class Subject(ABC):
 
     def concedes(self, piece: Piece, run: Run, warnings: Sequence[Finding]) -> bool:
         """Whether these outputs are off by no more than the warnings on their ancestors allow."""
+        return False
+
+    def only_skips_rounding(self, piece: Piece, run: Run) -> bool:
+        """Whether the piece casts to half precision or quantises, and is off by no more than that does."""
         return False
 
     def named_in(self, failure: Failure) -> list[Node]:

@@ -17,6 +17,8 @@ class BuildSettings:
     level: Level | None = None
     disabled: tuple[str, ...] | None = None
     """Passes of the optimiser."""
+    config: tuple[tuple[str, str], ...] | None = None
+    """Entries of the session's configuration."""
     compile: bool | None = None
     """False spares a simulated target its builder."""
     float64: bool | None = None

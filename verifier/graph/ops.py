@@ -65,7 +65,7 @@ REQUANTISING = {
 
 QUANTISING = frozenset(REQUANTISING) | _ops(
     """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger MatMulNBits
-    DynamicQuantizeMatMul MatMulIntegerToFloat"""
+    DynamicQuantizeMatMul MatMulIntegerToFloat GatherBlockQuantized"""
 )
 
 STEPS = _ops("Floor Ceil Round Mod")

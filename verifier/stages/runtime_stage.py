@@ -17,7 +17,7 @@ from opblame.verifier.judging.references import References
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.rewrites.rewrite import Rewrite
-from opblame.verifier.stages import remedies
+from opblame.verifier.stages import remedies, saturation
 from opblame.verifier.stages.runtime_subject import RuntimeSubject, without_builder
 from opblame.verifier.stages.stage import Stage
 
@@ -59,7 +59,12 @@ class RuntimeStage(Stage):
                 self.results.spread(unit.nodes[-1:], references.values[unit.outputs[0]], spread.get(unit.outputs[0]))
         for finding in self.news(found, subject.probe) if spec.optimiser else ():
             if finding.stage == "optimize" and finding.evidence:
-                finding.remedy = remedies.for_optimiser(partial(self._cures, subject.found_in[finding], finding))
+                cures = partial(self._cures, subject.found_in[finding])
+                if not saturation.explain(finding, cures):
+                    finding.remedy = remedies.for_optimiser(partial(cures, finding))
+        if spec.optimiser and not subject.probe:
+            known = [*self.results.findings, *found.findings]
+            found.findings += saturation.foreseen(subject, known, partial(self._cures, subject))
         return found
 
     def _cures(self, subject: RuntimeSubject, finding: Finding, rewrite: Rewrite) -> bool:
@@ -67,4 +72,7 @@ class RuntimeStage(Stage):
         settings, piece = rewrite.apply(self.runner.space, self.deployment).settings, finding.evidence.piece
         cured = replace(subject, runner=replace(subject.runner, settings=settings))
         outcome = cured.together(piece, finding.variant or STATIC, subject.values)
-        return has_all(outcome, piece) and cured.compare(piece, outcome).difference.agrees
+        return has_all(outcome, piece) and (
+            cured.compare(piece, outcome).difference.agrees
+            or (not finding.caveat and cured.only_skips_rounding(piece, outcome))
+        )

@@ -51,6 +51,7 @@ class RuntimeSubject(Subject):
         self.variants, self.spares_edges = variants_of(self.graph), self.spec.spares_edges
         noise = replace(references.comparator.noise, tf32=self.spec.gpu and references.tf32)
         self.comparator = replace(references.comparator, gpu=self.spec.gpu, noise=noise)
+        self.rounds_elsewhere = any(node.op in ops.QUANTISING for node in self.graph.nodes)
         self._warned: list[Run] = []
 
     @cached_property
@@ -184,7 +185,7 @@ class RuntimeSubject(Subject):
 
     def concedes(self, piece: Piece, run: Run, warnings: Sequence[Finding]) -> bool:
         caveats = {warning.caveat for warning in warnings}
-        if Caveat.ROUNDING in caveats and self._only_skips_rounding(piece, run):
+        if Caveat.ROUNDING in caveats and self.only_skips_rounding(piece, run):
             return True
         same_types = all(self.values[name].dtype == run.outputs[name].dtype for name in piece.outputs)
         return (
@@ -272,13 +273,12 @@ class RuntimeSubject(Subject):
         finding = self._finding("convert" if self._is_wrong_as_converted(piece) else "optimize", nodes, symptom)
         if isinstance(symptom, Failure):
             finding.kind = finding.kind if len(nodes) == 1 else "crash"
-        elif finding.kind != "dtype" and self._only_skips_rounding(piece, symptom.run):
+        elif finding.kind != "dtype" and self.only_skips_rounding(piece, symptom.run):
             finding.caveat = finding.topic = Caveat.ROUNDING
             finding.message += f". {self.title} rounds elsewhere than the model says, which runtimes do on purpose"
         return finding
 
-    def _only_skips_rounding(self, piece: Piece, run: Run) -> bool:
-        """Whether the piece casts to half precision or quantises, and is off by no more than that does."""
+    def only_skips_rounding(self, piece: Piece, run: Run) -> bool:
         piece = replace(piece, outputs=tuple(name for name in piece.outputs if name in run.outputs))
         halves = any(
             floats.is_half((n.body or self.graph).dtype(name)) for n in with_inner(piece.nodes) for name in n.outputs
