@@ -27,6 +27,9 @@ inputs:
     description: The folder for report.json, report.html, junit.xml, summary.md and the reproducers.
     default: opblame-report
 
+  private-reproducers:
+    description: '"true" also writes the reproducers that hold your weights or data. Whoever gets the folder gets those.'
+    default: "false"
 outputs:
   status:
     description: The exit status. 0 is a pass, 1 a failure, 2 bad usage and 3 an incomplete check.
@@ -57,6 +60,7 @@ runs:
         FAIL_ON: ${{ inputs.fail-on }}
         BASELINE: ${{ inputs.baseline }}
         OUTPUT: ${{ inputs.output }}
+        PRIVATE: ${{ inputs.private-reproducers }}
       run: |
         if [[ -n $SERVER ]]; then
           words=(submit "--server=$SERVER" "--fail-on=$FAIL_ON")
@@ -68,6 +72,7 @@ runs:
           echo "::notice::There is no baseline yet, so any error fails this step."
           words=(verify)
         fi
+        [[ $PRIVATE == true ]] || words+=(--shareable-only)
         read -r -d '' -a more <<< "$ARGS" || true
         status=0
         "$RUNNER_TEMP/opblame/bin/opblame" "${words[@]}" ${CONFIG:+"--config=$CONFIG"} \

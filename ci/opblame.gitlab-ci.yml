@@ -9,14 +9,17 @@
     OPBLAME_MODEL: ""
     # More flags, split at white space, such as "--fail-on new".
     OPBLAME_ARGS: ""
+    # "true" also keeps the reproducers that hold your weights or data, for all who can see the job's artifacts.
+    OPBLAME_PRIVATE_REPRODUCERS: "false"
   script:
     - if [ -n "$OPBLAME_PACKAGE" ]; then pip install --quiet "$OPBLAME_PACKAGE"; fi
     - if [ -n "${OPBLAME_SERVER:-}" ]; then command=submit; else command=verify; fi
+    - if [ "$OPBLAME_PRIVATE_REPRODUCERS" = true ]; then only=""; else only=--shareable-only; fi
     - set -f
     - >-
       opblame "$command" --json=opblame-report/report.json --html=opblame-report/report.html
       --junit=opblame-report/junit.xml --markdown=opblame-report/summary.md --repro=opblame-report/reproducers
-      $OPBLAME_ARGS ${OPBLAME_MODEL:+-- "$OPBLAME_MODEL"}
+      $only $OPBLAME_ARGS ${OPBLAME_MODEL:+-- "$OPBLAME_MODEL"}
     - set +f
   artifacts:
     when: always

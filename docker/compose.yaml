@@ -13,6 +13,7 @@ x-store: &store
   <<: *s3-keys
   OPBLAME_DATABASE_URL: postgresql://opblame@postgres/opblame
   PGPASSWORD: ${POSTGRES_PASSWORD:?set it in docker/.env}
+  OPBLAME_SECRET_KEY: ${OPBLAME_SECRET_KEY:?set it in docker/.env}
   OPBLAME_FILES_URL: s3://opblame
   AWS_ENDPOINT_URL: http://s3:8333
   OPBLAME_PUBLIC_URL: # These two are passed on if they are set.

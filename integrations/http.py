@@ -13,7 +13,7 @@ from ssl import SSLContext
 
 import httpx
 
-from opblame.integrations.addresses import Address, Networks, is_allowed
+from opblame.integrations.addresses import PLAIN_HTTP, Address, Networks, is_allowed, may_go_plain
 from opblame.integrations.errors import RemoteError, TransientError
 
 TIMEOUT = httpx.Timeout(60, connect=10)
@@ -44,6 +44,10 @@ async def exchange(
     try:
         async with asyncio.timeout(seconds), httpx.AsyncHTTPTransport(verify=_certificates()) as transport:
             addresses = await _allowed_addresses(host, private)
+            if url.scheme == "http" and "Authorization" in headers:
+                addresses = [address for address in addresses if may_go_plain(address, private)]
+                if not addresses:
+                    raise RemoteError(PLAIN_HTTP.format(host))
             for address in addresses:
                 # To the very address that was checked, or DNS could give another the second time.
                 request = httpx.Request(

@@ -27,6 +27,7 @@ from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options, make_options
 from opblame.verifier.sources.formats import locate
 from opblame.verifier.stages.eager import Module
+from opblame.workers.sandbox.local import confiner
 
 PathLike = str | os.PathLike[str]
 
@@ -90,6 +91,8 @@ def verify(
             converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
             repro=None if repro is None else Path(repro),
             module=module,
+            # The code of a model in memory is the caller's own, and has run already.
+            confine=confiner([locate(path)]) if isinstance(model, str | os.PathLike) else None,
         )
     return Report(**dict(report))
 

@@ -1,20 +1,26 @@
 """The service's HTTP client. Every request is safe to repeat, so it waits out a server that restarts."""
 
 import hashlib
+import os
+import signal
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
 
 import httpx
 
+from opblame.integrations.addresses import PLAIN_HTTP, may_go_plain, parse_networks
 from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.report import Report
 
 CHUNK_BYTES = 1024**2
+FILES_NAMED = 20
 PATIENCE_SECONDS = 300
 """How long a server may be away."""
 BUSY = (429, 502, 503, 504)
@@ -28,6 +34,28 @@ class Attachment:
     field: str
     name: str
     path: Path
+
+
+def interrupt_on_signals() -> None:
+    """A CI runner that cancels a job, and a terminal that closes, then act as Ctrl-C. nohup keeps its meaning."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+def _check_is_encrypted(request: httpx.Request) -> None:
+    if request.url.scheme != "http":
+        return
+    try:
+        private = parse_networks(os.environ.get("OPBLAME_PRIVATE_NETWORKS", ""))
+    except ValueError as error:
+        raise InputError(f"OPBLAME_PRIVATE_NETWORKS: {error}.") from None
+    try:
+        found = socket.getaddrinfo(request.url.raw_host, None, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise httpx.ConnectError(str(error)) from None
+    if not all(may_go_plain(ip_address(entry[4][0]), private) for entry in found):
+        raise InputError(PLAIN_HTTP.format(request.url.host))
 
 
 class Client:
@@ -46,6 +74,8 @@ class Client:
                 base_url=f"{self.server}/api/v1",
                 headers={"Authorization": f"Bearer {token}"},
                 timeout=httpx.Timeout(120, connect=10),
+                trust_env=httpx.URL(server).scheme != "http",  # A proxy would be handed the token in the clear.
+                event_hooks={"request": [_check_is_encrypted]},
             )
         except httpx.InvalidURL as error:
             raise InputError(f"--server {server!r} is not a URL: {error}") from None
@@ -54,7 +84,10 @@ class Client:
         self._http.close()
 
     def start(self, attachments: list[Attachment], fields: Fields) -> dict[str, Any]:
-        stored = [(file.field, f"sha256:{self._store(file.path)}/{file.name}") for file in attachments]
+        stored, has_many = [], len(attachments) > FILES_NAMED
+        for number, file in enumerate(attachments):
+            share = f"Uploading {len(attachments):,} files: {10 * number // len(attachments) * 10}%" if has_many else ""
+            stored.append((file.field, f"sha256:{self._store(file.path, share)}/{file.name}"))
         parts = [(name, (None, value)) for name, value in [*self._project.items(), *fields, *stored]]
         headers = {"Idempotency-Key": str(uuid4())}
         return self._run(lambda: self._http.post("/runs", files=parts, headers=headers))
@@ -99,7 +132,7 @@ class Client:
         self.progress(f"Downloading {output['name']}")
         self._send(fetch)
 
-    def _store(self, path: Path) -> str:
+    def _store(self, path: Path, step: str) -> str:
         """Upload the file unless the project has it, and return its hash."""
         with path.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
@@ -109,7 +142,7 @@ class Client:
             with path.open("rb") as file:
                 while chunk := file.read(CHUNK_BYTES):
                     share = f": {10 * file.tell() // size * 10}%" if size > 10 * CHUNK_BYTES else ""
-                    self.progress(f"Uploading {path.name}{share}")
+                    self.progress(step if step and not share else f"Uploading {path.name}{share}")
                     yield chunk
 
         if self._send(lambda: self._http.get(url, params=self._project), allowed=404).status_code != 204:

@@ -18,6 +18,7 @@ from opblame.store.errors import (
     QueueFullError,
     StorageError,
     StorageFullError,
+    WrongKeyError,
 )
 from opblame.verifier.schema.errors import InputError
 
@@ -28,7 +29,15 @@ DISK_FULL = "The server's disk is full, so nothing was stored. Ask its operator 
 
 
 def install(app: FastAPI) -> None:
-    for kind in (HTTPException, RequestValidationError, ClientDisconnect, StorageError, *USERS_FAULT, *UNAVAILABLE):
+    for kind in (
+        HTTPException,
+        RequestValidationError,
+        ClientDisconnect,
+        StorageError,
+        WrongKeyError,
+        *USERS_FAULT,
+        *UNAVAILABLE,
+    ):
         app.add_exception_handler(kind, _answer)
 
 
@@ -55,6 +64,8 @@ def _explain(error: Exception) -> tuple[int, str]:
             return 400, "The upload broke off."
         case StorageFullError():
             return 507, DISK_FULL
+        case WrongKeyError():
+            return 503, str(error)
         case DamagedError():
             return 404, "The file is missing from the file store."
         case StorageError():

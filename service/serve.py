@@ -2,11 +2,10 @@
 
 import gc
 import logging
-import os
 import signal
 import socket
 import subprocess
-import tempfile
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from threading import Event, Lock, Thread
@@ -18,6 +17,7 @@ from opblame.service.app import make_app
 from opblame.store.access import new_secret
 from opblame.store.core import Store
 from opblame.store.logs import configure_logs
+from opblame.store.secrets import write_once
 from opblame.store.settings import Settings
 from opblame.verifier.schema.errors import InputError
 from opblame.workers.sandbox.confinement import script
@@ -32,9 +32,9 @@ MISCONFIGURED = 2
 class EmbeddedWorker(Thread):
     """Keeps one worker running. It stops when its stdin closes, so it can't outlive this process."""
 
-    def __init__(self, settings: Settings, give_up: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, address: str, give_up: Callable[[], None]) -> None:
         super().__init__(daemon=True)
-        self.command = [*script("embedded"), str(settings.data)]
+        self.command = [*script("embedded"), str(settings.data), address]
         self.give_up = give_up
         self.status = 0
         self._stopping, self._starting = Event(), Lock()
@@ -75,6 +75,7 @@ class Server(uvicorn.Server):
 def serve(settings: Settings, host: str, port: int, with_worker: bool) -> int:
     configure_logs(settings)
     with _listen(host, port) as listener, closing(Store(settings)) as store:
+        is_new = not (settings.data / "token").exists()
         token = settings.token.get_secret_value() if settings.token else _saved_token(settings)
         config = uvicorn.Config(
             make_app(store, token),
@@ -90,14 +91,18 @@ def serve(settings: Settings, host: str, port: int, with_worker: bool) -> int:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         if with_worker:
-            server.worker = EmbeddedWorker(settings, give_up=lambda: server.handle_exit(signal.SIGTERM, None))
+            server.worker = EmbeddedWorker(
+                settings, listener.getsockname()[0], lambda: server.handle_exit(signal.SIGTERM, None)
+            )
             server.worker.start()
 
         shown = "localhost" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         url = f"http://{shown}:{listener.getsockname()[1]}"
         print(f"Serving at {url}", flush=True)
-        if not settings.token:  # In the fragment, which a browser sends to no server or proxy.
-            print(f"Sign in at {url}/sign-in#{token}\nThe admin token is in {settings.data / 'token'}", flush=True)
+        if not settings.token:
+            # In the fragment, which a browser sends to no server or proxy. A log has more readers than a terminal.
+            print(f"Sign in at {url}/sign-in" + (f"#{token}" if is_new or sys.stdout.isatty() else ""))
+            print(f"The admin token is in {settings.data / 'token'}", flush=True)
         server.run([listener])
         if not server.worker:
             return 0
@@ -119,10 +124,7 @@ def _listen(host: str, port: int) -> socket.socket:
 def _saved_token(settings: Settings) -> str:
     path = settings.data / "token"
     if not path.exists():
-        with tempfile.NamedTemporaryFile("w", dir=settings.data) as draft:  # Readable only by its owner.
-            print(new_secret(), file=draft, flush=True)
-            os.fsync(draft.fileno())
-            os.link(draft.name, path)
+        write_once(path, new_secret())
     if not (token := path.read_text(encoding="utf-8").strip()):
         raise InputError(f"{path} is empty. Delete it to have a new admin token made.")
     return token

@@ -13,6 +13,7 @@ from opblame.store.database import Database
 from opblame.store.errors import StorageError
 from opblame.store.files import Files
 from opblame.store.queues import Queues
+from opblame.store.secrets import Secrets
 from opblame.store.settings import Settings
 from opblame.verifier.schema.errors import InputError
 
@@ -22,6 +23,7 @@ class Store:
         settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.settings = settings
         self.database = Database(settings)
+        self.secrets = Secrets(settings)
         try:
             self.files = Files(settings, self.database)
             self.files.check()
@@ -42,7 +44,11 @@ class Store:
     def _migrate(self) -> None:
         with self.database.migrating():
             with self.database.write() as session:
-                command.upgrade(alembic_config(session.connection()), "head")
+                config = alembic_config(session.connection())
+                config.attributes["secrets"] = self.secrets
+                command.upgrade(config, "head")
+            if tables := config.attributes.get("vacuum"):
+                self.database.vacuum(tables)
             DBOS.migrate(self.database.url.render_as_string(hide_password=False))
 
 

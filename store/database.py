@@ -1,7 +1,7 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from importlib.util import find_spec
@@ -73,6 +73,15 @@ class Database:
                     yield
                 finally:
                     connection.execute(select(func.pg_advisory_unlock(MIGRATION_LOCK)))
+
+    def vacuum(self, tables: Iterable[str]) -> None:
+        """Leave no trace of the earlier values of these tables' rows in the database's files."""
+        statements = (
+            ["VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"] if self.file else [f"VACUUM FULL {', '.join(tables)}"]
+        )
+        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            for statement in statements:
+                connection.exec_driver_sql(statement)
 
     def _prepare(self, connection: Any, _: object) -> None:
         if self.file:

@@ -23,3 +23,7 @@ class StorageFullError(StorageError):
 
 class DamagedError(StorageError):
     """An object is missing from the file store, or is not what was uploaded."""
+
+
+class WrongKeyError(Exception):
+    """A stored secret was encrypted under a key that this process does not have."""

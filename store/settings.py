@@ -1,6 +1,6 @@
 """The `OPBLAME_*` settings of the service. docs/reference/settings.md describes each."""
 
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from opblame.integrations.addresses import parse_networks
 from opblame.verifier.schema.errors import InputError
 
 GIB = 1024**3
@@ -24,9 +25,7 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 
 def _networks(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    return [ip_network(text, strict=False) for text in value.replace(",", " ").split()]
+    return parse_networks(value) if isinstance(value, str) else value
 
 
 class Settings(BaseSettings):
@@ -40,6 +39,7 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
 
     token: SecretStr | None = None
+    secret_key: Annotated[SecretStr, Field(min_length=32)] | None = None
     metrics_token: SecretStr | None = None
     max_upload_bytes: Size = ByteSize(32 * GIB)
     max_queued_runs: PositiveInt = 10_000

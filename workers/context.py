@@ -1,12 +1,13 @@
 """What a worker's jobs and its webhook loops share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
 
 from opblame.store.core import Store
 from opblame.store.tables import Worker
 from opblame.workers.sandbox.confinement import Sandbox
+from opblame.workers.sandbox.installed import Installed
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class WorkerContext:
     sandbox: Sandbox
     folder: Path
     abort: Event
+    installed: Installed = field(default_factory=Installed)
+
+    def fingerprint(self) -> str:
+        """The worker's as of now. After an install, it matches no report that was made before."""
+        self.worker.fingerprint = self.installed.changed_to() or self.worker.fingerprint
+        return self.worker.fingerprint
 
 
 class AbandonedError(Exception):

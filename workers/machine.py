@@ -1,22 +1,20 @@
 """Finds out, as a worker starts, which sandbox works here and what can be verified inside it."""
 
-import hashlib
 import json
 import logging
 import socket
 import sys
 from importlib.metadata import distributions, version
-from importlib.resources import files
 from pathlib import Path
 
 from opblame.converters.toolchains import ToolchainError, having, toolchains
-from opblame.converters.torch_trt import custom
 from opblame.store.core import Store
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker, now
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.model_names import PADDLE, PT2
-from opblame.workers.sandbox.confinement import PACKAGES, PASSED_ON, Kind, Sandbox, make_sandbox, script, split
+from opblame.workers.sandbox.confinement import KINDS, Sandbox, make_sandbox, script
+from opblame.workers.sandbox.installed import fingerprint
 from opblame.workers.sandbox.supervise import last_log_line, new_job_folder, supervise
 
 log = logging.getLogger(__name__)
@@ -34,9 +32,10 @@ FRAMEWORKS = {
 """For each kind of model: the module that it needs, the packages whose versions matter, and how to get them."""
 
 
-def choose_sandbox(store: Store, folder: Path, gpu: str | None) -> Sandbox:
+def choose_sandbox(store: Store, folder: Path, gpu: str | None, on_loopback: bool = False) -> Sandbox:
+    """Only the worker of a server `on_loopback`, which takes files from this machine alone, may go without."""
     settings = store.settings
-    kinds: list[Kind] = ["bubblewrap", "landlock"] if settings.sandbox == "auto" else [settings.sandbox]
+    kinds = KINDS if settings.sandbox == "auto" else [settings.sandbox]
     problems: dict[str, str] = {}
     for kind in kinds:
         sandbox = make_sandbox(kind, settings.sandbox_paths, gpu)
@@ -46,7 +45,11 @@ def choose_sandbox(store: Store, folder: Path, gpu: str | None) -> Sandbox:
         problems[kind] = problem
     if settings.sandbox != "auto":
         raise InputError(f"OPBLAME_SANDBOX is {settings.sandbox}, which does not work here: {problem}")
-    log.warning("No sandbox works here. Install bubblewrap, or Linux 6.2 or later and libseccomp", extra=problems)
+    advice = "Install bubblewrap, or Linux 6.2 or later and libseccomp"
+    if not on_loopback:
+        causes = "; ".join(f"{kind}: {problem}" for kind, problem in problems.items())
+        raise InputError(f"No sandbox works here ({causes}). {advice}. To go without, set OPBLAME_SANDBOX=none.")
+    log.warning(f"No sandbox works here. {advice}", extra=problems)
     return make_sandbox("none", gpu=gpu)
 
 
@@ -87,7 +90,7 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
         gpu=versions.get("gpu"),
         versions={"opblame": version("opblame"), **versions},
         sandbox=sandbox.kind,
-        fingerprint=_fingerprint(sandbox, [abilities, versions]),
+        fingerprint=fingerprint(sandbox, [abilities, versions]),
         draining=False,
         started_at=now(),
     )
@@ -117,23 +120,3 @@ def _check_hidden(store: Store, sandbox: Sandbox) -> None:
         for library in sandbox.libraries:
             if private and private.is_relative_to(library) and sandbox.kind != "none":
                 raise InputError(f"{private} lies in {library}, which sandboxed models may read. Move it elsewhere.")
-
-
-def _fingerprint(sandbox: Sandbox, announced: object) -> str:
-    """Covers opblame's source as well as its version, which installs from two commits can share."""
-    environment = sandbox.environment(Path())
-    places = {"": sys.path, **{name: toolchain.import_path for name, toolchain in toolchains().items()}}
-    packages = {
-        name: sorted({f"{package.name}=={package.version}" for package in distributions(path=path)})
-        for name, path in places.items()
-    }
-    limits = [environment.get(name) for name in (*PASSED_ON, custom.VARIABLE)]
-    digest = hashlib.sha256(json.dumps([announced, packages, limits, sys.version], sort_keys=True).encode())
-    sources = [path for package in PACKAGES for path in sorted(Path(str(files(package))).rglob("*.py"))]
-    for path in [
-        *sources,
-        *filter(Path.exists, custom.files()),
-        *split(environment.get("OPBLAME_TENSORRT_PLUGINS", "")),
-    ]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

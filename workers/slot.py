@@ -3,19 +3,13 @@
 import fcntl
 import os
 import socket
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from opblame.workers.sandbox import gpus
 from opblame.workers.sandbox.supervise import remove
-
-DRIVER = Path("/proc/driver/nvidia")
-UNIFIED_MEMORY = Path("/dev/nvidia-uvm")
-START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
-START_CUDA_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -40,24 +34,9 @@ def take_slot(data: Path, worker_id: str) -> Iterator[WorkerSlot]:
             folder.mkdir()
             _lock(held, folder)
         held.callback(remove, folder)
-        _make_device_files()
-        gpu = next((gpu for gpu in _gpus() if _take_gpu(held, gpu)), None)
+        gpus.make_device_files()
+        gpu = next((gpu for gpu in gpus.visible() if _take_gpu(held, gpu)), None)
         yield WorkerSlot(folder, gpu, [other.name for other in abandoned])
-
-
-def _make_device_files() -> None:
-    """At CUDA's first use after a boot, a setuid helper of the driver makes them. No sandbox lets that run."""
-    if DRIVER.exists() and not UNIFIED_MEMORY.exists():
-        with suppress(subprocess.TimeoutExpired):
-            command = [sys.executable, "-I", "-c", START_CUDA]
-            subprocess.run(command, stderr=subprocess.DEVNULL, timeout=START_CUDA_SECONDS, check=False)
-
-
-def _gpus() -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
-    return [gpu for gpu in map(str.strip, visible.split(",")) if gpu and not gpu.startswith("-")]
 
 
 def _take_gpu(stack: ExitStack, gpu: str) -> bool:

@@ -29,6 +29,7 @@ from opblame.workers.jobs.base import Job
 from opblame.workers.jobs.run import RunJob
 from opblame.workers.jobs.sweep_part import SweepPartJob
 from opblame.workers.machine import choose_sandbox, describe
+from opblame.workers.sandbox.installed import Installed
 from opblame.workers.slot import take_slot
 from opblame.workers.webhooks.checks import ArtifactLoop, FinalStatusLoop, PendingStatusLoop
 from opblame.workers.webhooks.deliveries import DeliveryLoop
@@ -40,6 +41,7 @@ BEATS_PER_TIMEOUT = 6
 TIDY_SECONDS = 3600
 HAND_BACK_SECONDS = 15
 LOOP_POLL_SECONDS = 1
+INSTALL_POLL_SECONDS = 1
 DELIVERY_LOOPS = 3
 """So that one slow endpoint does not hold up the others."""
 
@@ -87,16 +89,17 @@ class Heartbeat:
         return moment - self._last_beat < self.timeout / 2 < moment - self._last_gap
 
 
-def run_worker(settings: Settings, lifeline: bool = False) -> None:
+def run_worker(settings: Settings, lifeline: bool = False, on_loopback: bool = False) -> None:
     """With `lifeline`, stop when stdin closes."""
     configure_logs(settings)
     shutdown, worker_id = Shutdown(lifeline), token_hex(6)
     with closing(Store(settings)) as store, take_slot(settings.data, worker_id) as slot:
         _sign_off(store, slot.dead_workers)
-        sandbox = choose_sandbox(store, slot.folder, slot.gpu)
+        sandbox = choose_sandbox(store, slot.folder, slot.gpu, on_loopback)
+        installed = Installed()
         worker = describe(worker_id, sandbox, settings, slot.folder)
         if not shutdown.drain.is_set():
-            _work(WorkerContext(store, worker, sandbox, slot.folder, shutdown.abort), shutdown)
+            _work(WorkerContext(store, worker, sandbox, slot.folder, shutdown.abort, installed), shutdown)
             _attempt(lambda: _sign_off(store, [worker_id]))
             log.info("Worker stopped", extra={"worker": worker_id})
 
@@ -118,6 +121,16 @@ def _work(context: WorkerContext, shutdown: Shutdown) -> None:
             upkeep.replace_failed_jobs(store)
             upkeep.place_waiting(store)
 
+    announced = worker.fingerprint
+
+    def watch_installs() -> None:
+        nonlocal announced
+        if (fingerprint := context.fingerprint()) != announced:
+            log.warning("Packages or toolchains have changed. Restart this worker to have it announce their versions")
+            heartbeat.beat()
+            announced = fingerprint
+
+    _repeat(watch_installs, INSTALL_POLL_SECONDS, shutdown.drain)
     loops = [
         _repeat(partial(loop.run_due, shutdown.drain), LOOP_POLL_SECONDS, shutdown.drain) for loop in _loops(context)
     ]

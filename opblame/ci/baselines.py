@@ -1,5 +1,6 @@
 """Reads `--baseline`: the file that `--json` wrote in an earlier run."""
 
+import shlex
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -9,8 +10,18 @@ from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Report
 
 
-def read_baselines(path: Path, names: list[str]) -> dict[str, Report]:
-    """By the name of the model. `names` are those of the models to check."""
+def read_baselines(path: Path, names: list[str], is_rewritten: bool = False) -> dict[str, Report]:
+    """By the name of the model. `names` are those of the models to check.
+
+    A file that each run rewrites gains no known errors that way: what was new in it stays new.
+    """
+    baselines = _read(path, names)
+    for report in baselines.values() if is_rewritten else ():
+        report.findings = [each for each in report.findings if each.change != "new" or each.severity != "error"]
+    return baselines
+
+
+def _read(path: Path, names: list[str]) -> dict[str, Report]:
     if not path.exists():
         raise InputError(f"The baseline {path} does not exist. Write it with --json, on the default branch.")
     try:
@@ -21,4 +32,9 @@ def read_baselines(path: Path, names: list[str]) -> dict[str, Report]:
         return {outcome.name: outcome.report for outcome in document.models if outcome.report}
     if len(names) > 1:
         raise InputError(f"The baseline {path} is the report of one model. Write one for all with --json and no MODEL.")
+    if (known_as := document.model.known_as or document.model.name) != names[0]:
+        raise InputError(
+            f"The baseline {path} is the report of {known_as}, not of {names[0]}. If they are versions of one model, "
+            f"give --name {shlex.quote(known_as)}."
+        )
     return {names[0]: document}

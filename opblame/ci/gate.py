@@ -1,5 +1,6 @@
 """Turns reports into an exit status, in the light of waivers and a baseline. A report's verdict is never changed."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
@@ -65,6 +66,9 @@ class Verified:
 def judge(name: str, verified: Verified, waivers: list[Waiver], fail_on: FailOn, today: date) -> Outcome:
     """Marks the report's findings as waived, new or known."""
     report = verified.report
+    if verified.baseline and not is_same_model(report, verified.baseline):
+        report.notes.append(f"The baseline {verified.baseline_name} is of another model, so it was not used.")
+        verified = Verified(report, verified.url)
     valid = [waiver for waiver in waivers if not waiver.has_expired(today)]
     for finding in report.findings:
         finding.waived = next((waiver.excuse for waiver in valid if waiver.matches(name, finding)), "")
@@ -78,6 +82,21 @@ def judge(name: str, verified: Verified, waivers: list[Waiver], fail_on: FailOn,
     elif fail_on == "new":
         report.notes.append("This model has no baseline yet, so every error counts as new.")
     return outcome_of(name, report, fail_on, verified.url)
+
+
+def is_same_model(report: Report, other: Report) -> bool:
+    """Many files are called model.onnx. Versions of one model share some input or output, and most of their ops."""
+    ends, ops = zip(
+        *((_interface(each), Counter({row.path: row.op for row in each.ops}.values())) for each in (report, other)),
+        strict=True,
+    )
+    if all(ends) and ends[0].isdisjoint(ends[1]):
+        return False
+    return 2 * (ops[0] & ops[1]).total() >= min(ops[0].total(), ops[1].total())
+
+
+def _interface(report: Report) -> set[str]:
+    return {name for sample in report.samples for name in sample.tensors} | {each.name for each in report.outputs}
 
 
 def outcome_of(name: str, report: Report, fail_on: FailOn = "error", url: str = "") -> Outcome:

@@ -1,5 +1,6 @@
 """The arguments that commands share. Imports nothing heavy, so that `--help` is quick."""
 
+import sys
 from argparse import ArgumentParser, _SubParsersAction
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,16 @@ class Parser(ArgumentParser):
             self.add_arguments = None
             add_arguments(self)
         return super().parse_known_args(*args, **keywords)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        try:
+            return super().parse_args(args, namespace)
+        except SystemExit as ended:
+            if ended.code:
+                from opblame.cli.destinations import discard_named
+
+                discard_named(sys.argv[1:] if args is None else list(args))
+            raise
 
 
 Commands: TypeAlias = "_SubParsersAction[Parser]"
@@ -59,6 +70,7 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
         default="error",
         help="any error, or only one that the baseline lacks (default: error)",
     )
+    add("--baseline", type=Path, metavar="FILE", help="the --json of an earlier run, to compare with")
     add("--name", help="what waivers and baselines know MODEL by (default: its file's name)")
 
     add = parser.add_argument_group("files to write").add_argument
@@ -67,4 +79,5 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
     add("--markdown", type=Path, metavar="FILE", help="a summary that fits a pull request's comment")
     add("--html", type=Path, metavar="FILE", help="a page that needs no other file")
     add("--repro", type=Path, metavar="DIR", help="a reproducer for each finding")
+    add("--shareable-only", action="store_true", help="of the reproducers, only those without your weights and data")
     add("--save-engine", type=Path, metavar="FILE", help="the engine, if tensorrt and the stages before it pass")

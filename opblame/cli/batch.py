@@ -1,18 +1,22 @@
 """What `verify` and `submit` share: check each model, judge it, show it, and write the files asked for."""
 
 import os
+import shutil
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from opblame.ci.baselines import read_baselines
 from opblame.ci.gate import STATUS, Outcome, Summary, Verified, judge, summarise
 from opblame.cli.crashes import report_crash
 from opblame.cli.plan import Check, Plan
 from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Report
-from opblame.views import terminal
+from opblame.views import terminal, wording
 from opblame.views.html import render_html
 from opblame.views.junit import render_junit
 from opblame.views.markdown import render_markdown
@@ -20,13 +24,23 @@ from opblame.views.markdown import render_markdown
 VIEWS: dict[str, Callable[[Summary], str]] = {"junit": render_junit, "markdown": render_markdown, "html": render_html}
 
 
-def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified]) -> int:
+def given_baselines(plan: Plan, args: Namespace) -> dict[str, Report]:
+    if not args.baseline:
+        return {}
+    is_rewritten = bool(args.json) and args.json.resolve() == args.baseline.resolve()
+    return read_baselines(args.baseline, [check.name for check in plan.checks], is_rewritten)
+
+
+def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified], baselines: dict[str, Report]) -> int:
     """Returns the exit status. A model that can't be read, or on which opblame crashes, does not stop the others."""
     today, has_several = datetime.now(UTC).date(), len(plan.checks) > 1
     outcomes = []
     for check in plan.checks:
         try:
-            verified = verify(check)
+            verified = _with_shareable_only(check, verify) if args.shareable_only else verify(check)
+            if args.baseline:
+                verified = replace(verified, baseline=baselines.get(check.name), baseline_name=str(args.baseline))
+            verified.report.model.known_as = "" if check.name == verified.report.model.name else check.name
             _name_reproducers_from(args.repro, check, verified.report)
             outcome = judge(check.name, verified, plan.waivers, args.fail_on, today)
             terminal.show(outcome, spaced=has_several)
@@ -48,6 +62,26 @@ def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified]) -
     for path, text in texts.items():
         path.write_text(text, encoding="utf-8")
     return STATUS[summary.result]
+
+
+def _with_shareable_only(check: Check, verify: Callable[[Check], Verified]) -> Verified:
+    """The others never reach the folder, which may be published however the command ends."""
+    if not check.repro:
+        return verify(check)
+    with tempfile.TemporaryDirectory(prefix="opblame-") as drafts:
+        verified = verify(replace(check, repro=Path(drafts)))
+        written, held_back = {path.name: path for path in Path(drafts).iterdir()}, 0
+        for finding in verified.report.findings:
+            if finding.shareable and finding.reproducer in written:
+                shutil.rmtree(check.repro / finding.reproducer, ignore_errors=True)
+                shutil.copytree(written[finding.reproducer], check.repro / finding.reproducer)
+            elif finding.reproducer:
+                finding.reproducer, held_back = "", held_back + 1
+    if held_back:
+        verified.report.notes.append(
+            f"Left out: {wording.count(held_back, 'reproducer')} with your weights or data (--shareable-only)."
+        )
+    return verified
 
 
 def _name_reproducers_from(folder: Path | None, check: Check, report: Report) -> None:

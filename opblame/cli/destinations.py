@@ -1,14 +1,18 @@
 """The files that a command is to write. An earlier run's are removed first, so that none can pass for this run's."""
 
-from argparse import Namespace
+import re
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from opblame.cli.arguments import CONFIG_NAME
 from opblame.cli.plan import Plan, config_path, make_plan
 from opblame.verifier.schema.errors import InputError
 
-FLAGS = ("json", "junit", "markdown", "html", "save_engine")
+REPORTS = ("json", "junit", "markdown", "html")
+FLAGS = (*REPORTS, "save_engine")
+REPORT_START = re.compile(rb'\{\s*"format": 1,|[<#].*opblame', re.DOTALL)
 
 
 def prepare(args: Namespace) -> Plan:
@@ -26,7 +30,26 @@ def prepare(args: Namespace) -> Plan:
     read += [path for check in plan.checks for path in (check.model, check.converted, *check.inputs)]
     _discard_all(destinations.values(), but=[*read, *kept])
     _check(destinations, read)
+    _check({flag: path for flag, path in destinations.items() if flag != "--json"}, [baseline])
     return plan
+
+
+def discard_named(words: list[str]) -> None:
+    """For a command line that can't be parsed. A file that it also names in another role is spared."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in (*REPORTS, "config"):
+        parser.add_argument(f"--{flag}", type=Path, nargs="?")
+    named, rest = parser.parse_known_args(words)
+    others = [Path(word.partition("=")[2] if word.startswith("--") else word) for word in rest]
+    paths = [path for flag in REPORTS if (path := getattr(named, flag))]
+    with suppress(OSError):
+        ours = [path for path in paths if path.is_file() and REPORT_START.match(_start_of(path))]
+        _discard_all(_not_named_in(named.config or Path(CONFIG_NAME), ours), but=[*others, named.config])
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)
 
 
 def discard(path: Path) -> None:

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import signal
 import sys
 import tempfile
 import zipfile
 from argparse import Namespace
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -14,17 +14,19 @@ from typing import Any
 
 from opblame.ci.gate import Verified
 from opblame.ci.origin import read_origin
-from opblame.cli.batch import run_plan
+from opblame.cli.batch import given_baselines, run_plan
 from opblame.cli.destinations import prepare
 from opblame.cli.plan import Check
-from opblame.client import Attachment, Client, Fields
+from opblame.client import Attachment, Client, Fields, interrupt_on_signals
+from opblame.verifier.inputs.files import samples_in
 from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.escaping import for_terminal
-from opblame.verifier.schema.file_content import check_is_content
+from opblame.verifier.schema.file_content import check_is_content, natural_order
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.formats import external_files, locate
 from opblame.views.terminal import Progress
+from opblame.workers.sandbox.file_names import MAX_FILES, input_names
 from opblame.workers.sandboxed.archives import is_archive
 
 
@@ -36,21 +38,21 @@ def run_remote(args: Namespace) -> int:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
     pipeline = read_origin(os.environ)
     origin = {key: value if (flag := getattr(args, key)) is None else flag for key, value in asdict(pipeline).items()}
-    if args.fail_on == "new" and not origin["default_branch"]:
+    if args.fail_on == "new" and not (origin["default_branch"] or args.baseline):
         raise InputError("--fail-on new compares with the default branch. Name it with --default-branch.")
+    baselines = given_baselines(plan, args)
 
     progress = Progress()
     client = Client(args.server, token, args.project, progress, patient=bool(pipeline.repository))
     runs = Runs(client, progress, [(key, str(value)) for key, value in origin.items() if value])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # That is how a CI runner cancels a job.
+    interrupt_on_signals()
     with closing(client):
         try:
             for check in plan.checks:
                 runs.start(check)
-            return run_plan(plan, args, runs.finish)
-        except KeyboardInterrupt:
+            return run_plan(plan, args, runs.finish, baselines)
+        finally:  # Also where writing to a closed terminal fails before its signal comes.
             runs.cancel()
-            raise
 
 
 class Runs:
@@ -59,13 +61,14 @@ class Runs:
     def __init__(self, client: Client, progress: Progress, origin: Fields) -> None:
         self._client, self._progress, self._origin = client, progress, origin
         self._open: dict[str, dict[str, Any]] = {}
+        self._notes: dict[str, list[str]] = defaultdict(list)
         self._refused: dict[str, Exception] = {}
 
     def start(self, check: Check) -> None:
         fields = [("name", check.name), *self._origin, *form_fields(check.options, save_engine=bool(check.engine))]
         try:
             with self._progress:
-                files = attachments(check.model, check.converted, check.inputs)
+                files = attachments(check.model, check.converted, check.inputs, self._notes[check.name])
                 self._open[check.name] = self._client.start(files, fields)
         except Exception as error:  # Raised again in the model's turn, so that the others still start.
             self._refused[check.name] = error
@@ -83,6 +86,7 @@ class Runs:
             if run["status"] != "done":
                 raise InputError(run["error"] or f"The run was cancelled: {link}")
             report = client.report(run["id"])
+            report.notes += self._notes[check.name]
             baseline = client.report(run["baseline"]) if run.get("baseline") else None
             _download(client, run, check.repro, check.engine)
         if not check.repro:
@@ -108,23 +112,28 @@ def form_fields(options: Options, save_engine: bool = False) -> Fields:
     return [*fields, ("save_engine", "true")] if save_engine else fields
 
 
-def attachments(model: Path, converted: Path | None, inputs: list[Path]) -> list[Attachment]:
+def attachments(
+    model: Path, converted: Path | None, inputs: list[Path], notes: list[str] | None = None
+) -> list[Attachment]:
     files = []
     for field, path in (("model", locate(model)), ("converted", converted)):
         if path:
             files.append(Attachment(field, path.name, path))
             for data in [] if is_archive(path) and path.is_file() else external_files(path):
                 files.append(Attachment(f"{field}_data", os.path.relpath(data, path.parent), data))
-    for index, path in enumerate(inputs):
-        if path.is_dir():
-            # The number keeps apart folders of one name.
-            inside = [file for file in sorted(path.iterdir()) if file.is_file()]
-            if not inside:
-                raise InputError(f"{path} holds no files. Give a test_data_set_N folder, or a file of inputs.")
-            files += [Attachment("inputs", f"{index}/{path.resolve().name}/{file.name}", file) for file in inside]
+    sources = [source for path in inputs for source in samples_in(path, [] if notes is None else notes)]
+    for source, name in zip(sources, input_names([source.absolute() for source in sources]), strict=True):
+        if source.is_dir():  # Of ONNX's test data. The number keeps apart folders of one name.
+            folder = f"{len(files)}/{source.resolve().name}"
+            inside = sorted([*source.glob("input_*.pb")] or source.glob("test_data_set*/input_*.pb"), key=natural_order)
+            files += [Attachment("inputs", f"{folder}/{file.relative_to(source)}", file) for file in inside]
         else:
-            check_is_content(path)
-            files.append(Attachment("inputs", path.name, path))
+            check_is_content(source)
+            files.append(Attachment("inputs", name, source))
+    if len(files) > MAX_FILES:
+        raise InputError(
+            f"A run takes {MAX_FILES:,} files, and this has {len(files):,}. Put more samples in each file."
+        )
     return files
 
 

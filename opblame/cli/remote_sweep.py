@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 import time
 import zipfile
@@ -16,7 +15,7 @@ from uuid import uuid4
 
 import httpx
 
-from opblame.client import Client
+from opblame.client import Client, interrupt_on_signals
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.report import Finding
@@ -28,7 +27,7 @@ POLL_SECONDS = 1
 def run_remote(options: SweepOptions, args: Namespace, progress: Callable[[str], None]) -> SweepReport:
     if not (token := os.environ.get("OPBLAME_TOKEN", "").strip()):
         raise InputError("Set OPBLAME_TOKEN. `opblame serve` keeps its admin token in opblame-data/token.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # That is how a CI runner cancels a job.
+    interrupt_on_signals()
     with closing(SweepClient(args.server, token, args.project, progress)) as client:
         sweep = client.start_sweep(options)
         print(for_terminal(f"Started: {client.server}/sweeps/{sweep['id']}"), file=sys.stderr)

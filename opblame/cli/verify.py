@@ -1,7 +1,6 @@
 """`opblame verify`: checks models on this machine."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opblame.cli.arguments import Commands, add_verification_arguments
@@ -19,14 +18,12 @@ def add_command(commands: Commands) -> None:
 
 def _add_arguments(parser: ArgumentParser) -> None:
     add_verification_arguments(parser)
-    parser.add_argument("--baseline", type=Path, metavar="FILE", help="the --json of an earlier run, to compare with")
     parser.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
 
 
 def _verify(args: Namespace) -> int:
-    from opblame.ci.baselines import read_baselines
     from opblame.ci.gate import Verified
-    from opblame.cli.batch import run_plan
+    from opblame.cli.batch import given_baselines, run_plan
     from opblame.cli.destinations import prepare
     from opblame.cli.plan import Check
     from opblame.views.terminal import Progress
@@ -36,10 +33,11 @@ def _verify(args: Namespace) -> int:
         raise InputError("--fail-on new needs --baseline FILE: the --json of a run on the default branch.")
     if plan.config and not args.target:
         _check_targets(plan)
-    baselines = read_baselines(args.baseline, [check.name for check in plan.checks]) if args.baseline else {}
+    baselines = given_baselines(plan, args)
 
     def run(check: Check) -> Verified:
         from opblame.verifier.pipeline import verify_files
+        from opblame.workers.sandbox.local import confiner
 
         with Progress() as progress:
             report = verify_files(
@@ -51,10 +49,11 @@ def _verify(args: Namespace) -> int:
                 save_engine=check.engine,
                 progress=progress,
                 verbose=args.verbose,
+                confine=confiner([check.model]),
             )
-        return Verified(report, baseline=baselines.get(check.name), baseline_name=str(args.baseline))
+        return Verified(report)
 
-    return run_plan(plan, args, run)
+    return run_plan(plan, args, run, baselines)
 
 
 def _check_targets(plan: "Plan") -> None:

@@ -1,5 +1,6 @@
 """Webhooks, in and out. No route connects to anything: workers do that."""
 
+from ipaddress import ip_address
 from secrets import token_hex
 from typing import Annotated
 
@@ -7,6 +8,8 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
+from opblame.integrations.addresses import PLAIN_HTTP, may_go_plain
+from opblame.integrations.http import parse_url
 from opblame.integrations.outgoing import new_secret
 from opblame.integrations.providers import PROVIDERS
 from opblame.service.api.auth import Lister, TheCaller, guarded_router, project_for
@@ -40,7 +43,7 @@ async def receive_event(id: str, request: Request, store: TheStore) -> schemas.R
 
     def accept(integration: Integration, body: bytes) -> schemas.Receipt:
         provider = PROVIDERS[integration.provider]
-        if not provider.is_authentic(integration.secret, request.headers, body):
+        if not provider.is_authentic(store.secrets.decrypt(integration.secret), request.headers, body):
             raise HTTPException(401, NOT_SIGNED)
         try:
             pipeline = provider.read_event(request.headers, body)
@@ -64,12 +67,16 @@ def add_integration(
     wanted: schemas.IntegrationRequest, request: Request, store: TheStore, caller: TheCaller
 ) -> schemas.NewIntegration:
     """Have a repository's pipelines checked. Give the provider the answer's `url` and `secret`."""
-    made = None if wanted.secret else new_secret()
-    chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project), "secret": wanted.secret or made}
-    integration = Integration(**wanted.model_dump(mode="json") | chosen)
+    _check_is_encrypted(store, wanted.base_url or "")
+    secret = wanted.secret or new_secret()
+    made = None if wanted.secret else secret
+    secrets = {"token": store.secrets.encrypt(wanted.token), "secret": store.secrets.encrypt(secret)}
+    chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project)}
+    integration = Integration(**wanted.model_dump(mode="json") | chosen | secrets)
     with store.database.write() as session:
         check_targets(session, wanted.options.targets, wanted.options.source_toolchain)
         lock_project(session, integration.project)
+        integration.label = checks.free_label(session, integration)
         session.add(integration)
     return schemas.NewIntegration(**dict(show_integration(request, store, integration)), secret=made)
 
@@ -93,7 +100,7 @@ def change_integration(
             check_targets(session, change.options.targets, change.options.source_toolchain)
         for name, value in change.model_dump(mode="json").items():
             if value is not None:
-                setattr(integration, name, value)
+                setattr(integration, name, store.secrets.encrypt(value) if name in ("token", "secret") else value)
     return show_integration(request, store, integration)
 
 
@@ -132,9 +139,10 @@ def add_endpoint(
     """Have a signed `run.finished` message sent to a URL whenever one of the project's runs ends."""
     with store.database.write() as session:
         project = project_for(caller, wanted.project)
-        endpoint = deliveries.add_endpoint(session, project, wanted.url, _site(request, store))
+        encrypted = store.secrets.encrypt(secret := new_secret())
+        endpoint = deliveries.add_endpoint(session, project, wanted.url, encrypted, _site(request, store))
         endpoint.name = wanted.name
-    return schemas.NewEndpoint.model_validate(endpoint)
+    return schemas.NewEndpoint.model_validate(endpoint).model_copy(update={"secret": secret})
 
 
 @router.get("/endpoints", responses=documented(404))
@@ -190,6 +198,17 @@ def redeliver(id: str, store: TheStore, caller: TheCaller) -> schemas.Delivery:
 def show_integration(request: Request, store: Store, integration: Integration) -> schemas.Integration:
     url = f"{_site(request, store)}/api/v1/integrations/{integration.id}/events"
     return schemas.Integration.model_validate(integration).model_copy(update={"url": url})
+
+
+def _check_is_encrypted(store: Store, base_url: str) -> None:
+    """Refuse at once what can be told without a look-up. The worker checks the address that it connects to."""
+    url, private = parse_url(base_url), store.settings.private_networks
+    try:
+        is_near = may_go_plain(ip_address(url.host), private)
+    except ValueError:
+        is_near = bool(private) or url.host == "localhost"
+    if url.scheme == "http" and not is_near:
+        raise InputError(PLAIN_HTTP.format(url.host))
 
 
 def _site(request: Request, store: Store) -> str:

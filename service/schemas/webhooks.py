@@ -101,6 +101,8 @@ class Integration(View):
     provider: ProviderName
     repository: str
     base_url: str
+    label: str
+    """Added in brackets to the names of its statuses, if the repository has another integration."""
     workflows: str
     artifacts: str
     allow_forks: bool

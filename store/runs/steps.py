@@ -138,7 +138,11 @@ def held(session: Session, run_id: str, job: str) -> Run | None:
 
 
 def finish(
-    session: Session, run: Run, report: Report, fingerprint: str, outputs: Sequence[tuple[File, files.Upload]] = ()
+    session: Session,
+    run: Run,
+    report: Report,
+    fingerprint: str | None,
+    outputs: Sequence[tuple[File, files.Upload]] = (),
 ) -> None:
     reports.save(session, run, report)
     for file, upload in outputs:

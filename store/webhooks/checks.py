@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from secrets import token_hex
 
-from sqlalchemy import and_, select
+from sqlalchemy import and_, func, select
 from sqlalchemy.orm import Session
 
 from opblame.integrations.provider import Pipeline
@@ -30,6 +30,17 @@ def matches(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name.casefold(), pattern.strip().casefold()) for pattern in patterns.split(","))
 
 
+def free_label(session: Session, integration: Integration) -> str:
+    """The repository's first integration has none, so its statuses have the plain name."""
+    same = (
+        Integration.base_url == integration.base_url,
+        func.lower(Integration.repository) == integration.repository.lower(),
+    )
+    taken = set(session.scalars(select(Integration.label).where(*same)))
+    labels = ["", integration.project, *(f"{integration.project} {number + 2}" for number in range(len(taken)))]
+    return next(label for label in labels if label not in taken)
+
+
 def receive(session: Session, integration_id: str, pipeline: Pipeline, site: str) -> tuple[Check, bool]:
     """The pipeline's check, and whether the event is a repeat. One that was ignored is judged again."""
     integration = _lock(session, integration_id)
@@ -37,6 +48,8 @@ def receive(session: Session, integration_id: str, pipeline: Pipeline, site: str
     check = session.scalar(select(Check).filter_by(**key))
     if check and check.status != "ignored":
         return check, True
+    if integration.label:
+        pipeline = pipeline.model_copy(update={"context": f"{pipeline.context} [{integration.label}]"})
     check = check or Check(id=token_hex(8), **key)
     check.slot, check.pipeline, check.site = pipeline.slot, pipeline.model_dump(), site
     _start(session, integration, check)

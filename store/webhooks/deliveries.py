@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from opblame.integrations.outgoing import new_secret
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError
@@ -35,11 +34,11 @@ class Attempt(BaseModel):
     """Why there was no response."""
 
 
-def add_endpoint(session: Session, project: str, url: str, site: str) -> Endpoint:
+def add_endpoint(session: Session, project: str, url: str, secret: str, site: str) -> Endpoint:
     lock_project(session, project)
     if len(session.scalars(select(Endpoint.id).filter_by(project=project)).all()) >= MAX_ENDPOINTS:
         raise ConflictError(f"The project has {MAX_ENDPOINTS} endpoints, which is the limit. Delete one.")
-    endpoint = Endpoint(id=token_hex(8), project=project, url=url, secret=new_secret(), site=site)
+    endpoint = Endpoint(id=token_hex(8), project=project, url=url, secret=secret, site=site)
     session.add(endpoint)
     return endpoint
 

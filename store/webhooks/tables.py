@@ -36,7 +36,10 @@ class Integration(Base):
     base_url: Mapped[str]
     repository: Mapped[str]
     token: Mapped[str]
+    """Encrypted, as is `secret`."""
     secret: Mapped[str]
+    label: Mapped[str] = mapped_column(default="", server_default=text("''"))
+    """What sets its statuses' names apart from those of the repository's other integrations."""
     workflows: Mapped[str]
     artifacts: Mapped[str]
     allow_forks: Mapped[bool]
@@ -86,6 +89,7 @@ class Endpoint(Base):
     name: Mapped[str] = mapped_column(default="", server_default=text("''"))
     url: Mapped[str]
     secret: Mapped[str]
+    """Encrypted."""
     site: Mapped[str]
     enabled: Mapped[bool] = mapped_column(default=True)
     created_at: Mapped[datetime] = mapped_column(default=now)

@@ -74,6 +74,7 @@ def test_what_was_stored_is_served_as_it_was(upgraded):
 def test_the_dashboard_shows_it(tmp_path, listener):
     restore(tmp_path, listener)
     with closing(Store(Settings(data=tmp_path))) as store:
+        assert THEN["secret"].encode() not in b"".join(path.read_bytes() for path in tmp_path.glob("opblame.db*"))
         browser, _ = sign_in(InProcessService(store), THEN["token"])
         run = f"/runs/{THEN['failed']}"
         shown = {

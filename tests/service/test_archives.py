@@ -45,7 +45,7 @@ def test_the_model_and_its_inputs_are_found_among_litter(tmp_path, name, prefix)
     assert contents.model.read_bytes() == b"model.onnx"
     assert contents.model.with_name("model.onnx.data").exists()
     assert [path.name for path in contents.inputs] == ["inputs.npz", "test_data_set_0"]
-    assert [file.rpartition("/")[2] for file in contents.unused] == ["logits.npy"]
+    assert [file.rpartition("/")[2] for file in contents.unused] == ["config.json", "logits.npy", "model.onnx.data"]
 
 
 @pytest.mark.parametrize("name", ["m.zip", "m.tar"])

@@ -18,7 +18,7 @@ DOCKER = Path(__file__).parents[2] / "docker"
 def test_the_compose_file_is_valid_and_nothing_in_it_runs_as_root():
     if not shutil.which("docker-compose"):
         pytest.skip("needs docker-compose")
-    secrets = dict.fromkeys(["OPBLAME_TOKEN", "POSTGRES_PASSWORD", "S3_SECRET"], "x")
+    secrets = dict.fromkeys(["OPBLAME_TOKEN", "POSTGRES_PASSWORD", "S3_SECRET", "OPBLAME_SECRET_KEY"], "x")
     command = ["docker-compose", "--file", DOCKER / "compose.yaml", "--profile=gpu", "config"]
     services = yaml.safe_load(subprocess.check_output(command, env=os.environ | secrets))["services"]
     stages = dict(re.findall(r"^FROM base AS (\S+)\n((?:.+\n)+)", (DOCKER / "Dockerfile").read_text(), re.MULTILINE))

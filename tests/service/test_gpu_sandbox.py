@@ -33,7 +33,7 @@ def run_nested(sandbox, folder, code):
 
 def test_a_thread_can_name_itself_as_cuda_does(sandbox, tmp_path):
     code = "import threading; open(f'/proc/self/task/{threading.get_native_id()}/comm', 'w').write('cuda')"
-    if sandbox.kind == "landlock" and not os.geteuid():
+    if sandbox.kind == "landlock" and not os.geteuid() and not os.statvfs("/proc/sys").f_flag & os.ST_RDONLY:
         code = f"import pytest\nwith pytest.raises(PermissionError): {code}"  # Root would get all of /proc with it.
     run_nested(sandbox, tmp_path, code)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -88,6 +89,48 @@ def test_an_archive_brings_its_external_data_and_inputs(service, tmp_path):
     report = service.report(service.upload(tmp_path / "export.zip"))
     assert report["verdict"] == "pass"
     assert [sample["tensors"] for sample in report["samples"]] == [{"x": "float32[7,2]"}]
+
+
+def sample_names(report):
+    assert report["verdict"] == "pass"
+    return [sample["name"] for sample in report["samples"]], report["metrics"][0]["samples"]
+
+
+@pytest.fixture
+def data_set(tmp_path):
+    for folder in ("cats", "dogs"):
+        (tmp_path / "inputs" / folder).mkdir(parents=True)
+        for number in range(2):
+            np.savez(tmp_path / "inputs" / folder / f"{number}.npz", x=models.normal(2, 8, seed=number + len(folder)))
+    (tmp_path / "inputs" / "labels.txt").write_text("cats dogs")
+    return ["cats/0.npz", "cats/1.npz", "dogs/0.npz", "dogs/1.npz"], 4
+
+
+@pytest.mark.parametrize("inputs", ["inputs", "inputs/**/*.npz"])
+def test_submit_names_the_samples_of_a_data_set_as_verify_does(service, tmp_path, data_set, inputs):
+    config = f'targets = "onnxruntime"\n[[models]]\npath = "{models.healthy(tmp_path).name}"\ninputs = "{inputs}"'
+    (tmp_path / "opblame.toml").write_text(config)
+    done = service.command("submit", "--config", tmp_path / "opblame.toml", "--json", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    assert sample_names(json.loads((tmp_path / "out.json").read_text())["models"][0]["report"]) == data_set
+    assert ("labels.txt" in done.stdout) == (inputs == "inputs")
+
+
+def test_an_archive_brings_a_data_set_and_says_what_it_left(service, tmp_path, data_set):
+    models.healthy(tmp_path)
+    (tmp_path / "sample.safetensors").write_text("not named as inputs")
+    report = service.report(service.upload(Path(shutil.make_archive(f"{tmp_path}-export", "zip", tmp_path))))
+    assert sample_names(report) == data_set
+    assert "sample.safetensors, inputs/labels.txt" in report["notes"][-1]
+
+
+def test_inputs_may_be_an_archive_and_stray_model_data_is_named(service, tmp_path, data_set):
+    packed = Path(shutil.make_archive(f"{tmp_path}/data", "gztar", tmp_path / "inputs"))
+    files = {"model": models.healthy(tmp_path), "inputs": packed, "model_data": tmp_path / "inputs/labels.txt"}
+    sent = {role: (path.name, path.read_bytes()) for role, path in files.items()}
+    report = service.report(service.api.post("/runs", files=sent, data={"target": "onnxruntime"}).json()["id"])
+    assert sample_names(report) == data_set
+    assert report["notes"][-1].startswith("Not used: labels.txt.")
 
 
 def state_dict(path):

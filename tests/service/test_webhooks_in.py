@@ -67,6 +67,15 @@ def test_a_fault_is_named_in_the_status(service, loops, remote, caplog):
     assert integration["secret"] not in shown
 
 
+def test_two_integrations_of_a_repository_post_under_two_names(service, loops, remote):
+    remote.add("models", {"a.onnx": b"a"})
+    for _ in range(2):
+        connect(service.api, remote)[1]()
+    loops.work()
+    first, second = sorted(status.get("context") or status["name"] for status in remote.statuses)
+    assert second == f"{first} [default]"
+
+
 def test_an_unsigned_event_changes_nothing(service, loops, remote):
     integration, _ = connect(service.api, remote)
     body = json.dumps(remote.event()).encode()

@@ -1,7 +1,8 @@
 """Writes a folder that shows one finding without opblame, fit to attach to a bug report."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ from opblame.converters import packing
 from opblame.converters.backend import Array
 from opblame.converters.containers import Layout
 from opblame.verifier.graph import floats
-from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.onnx_names import as_text, respell
 from opblame.verifier.graph.structure import weight_size
 from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.numerics.compare import Tolerance
 from opblame.verifier.repro import programs, scripts
-from opblame.verifier.results.findings import Evidence, Finding
+from opblame.verifier.repro.excerpts import Excerpt
+from opblame.verifier.repro.scrambling import scrambled
+from opblame.verifier.results.findings import REFUSALS, Finding
 from opblame.verifier.schema import report
 from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.options import base_of
@@ -26,6 +29,16 @@ from opblame.verifier.sources.conversions import Conversions
 SINGLE_FILE_BYTES = 2**30
 KEPT_SETTINGS = ("tf32", "plugins")
 """Those of a runtime's settings that change its results."""
+DATA_FILES = ("model.onnx", "model.onnx.data", "model.pt2", "inputs.npz", "expected.npz")
+SAFE = "Safe to share: its weights and inputs are random. It keeps the ops, their names, shapes and single constants."
+NOT_SAFE = "NOT SAFE TO SHARE: it holds weights and values of your model and your inputs."
+
+
+@dataclass(frozen=True)
+class Written:
+    is_random: bool = False
+    message: str = ""
+    """In the place of the finding's, which quotes the user's values."""
 
 
 def write_reproducer(
@@ -36,11 +49,15 @@ def write_reproducer(
     prefix: int | str,
     private: bool = True,
 ) -> str:
-    """Returns the folder's name, which is empty where nothing could be cut out."""
+    """Returns the folder's name, which is empty where nothing could be cut out. Sets the finding's `shareable`.
+
+    Where the model is `private`, its weights and inputs give way to random ones if the fault shows with those too.
+    """
     label = re.sub(r"[^\w.-]+", "_", next(iter(finding.ops), "model"), flags=re.ASCII)[:60]
     folder = root / f"{prefix}-{finding.target}-{label}"
-    if not _write_files(conversions, found, folder):
+    if not (written := _write_files(conversions, found, folder, private)):
         return ""
+    finding.shareable = not private or written.is_random
     versions = conversions.space.versions() | (conversions.program.versions if conversions.program else {})
     if found.evidence:  # Of several versions of a runtime, only the one that showed it.
         child = found.evidence.runner.runtime.child
@@ -48,26 +65,35 @@ def write_reproducer(
         versions = child.labelled_versions() | others
     lines = [
         f"{', '.join(finding.ops) or 'The whole model'} at {', '.join(finding.paths) or 'its outputs'}",
-        f"Target {finding.target}, {finding.stage} stage: {finding.message}",
+        f"Target {finding.target}, {finding.stage} stage: {written.message or finding.message}",
         *([f"Remedy: {finding.remedy}"] if finding.remedy else []),
         f"Seen with {', '.join(f'{name} {version}' for name, version in versions.items())}",
         f"To see it: python repro.py{_where(found)}",
+        *([SAFE if written.is_random else NOT_SAFE] if private else []),
     ]
     (folder / "README.txt").write_text("".join(f"{for_terminal(line)}\n" for line in lines), encoding="utf-8")
     return folder.name
 
 
-def _write_files(conversions: Conversions, found: Finding, folder: Path) -> bool:
+def _write_files(conversions: Conversions, found: Finding, folder: Path, private: bool) -> Written | None:
     allowed, program = found.worst.allowed if found.worst else None, conversions.program
+    for name in DATA_FILES:  # An earlier run's weights must not be left beside random ones.
+        (folder / name).unlink(missing_ok=True)
     if found.compiled:
-        return programs.write_compilation(found.compiled, folder, allowed)
+        return Written() if programs.write_compilation(found.compiled, folder, allowed) else None
     nodes = [node.name for node in found.among or found.nodes or conversions.model.nodes]
     if program and found.eager and programs.write_export(program, nodes, found.eager, folder, allowed):
-        return True
-    if found.evidence:
-        folder.mkdir(parents=True, exist_ok=True)
-        _write_onnx(found.evidence, folder)
-    return bool(found.evidence)
+        raises = found.kind in REFUSALS
+        if private and programs.scramble_export(conversions.space, program, folder, raises):
+            return Written(True, "" if raises else "the export differs from PyTorch")
+        return Written()
+    if not found.evidence:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    own = Excerpt.of(found.evidence)
+    excerpt, message = (scrambled(conversions, found, own) if private else None) or (own, "")
+    _write_onnx(excerpt, found.evidence.tolerances, folder)
+    return Written(excerpt is not own, message)
 
 
 def _where(found: Finding) -> str:
@@ -76,20 +102,8 @@ def _where(found: Finding) -> str:
     return f", in an environment like the toolchain {toolchain.name}" if toolchain else ""
 
 
-def _write_onnx(evidence: Evidence, folder: Path) -> None:
-    runner = evidence.runner
-    if evidence.untouched and runner.graph.path:
-        model = read_model(runner.graph.path, runner.space.folder)
-        kept = [node for node in model.graph.node if node.op_type]
-        del model.graph.node[:]
-        model.graph.node.extend(kept)
-        model.ir_version = max(model.ir_version, 4)
-        feeds = {
-            value.name: evidence.feeds[value.name] for value in runner.graph.inputs if value.name in evidence.feeds
-        }
-    else:
-        extraction = runner.extract([evidence.piece], evidence.feeds)
-        model, feeds = extraction.model, extraction.feeds
+def _write_onnx(excerpt: Excerpt, tolerances: Mapping[str, Tolerance], folder: Path) -> None:
+    runner, model, feeds = excerpt.runner, excerpt.model, excerpt.feeds
     large = sum(map(weight_size, model.graph.initializer)) > SINGLE_FILE_BYTES
     for weight in model.graph.initializer:
         if weight.data_location == onnx.TensorProto.EXTERNAL:
@@ -99,8 +113,8 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     onnx.save(model, folder / "model.onnx", save_as_external_data=large, location="model.onnx.data")
 
     outputs, wanted = [], []
-    for name, tensor in evidence.expected.items():
-        array, tolerance = _native(tensor.array()), evidence.tolerances[name]
+    for name, tensor in excerpt.expected.items():
+        array, tolerance = _native(tensor.array()), tolerances[name]
         floor = tolerance.floor(array) if floats.is_float(array.dtype) else 0
         outputs.append((_harmless(names.get(name, name)), tolerance.relative, floor, tolerance.same_dtype))
         wanted.append(array)
@@ -109,9 +123,9 @@ def _write_onnx(evidence: Evidence, folder: Path) -> None:
     spec = runner.runtime.spec
     settings = {name: value for name in KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
     inputs = [_harmless(names.get(name, name)) for name in feeds]
-    given = {**feeds, **evidence.expected}
+    given = {**feeds, **excerpt.expected}
     layouts = {_harmless(name): _plain(value.layout) for name, value in given.items() if value.layout}
-    has_containers = bool(layouts) or not all(map(runner.graph.is_tensor, evidence.expected))
+    has_containers = bool(layouts) or not all(map(runner.graph.is_tensor, excerpt.expected))
     scripts.render(
         folder, spec=spec, outputs=outputs, inputs=inputs, settings=settings, layouts=layouts, containers=has_containers
     )

@@ -38,7 +38,7 @@ class Job(ABC, Generic[W]):
         self.steps: Steps[W] = STEPS[self.table]
         self.noun = NOUNS[self.table]
         self.logged = {self.noun: work_id}
-        self.project = ""
+        self.project = self.fingerprint = ""
         self._checked_in = time.monotonic()
 
     @abstractmethod
@@ -130,6 +130,7 @@ class Job(ABC, Generic[W]):
                 time.sleep(RETRY_SECONDS)
 
     def _claim(self, session: Session) -> W | None:
+        self.fingerprint = self.context.fingerprint()
         if work := self.steps.claim(session, self.work_id, self.job_id, self.context.worker):
             self.project = self.load(session, work)
         return work

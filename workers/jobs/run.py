@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+from collections import Counter
 from pathlib import Path, PurePosixPath
 
 from sqlalchemy.orm import Session
@@ -16,6 +17,7 @@ from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options
 from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job
 from opblame.workers.jobs.results import read_report
+from opblame.workers.sandbox.file_names import in_test_data
 from opblame.workers.sandbox.job_folder import JobFolder, RunRequest, chunks, open_result
 from opblame.workers.sandbox.supervise import DISK_FULL
 
@@ -38,6 +40,7 @@ class RunJob(Job[Run]):
             raise InputError("The run's files alone pass its limit on disk (OPBLAME_RUN_DISK_BYTES).")
         paths: dict[Role, list[Path]] = {"model": [], "converted": [], "inputs": []}
         input_sets: dict[object, int] = {}
+        company = Counter(PurePosixPath(file.name).parent for file in run.files if file.role == "inputs")
         for file in run.files:
             name = PurePosixPath(file.name)
             folder = job_folder.given / file.role.removesuffix("_data")
@@ -45,11 +48,13 @@ class RunJob(Job[Run]):
             if file.role == "inputs":  # Each set has a folder of its own, since two may have one name.
                 folder /= str(input_sets.setdefault(name.parent if in_folder else file.position, len(input_sets)))
             self._fetch(run, file, folder / name, job_folder)
-            paths.setdefault(file.role, []).append(folder / (name.parent if in_folder else name))
+            is_folder = in_folder and (company[name.parent] > 1 or in_test_data(name))
+            paths.setdefault(file.role, []).append(folder / (name.parent if is_folder else name))
         request = RunRequest(
             model=paths["model"][0],
             converted=next(iter(paths["converted"]), None),
             inputs=list(dict.fromkeys(paths["inputs"])),
+            data=[*paths.get("model_data", []), *paths.get("converted_data", [])],
             options=Options.model_validate(run.options),
             save_engine=run.save_engine,
             sandbox=sandbox,
@@ -70,7 +75,7 @@ class RunJob(Job[Run]):
                     with result:
                         upload = asyncio.run(self.store.files.put(chunks(result, settings.run_disk_bytes)))
                     outputs.append((run_steps.File(role, path.name, upload.sha256), upload))
-            fingerprint = self.context.worker.fingerprint
+            fingerprint = self.fingerprint if self.fingerprint == self.context.fingerprint() else None
             self.settle(
                 lambda session, held: run_steps.finish(session, held, report, fingerprint, outputs),
                 REPORT_PATIENCE_SECONDS,

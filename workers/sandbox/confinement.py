@@ -14,8 +14,11 @@ from pydantic import BaseModel
 
 from opblame.converters import toolchains
 from opblame.converters.torch_trt import custom
+from opblame.workers.sandbox import gpus
 
 Kind = Literal["bubblewrap", "landlock", "none"]
+KINDS: tuple[Kind, ...] = ("bubblewrap", "landlock")
+"""In the order in which they are tried."""
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system")
 GPU_FILES = ("/sys",)
@@ -30,18 +33,24 @@ class Sandbox(BaseModel):
     kind: Kind
     libraries: list[Path]
     gpu: str | None = None
-    """The one device that CUDA is shown."""
+    """The devices that CUDA is shown. A worker has one."""
     bwrap: str = "bwrap"
 
-    def wrap(self, command: list[str], read: Sequence[Path], write: Sequence[Path], nested: bool = False) -> list[str]:
-        """`nested` is for use from inside a sandbox, to confine a child further."""
+    def wrap(
+        self, command: list[str], read: Sequence[Path], write: Sequence[Path], nested: bool = False, tied: bool = True
+    ) -> list[str]:
+        """`nested` is for use from inside a sandbox, to confine a child further.
+
+        A `tied` command dies with the thread that started it.
+        """
         readable = [*self.libraries, *map(Path, GPU_FILES if self.gpu else ()), *read]
-        devices = sorted(Path("/dev").glob("nvidia*")) if self.gpu else []
+        devices = gpus.device_files() if self.gpu else []
         if self.kind == "bubblewrap":
-            return [*self._bubblewrap(readable, write, devices, nested), "--", *command]
+            flags = self._bubblewrap(readable, write, devices, nested)
+            return [*flags, *(["--die-with-parent"] if tied and not nested else []), "--", *command]
         if self.kind == "landlock":
             # CUDA names its threads through /proc. Landlock still keeps other processes' memory and files closed.
-            devices += [*map(Path, DEVICES), *([Path("/proc")] if self.gpu and os.geteuid() else [])]
+            devices += [*map(Path, DEVICES), *([Path("/proc")] if self.gpu and _kernel_settings_are_closed() else [])]
             rules = {"--read": [*readable, Path("/proc")], "--write": write, "--device": devices}
             flags = [f"{flag}={path}" for flag, paths in rules.items() for path in paths]
             return [*script("sandbox.landlock"), *flags, "--", *command]
@@ -77,12 +86,18 @@ class Sandbox(BaseModel):
             # closed. Nor may the child die with its parent: to the kernel that is the thread that started it.
             flags += ["--unshare-all", "--ro-bind", "/proc", "/proc"]
         else:
-            flags += ["--unshare-all", "--proc", "/proc", "--die-with-parent"]
+            flags += ["--unshare-all", "--proc", "/proc"]
         flags += ["--dev", "/dev", "--bind", str(write[0]), "/dev/shm"]
+        flags += ["--dev-bind", "/dev/null", "/dev/tty"]  # Through the user's terminal, it could type commands.
         for flag, paths in (("--ro-bind-try", read), ("--bind", write), ("--dev-bind", devices)):
             for path in paths:
                 flags += [flag, str(path), str(path)]
         return [*flags, "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+def _kernel_settings_are_closed() -> bool:
+    """To root too in a container, which has them mounted read-only."""
+    return bool(os.geteuid() or os.statvfs("/proc/sys").f_flag & os.ST_RDONLY)
 
 
 def _kernel_settings() -> list[Path]:

@@ -1,7 +1,9 @@
 """The names that uploaded and unpacked files may have."""
 
-from collections.abc import Iterable
-from pathlib import PurePosixPath
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath, PurePosixPath
 
 from opblame.verifier.schema.errors import InputError
 
@@ -23,6 +25,24 @@ def relative_name(name: str) -> PurePosixPath:
             f"The file name {name[:80]!r} is too long. Keep to {MAX_DEPTH} levels of {MAX_NAME_BYTES} bytes each."
         )
     return path
+
+
+def in_test_data(name: PurePath) -> bool:
+    return bool(re.fullmatch(r"test_data_set_?\d+", name.parent.name))
+
+
+def input_names(paths: Sequence[PurePath]) -> list[str]:
+    """What to call files of inputs in a run: each by as much of its end as tells it from the others.
+
+    A number goes before a folder, since the files of one folder are read together.
+    """
+    ends = Counter(path.parts[-count:] for path in set(paths) for count in range(1, len(path.parts) + 1))
+    names = []
+    for number, path in enumerate(paths):
+        tails = (path.parts[-count:] for count in range(1, min(len(path.parts), MAX_DEPTH - 1) + 1))
+        tail = next((tail for tail in tails if ends[tail] == 1), path.parts[-2:])
+        names.append("/".join((str(number), *tail) if len(tail) > 1 else tail))
+    return names
 
 
 def check_distinct(names: Iterable[str]) -> None:

@@ -49,6 +49,8 @@ class RunRequest(BaseModel):
     model: Path
     converted: Path | None
     inputs: list[Path]
+    data: list[Path]
+    """What was sent as the weights of either model."""
     options: Options
     save_engine: bool
     sandbox: Sandbox

@@ -1,28 +1,26 @@
 """Unpacks a zip or tar that holds a model, and finds the model and its inputs. Runs in the sandbox."""
 
 import lzma
-import re
 import shutil
 import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from opblame.verifier.inputs.files import SUFFIXES as INPUT_SUFFIXES
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.schema.file_content import ZIP
+from opblame.verifier.schema.file_content import ZIP, natural_order
 from opblame.verifier.schema.model_names import OWN_SUFFIXES, SHARED_SUFFIXES
 from opblame.verifier.sources import formats, paddle_files
-from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, relative_name
+from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, in_test_data, relative_name
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-INPUT_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".json")
-ARRAY_SUFFIXES = (".npz", ".npy", ".pt")
 MAX_RATIO = 200
 """Trained weights shrink by a tenth or so, and pruned ones by their sparsity. Only filler shrinks this much."""
 ALWAYS_ALLOWED_BYTES = 256 * 1024**2
@@ -34,7 +32,7 @@ class Contents:
     model: Path
     inputs: list[Path]
     unused: list[str]
-    """Files that could have been meant as inputs, but are not named like them."""
+    """All else that it holds. What could have been meant as inputs comes first."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +49,23 @@ def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES)
 
 
-def in_test_data(name: PurePosixPath) -> bool:
-    return bool(re.fullmatch(r"test_data_set_\d+", name.parent.name))
-
-
 def is_input(name: PurePosixPath) -> bool:
-    is_named_so = name.name.lower().startswith("input") or name.parent.name == "inputs"
+    is_named_so = name.name.lower().startswith("input") or "inputs" in (part.lower() for part in name.parts[:-1])
     return in_test_data(name) or (is_named_so and name.suffix.lower() in INPUT_SUFFIXES)
+
+
+def weights_of(model: Path) -> list[Path]:
+    with suppress(InputError):  # The model's own run will say what is wrong with it.
+        return formats.external_files(model)
+    return []
+
+
+def unpack_inputs(archive: Path, folder: Path, max_bytes: int) -> Path:
+    """An archive of nothing but samples, as a folder of its name."""
+    with explained(archive.name):
+        if not extract(archive, folder / archive.name, allowance(archive, max_bytes)):
+            raise InputError("It holds no files.")
+    return folder / archive.name
 
 
 def unpack(archive: Path, folder: Path, max_bytes: int) -> Contents:
@@ -162,7 +170,10 @@ def _sort_out(names: list[PurePosixPath], folder: Path) -> Contents:
     if len(models) != 1:
         found = ", ".join(map(str, models[:5])) or "none"
         raise InputError(f"It must hold exactly one model, and holds {found}.")
-    names = [name for name in names if name not in models]
-    inputs = {name.parent if in_test_data(name) else name for name in names if is_input(name)}
-    unused = [str(name) for name in sorted(names) if not is_input(name) and name.suffix.lower() in ARRAY_SUFFIXES]
-    return Contents(folder / models[0], [folder / name for name in sorted(inputs)], unused)
+    model = folder / models[0]
+    used = {model, *weights_of(model)}
+    others = sorted((name for name in names if folder / name not in used), key=lambda name: natural_order(Path(name)))
+    inputs = dict.fromkeys(folder / (name.parent if in_test_data(name) else name) for name in others if is_input(name))
+    unused = [name for name in others if not is_input(name)]
+    unused.sort(key=lambda name: name.suffix.lower() not in INPUT_SUFFIXES)
+    return Contents(model, list(inputs), list(map(str, unused)))

@@ -1,14 +1,17 @@
 """Unpacks a CI artifact and finds its models, each with its own files. Runs in the sandbox."""
 
 import errno
+import re
 import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from opblame.verifier.inputs.files import SUFFIXES as INPUT_SUFFIXES
 from opblame.verifier.schema.errors import InputError
-from opblame.verifier.sources.formats import external_files, is_model, is_zip, model_format
-from opblame.workers.sandbox.file_names import MAX_FILES
+from opblame.verifier.schema.file_content import natural_order
+from opblame.verifier.sources.formats import is_model, is_zip, model_format
+from opblame.workers.sandbox.file_names import MAX_FILES, in_test_data, input_names
 from opblame.workers.sandbox.job_folder import JobFolder
 from opblame.workers.sandbox.manifest import MAX_MODELS, Manifest, Model, Part, remarks
 from opblame.workers.sandboxed import archives
@@ -16,6 +19,7 @@ from opblame.workers.sandboxed import archives
 MAX_NESTING = 3
 """CI systems zip what they are given, and people give them tars to keep file modes."""
 CONVERTED = "converted.onnx"
+SETTINGS_FILE = re.compile(r"(config|token|vocab|manifest|metadata|package|report).*\.json$")
 
 
 class Inventory:
@@ -52,17 +56,22 @@ class Inventory:
             elif origins:
                 self.problems.append(f"It is unclear which model {name} was made from. Give each pair its own folder.")
         sources = [name for name in files if name not in converted.values()]
-        inputs = {name: _users_of(name, sources) for name in sorted(self.names) if name not in files}
+        names = sorted(self.names, key=lambda name: natural_order(Path(name)))
+        inputs = {name: _users_of(name, sources) for name in names if name not in files}
         models = []
         for source in sources:
             parts = self._with_data(source, is_source=True)
             parts += self._with_data(converted[source], is_source=False) if source in converted else []
-            for name in (name for name, users in inputs.items() if source in users):
-                shown = "/".join(name.parts[-2:]) if archives.in_test_data(name) else name.name
-                parts.append(Part(role="inputs", name=shown, number=self._number(name)))
+            own = [name for name, users in inputs.items() if source in users]
+            files_alone = [name for name in own if not in_test_data(name)]
+            shown = dict(zip(files_alone, input_names(files_alone), strict=True))
+            for name in own:
+                parts.append(
+                    Part(role="inputs", name=shown.get(name) or "/".join(name.parts[-2:]), number=self._number(name))
+                )
             models.append(Model(path=str(source), parts=parts))
         for name in inputs:
-            if name not in self.numbers and (archives.is_input(name) or name.suffix.lower() in archives.ARRAY_SUFFIXES):
+            if name not in self.numbers and _may_be_inputs(name):
                 self.notes.append(f"{name} was not used, since it is not named as the inputs of one model.")
         return models
 
@@ -99,9 +108,8 @@ class Inventory:
                 self._unpack(self.tree / name, name, depth + 1)
 
     def _with_data(self, name: PurePosixPath, is_source: bool) -> list[Part]:
-        path, data = self.tree / name, []
-        with suppress(InputError):  # The model's own run will say what is wrong with it.
-            data = [file.relative_to(path.parent) for file in external_files(path)]
+        path = self.tree / name
+        data = [file.relative_to(path.parent) for file in archives.weights_of(path)]
         return [
             Part(role="model" if is_source else "converted", name=name.name, number=self._number(name)),
             *(
@@ -119,6 +127,12 @@ class Inventory:
         return self.numbers.setdefault(name, len(self.numbers))
 
 
+def _may_be_inputs(name: PurePosixPath) -> bool:
+    """An artifact holds much that is not meant for opblame, such as logs and a tokenizer's files."""
+    is_data = name.suffix.lower() in INPUT_SUFFIXES and not SETTINGS_FILE.search(name.name.lower())
+    return is_data or archives.is_input(name) or name.name.lower().startswith("input")
+
+
 def _sources_of(name: PurePosixPath, models: list[PurePosixPath]) -> list[PurePosixPath]:
     """What the file may have been made from: `X.converted.onnx` from an `X` beside it, `converted.onnx` from any."""
     beside = [other for other in models if other.parent == name.parent and other != name]
@@ -130,11 +144,12 @@ def _sources_of(name: PurePosixPath, models: list[PurePosixPath]) -> list[PurePo
 def _users_of(name: PurePosixPath, models: list[PurePosixPath]) -> list[PurePosixPath]:
     """`X.inputs.npz` is for any `X` beside it. Other inputs are for the only `X` in the artifact or in their folder."""
     named = [model for model in models if str(name).lower().startswith(f"{model.with_suffix('')}.input".lower())]
-    if named and name.suffix.lower() in archives.INPUT_SUFFIXES:
+    if named and name.suffix.lower() in INPUT_SUFFIXES:
         return named
     if not archives.is_input(name):
         return []
-    home = name.parent.parent if archives.in_test_data(name) or name.parent.name == "inputs" else name.parent
+    data_set = next((folder for folder in name.parents if folder.name.lower() == "inputs"), None)
+    home = (data_set or (name.parent if in_test_data(name) else name)).parent
     for group in (models, [model for model in models if model.parent == home]):
         if len({model.with_suffix("") for model in group}) == 1:
             return group

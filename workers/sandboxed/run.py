@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from opblame.verifier.pipeline import verify_files
@@ -9,7 +10,7 @@ from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.formats import runs_code
 from opblame.workers.sandbox.job_folder import JobFolder, RunRequest
-from opblame.workers.sandboxed.archives import Contents, is_archive, unpack
+from opblame.workers.sandboxed.archives import Contents, is_archive, unpack, unpack_inputs, weights_of
 from opblame.workers.sandboxed.reporting import leave_report, progress_writer
 
 NAMES_SHOWN = 5
@@ -34,24 +35,45 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report:
         return contents
 
     source = opened(request.model, "model")
+    converted = request.converted and opened(request.converted, "converted")
+    inputs = [
+        unpack_inputs(path, job_folder.temporary / "inputs" / str(number), request.max_unpacked_bytes)
+        if path.is_file() and is_archive(path)
+        else path
+        for number, path in enumerate(request.inputs)
+    ]
     reproducers = job_folder.results / "reproducers"
     report = verify_files(
         source.model,
         request.options,
-        inputs=[*source.inputs, *request.inputs],
-        converted=request.converted and opened(request.converted, "converted").model,
+        inputs=[*source.inputs, *inputs],
+        converted=converted.model if converted else None,
         repro=reproducers,
         save_engine=job_folder.engine if request.save_engine else None,
         progress=progress,
         confine=confine,
     )
-    if source.unused:
-        names = ", ".join(source.unused[:NAMES_SHOWN])
-        report.notes.append(f"Not used from {request.model.name}: {names}. Inputs are named input*, or lie in inputs/.")
+    report.notes += _unused(request, source, converted)
     if any(finding.reproducer for finding in report.findings):
         progress("Packing the reproducers")
         shutil.make_archive(str(job_folder.reproducers.with_suffix("")), "zip", reproducers)
     return report
+
+
+def _unused(request: RunRequest, source: Contents, converted: Contents | None) -> Iterator[str]:
+    """A note for each kind of file that was sent and had no part in the verdict."""
+    if source.unused:
+        yield f"Not used from {request.model.name}: {_some(source.unused)}. Inputs are named input*, or lie in inputs/."
+    if request.converted and converted and (others := [*(path.name for path in converted.inputs), *converted.unused]):
+        yield f"Not used from {request.converted.name}: {_some(others)}. Send inputs with the model, or as inputs."
+    if request.data:
+        named = {path for each in (source, converted) if each for path in weights_of(each.model)}
+        if others := [path.name for path in request.data if path not in named]:
+            yield f"Not used: {_some(others)}. No model names it as its weights. If it holds inputs, send it as inputs."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {len(names) - NAMES_SHOWN} more" if names[NAMES_SHOWN:] else "")
 
 
 def main(job_folder: JobFolder) -> int:

@@ -28,7 +28,8 @@ class CheckLoop(TaskLoop[Check]):
             if not (found := session.get(Integration, check.integration_id)):
                 raise AbandonedError
         private = self.store.settings.private_networks
-        provider = PROVIDERS[found.provider](found.base_url, found.repository, found.token, private)
+        token = self.store.secrets.decrypt(found.token)
+        provider = PROVIDERS[found.provider](found.base_url, found.repository, token, private)
         return found, provider, Pipeline.model_validate(check.pipeline)
 
     def fail(self, session: Session, task: Check, error: RemoteError) -> None:

@@ -34,7 +34,8 @@ class DeliveryLoop(TaskLoop[Delivery]):
             raise RemoteError("The endpoint is disabled.")
         started, attempt = time.monotonic(), Attempt(at=now(), seconds=0)
         try:
-            answer = await outgoing.send(endpoint.url, endpoint.secret, task.id, body, settings.private_networks)
+            secret = self.store.secrets.decrypt(endpoint.secret)
+            answer = await outgoing.send(endpoint.url, secret, task.id, body, settings.private_networks)
             attempt.response, wait = answer.status, answer.wait
         except TransientError as error:
             attempt.error, wait = str(error), error.wait

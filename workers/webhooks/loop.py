@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from opblame.integrations.errors import RemoteError, TransientError
 from opblame.store.database import UNAVAILABLE
-from opblame.store.errors import QueueFullError
+from opblame.store.errors import QueueFullError, WrongKeyError
 from opblame.store.webhooks import tasks
 from opblame.store.webhooks.tables import Task
 from opblame.workers.context import AbandonedError, WorkerContext
@@ -80,7 +80,7 @@ class TaskLoop(ABC, Generic[T]):
     def _record_failure(self, task: T, error: Exception) -> None:
         if isinstance(error, RemoteError):
             known = error
-        elif isinstance(error, QueueFullError):
+        elif isinstance(error, QueueFullError | WrongKeyError):
             known = TransientError(str(error))
         else:
             log.error("A webhook's task broke off", exc_info=error, extra={"task": task.id})
