@@ -28,7 +28,7 @@ def given_baselines(plan: Plan, args: Namespace) -> dict[str, Report]:
     if not args.baseline:
         return {}
     is_rewritten = bool(args.json) and args.json.resolve() == args.baseline.resolve()
-    return read_baselines(args.baseline, [check.name for check in plan.checks], is_rewritten)
+    return read_baselines(args.baseline, [check.name for check in plan.checks], is_rewritten, terminal.complain)
 
 
 def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified], baselines: dict[str, Report]) -> int:

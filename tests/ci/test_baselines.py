@@ -24,10 +24,10 @@ def test_a_baseline_that_each_run_rewrites_learns_no_new_error(verify):
     assert verify(*flags, findings=[finding("Softmax_1")]) == 0
 
 
-def test_the_baseline_of_another_name_is_refused(verify, capsys):
+def test_the_baseline_of_another_name_excuses_nothing(verify, capsys):
     faults, flags = [finding("Softmax_1")], ["--baseline=main.json", "--fail-on=new"]
     verify("--json=main.json", findings=faults, model="v1.onnx")
-    assert verify(*flags, findings=faults, model="v2.onnx") == 2
+    assert verify(*flags, findings=faults, model="v2.onnx") == 1
     assert "give --name v1.onnx" in capsys.readouterr().err
     assert verify(*flags, "--name=v1.onnx", "--json=next.json", findings=faults, model="v2.onnx") == 0
     assert verify("--baseline=next.json", "--fail-on=new", "--name=v1.onnx", findings=faults, model="v3.onnx") == 0

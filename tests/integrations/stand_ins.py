@@ -175,7 +175,8 @@ class GitLab(StandIn):
             return Reply(400, {"error": "state does not have a valid value"})
         if len(status["description"]) > 255 or len(status["target_url"]) > 255 or "pipeline_id" not in status:
             return Reply(400, {"message": {"description": ["is too long"]}})
-        if [status["state"], *self.states[-1:]] == ["pending", "pending"]:
+        earlier = [each["state"] for each in self.statuses if each["name"] == status["name"]]
+        if [status["state"], *earlier[-1:]] == ["pending", "pending"]:
             return Reply(400, {"message": "Cannot transition status via :enqueue from :pending"})
         self.statuses.append(status)
         return Reply(201, status)
