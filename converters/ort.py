@@ -27,6 +27,8 @@ RAW_TYPES = {
     26: "int2",
 }
 RAW_NUMBERS = {name: number for number, name in RAW_TYPES.items()}
+ANY_SHAPE = True
+"""One build serves inputs of all shapes."""
 MAP_VALUE_TYPES = {"float": np.float32, "double": np.float64, "int64": np.int64}
 MISSING_LOCALE = re.compile(r"Failed to construct locale with name:([^:]+)")
 STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:")

@@ -10,6 +10,7 @@ import numpy as np
 from opblame.converters import ort
 from opblame.converters.backend import Feeds, Program, Settings
 from opblame.converters.integer_products import PRODUCTS
+from opblame.converters.ort import ANY_SHAPE as ANY_SHAPE
 from opblame.converters.ort import describe as describe
 
 if TYPE_CHECKING:

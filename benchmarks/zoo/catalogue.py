@@ -35,3 +35,5 @@ COPIES = (
 ZOO = {name: Entry(name) for name in MODELS} | {
     f"{name}-{tool}": Entry(f"{name}-{tool}", name, tool) for name, tool in COPIES
 }
+INT8 = {"minilm-int8": "minilm", "resnet-qdq": "resnet", "resnet-qoperator": "resnet"}
+"""The sound files that `quantised.py` writes, to their originals. A folder of that name holds the samples."""

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, islice
+from typing import NamedTuple
 
-from opblame.converters.process.tensors import Tensor
+from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import outputs_of
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import with_inner
@@ -30,6 +32,16 @@ ORDERS = ("noise", "labels", "absolute", "large")
 WORST = 2
 PROGRESS_EVERY = 100
 NOTES_SHOWN = 3
+AS_WRITTEN, AS_WRITTEN_EVERY = 100, 10
+"""A quantised file counts as it is deployed. As it is written, which is slow, it is run on these first, then on few."""
+
+
+class _Runs(NamedTuple):
+    feeds: Values
+    source: Values
+    """The model's outputs. Empty where it gave none."""
+    graphs: dict[str, Values]
+    programs: dict[str, Values]
 
 
 @dataclass
@@ -60,12 +72,12 @@ class DataSet:
         """Returns those to check, the worst first."""
         verification = self.verification
         verification.space.reuse_builds, verification.measures = True, False
-        for sample in samples:
+        for sample, runs in self._one_ahead(samples):
             if self.size % PROGRESS_EVERY == 0:
                 verification.progress(f"Running the data set whole, from sample {self.size + 1}")
             self._first += [sample] if self.size < FEW else []
             self.size += 1
-            if not self._measure(sample):
+            if not self._measure(sample, runs):
                 self._suspects_left_out += len(self._suspects) == FEW
                 self._suspects += [sample] if len(self._suspects) < FEW else []
         for step in verification.conversions.steps:
@@ -106,20 +118,38 @@ class DataSet:
                 self._checked.add(sample.name)
                 yield sample
 
-    def _measure(self, sample: Sample) -> bool:
+    def _one_ahead(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, _Runs]]:
+        """The children run the next sample while this one is measured."""
+        running: list[tuple[Sample, Future[_Runs]]] = []
+        for number, sample in enumerate(samples):
+            done = [(each, future.result()) for each, future in running]
+            running = [(sample, self.verification.space.start(partial(self._run_whole, sample, number)))]
+            yield from done
+        yield from ((each, future.result()) for each, future in running)
+
+    def _run_whole(self, sample: Sample, number: int) -> _Runs:
+        verification = self.verification
+        feeds, graphs = verification.space.store(sample.arrays), dict(wholes.of_graphs(verification))
+        is_quantised = any(step.quantised for step in verification.conversions.steps)
+        spared = is_quantised and number >= AS_WRITTEN and number % AS_WRITTEN_EVERY and graphs.pop(ONNX, None)
+        started = {target: verification.space.start(partial(whole, feeds)) for target, whole in graphs.items()}
+        source = screening.reference_outputs(verification.conversions, feeds)
+        outputs = {target: outputs_of(future.result()) for target, future in started.items()}
+        if spared and not any(outputs.values()):
+            outputs[ONNX] = outputs_of(spared(feeds))
+        if not isinstance(source, str) and source:
+            programs = {target: outputs_of(whole(feeds)) for target, whole in wholes.of_programs(verification, source)}
+            return _Runs(feeds, source, outputs, programs)
+        return _Runs(feeds, {}, {}, {})
+
+    def _measure(self, sample: Sample, runs: _Runs) -> bool:
         """Returns whether nothing about it calls for the check of each op."""
         verification, measuring = self.verification, self.verification.measuring
-        conversions, feeds = verification.conversions, verification.space.store(sample.arrays)
-        started = {
-            target: verification.space.start(partial(whole, feeds)) for target, whole in wholes.of_graphs(verification)
-        }
-        source = screening.reference_outputs(conversions, feeds)
-        graphs = {target: outputs_of(future.result()) for target, future in started.items()}
-        if isinstance(source, str) or not source:
+        feeds, source, graphs, programs = runs
+        if not source:
             for target in verification.builder.targets:
                 measuring.add(target, sample.name, {})
             return False
-        programs = {target: outputs_of(whole(feeds)) for target, whole in wholes.of_programs(verification, source)}
         measured = {target: measuring.across(source, outputs) for target, outputs in graphs.items()}
         measured |= {target: measuring.direct(source, outputs) for target, outputs in programs.items()}
         for name, tensor in (source | feeds).items() if self._is_lossy else ():

@@ -1,6 +1,7 @@
 """Measures each target's outputs against the source model's, and holds them to what the user requires."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ class Measuring:
         for name in {*self.axes, *(each.output for each in self.required)} - {"", *self.labels.values()}:
             raise InputError(f"The model has no output named {name!r}. It gives {', '.join(self.labels.values())}.")
         self.random = model.tainted(node for node in model.nodes if node.may_draw and node.op != "Dropout")
+        self._counts = Counter[str]()
         self.detector, self.qualities = Detector(model, self.labels), Qualities()
         self._is_quantised = any(step.quantised for step in self.conversions.steps)
 
@@ -60,6 +62,7 @@ class Measuring:
         return {name: (source[name], outputs[name]) for name in self.labels if name in source and name in outputs}
 
     def add(self, target: str, sample: str, pairs: Pairs) -> None:
+        self._counts[target] += 1
         if not pairs.keys() >= self.labels.keys():
             self.unmeasured.setdefault(target, sample)
         elif self.axes:
@@ -102,13 +105,16 @@ class Measuring:
             is_known = any(stage.known(probe=False) for stage in builder.stages_of(target))
             if not is_known and (finding := self.qualities.worsened(target, self.labels)):
                 builder.add_stage(target).findings.append(finding)
+        is_first = True
         for target in builder.targets if self.required else ():
-            if target == ONNX and not self.conversions.steps:
+            if target == ONNX and (
+                not self.conversions.steps or self._counts[ONNX] < max(self._counts.values(), default=0)
+            ):
                 continue
             results, missed = builder.add_stage(target), list(self._missed(target))
             results.obligations.obstacles += [Gap(Reason.NOT_EVALUATED, why) for why in self._unknown(target)]
-            for at, (requirement, tally) in enumerate(missed):
-                message = _miss(requirement, tally) + (costs(names[tally.output]) if target == ONNX and not at else "")
+            for requirement, tally in missed:
+                message, is_first = _miss(requirement, tally) + (costs(names[tally.output]) if is_first else ""), False
                 finding = Finding(self._stage(target), "values", (), message, sample=tally.worst_sample)
                 finding.requirement = f"{tally.output}:{tally.metric}"
                 results.findings.append(finding)
