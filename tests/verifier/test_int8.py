@@ -29,7 +29,7 @@ def mlp(folder, opset=21):
 
 def change(model, name, how):
     weight = next(each for each in model.graph.initializer if each.name == name)
-    weight.CopyFrom(numpy_helper.from_array(np.ascontiguousarray(how(numpy_helper.to_array(weight))), name))
+    weight.CopyFrom(numpy_helper.from_array(np.array(how(numpy_helper.to_array(weight))), name))
 
 
 def figures(report):
@@ -172,3 +172,15 @@ def test_an_embedding_in_int4(symmetric, tmp_path):
     quantiser.process()
     report = verify(tmp_path / "m.onnx", {"x": np.arange(5)}, converted=quantiser.model.model)
     assert (report.verdict, 15 < figures(report)["y"] < 30) == ("pass", True)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_one_lost_column_and_a_zero_point_that_is_off_by_one_are_errors(form, tmp_path):
+    source = mlp(tmp_path)
+    for name, how in (
+        ("w2_quantized", lambda w: w * (np.arange(32) != 3)),
+        ("w2_zero_point", lambda zero: zero + np.int8(1)),
+    ):
+        converted, _ = quantised(source, form)
+        change(converted, name, how)
+        assert blamed(verify(source, ROWS, converted=converted)) == [["side"]]

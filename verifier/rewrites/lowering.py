@@ -33,6 +33,8 @@ class Lower:
     precision: Precision
     keep: tuple[str, ...] = ()
     """The paths of the nodes that are to stay in float32."""
+    narrowed: dict[str, Tensor] = field(default_factory=dict, compare=False, repr=False)
+    """The weights in that precision. Lowerings of one graph may share it."""
 
     @property
     def remedy(self) -> Remedy:
@@ -116,11 +118,11 @@ class _Lowering:
         """Of a function: each name that it takes, to the caller's."""
 
     def add_all(self) -> None:
-        rewrite, graph = self.job.rewrite, self.graph
+        rewrite, graph, asked = self.job.rewrite, self.graph, set(self.job.rewrite.keep)
         deliberate = _between_casts(graph) if rewrite.precision != "tf32" else set()
         self.job.deliberate |= {node.op for node in deliberate}
         for node in graph.nodes:
-            keep = node.path in rewrite.keep or node in deliberate
+            keep = node.path in asked or node in deliberate
             if node.bodies and not keep:
                 self.add_holder(node)
             elif rewrite.precision == "tf32":
@@ -248,14 +250,20 @@ class _Lowering:
             if name in self.passed:
                 self.half[name] = self._borrow(name, half, _Lowering._as_half)
             elif weight := self.graph.weights.get(name):
-                narrowed = floats.narrow(weight_array(weight, self.job.folder), self.dtype)
-                if self.outer:
-                    self.into.initializer.append(numpy_helper.from_array(narrowed, half))
-                else:
-                    self.job.narrowed[half] = self.job.writer.add(narrowed)
+                self._add_narrowed(weight, half)
             else:
                 self._emit(node, "Cast", [name], half, to=self.number)
         return self.half[name]
+
+    def _add_narrowed(self, weight: onnx.TensorProto, name: str) -> None:
+        job, known = self.job, self.job.rewrite.narrowed
+        if self.outer or name not in known:
+            narrowed = floats.narrow(weight_array(weight, job.folder), self.dtype)
+            if self.outer:
+                self.into.initializer.append(numpy_helper.from_array(narrowed, name))
+                return
+            known[name] = job.writer.add(narrowed)
+        job.narrowed[name] = known[name]
 
     def _as_full(self, name: str, node: Node) -> str:
         if name in self.passed:

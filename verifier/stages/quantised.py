@@ -10,6 +10,7 @@ from opblame.verifier.blame import ratings
 from opblame.verifier.blame.culprits import principals
 from opblame.verifier.blame.dithering import beyond_scales
 from opblame.verifier.blame.subject import Comparison, Symptom
+from opblame.verifier.blame.weight_codes import wrong_codes
 from opblame.verifier.graph.structure import Node, Piece
 from opblame.verifier.judging.detectors import Detector
 from opblame.verifier.numerics import fidelity
@@ -20,7 +21,7 @@ from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.stages.pair_subject import PairSubject
 
-CHECKS = (ratings.before_quantiser, ratings.wrong_gain, beyond_scales)
+CHECKS = (ratings.before_quantiser, ratings.wrong_gain, wrong_codes, beyond_scales)
 """Each finds a wrong conversion, as against lost precision."""
 
 
