@@ -1,4 +1,4 @@
-"""Writes models in int8, each with 100 real samples: `python -m benchmarks.zoo.quantised FOLDER`, in the zoo's venv."""
+"""Writes models for low precision, with 100 samples: `python -m benchmarks.zoo.quantised FOLDER`, in the zoo's venv."""
 
 import re
 import shutil
@@ -11,24 +11,40 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 SAMPLES, CALIBRATION, SIDE = 100, 32, 224
-MINILM = "Xenova/all-MiniLM-L6-v2"
+MINILM, FLAN_T5 = "Xenova/all-MiniLM-L6-v2", "google/flan-t5-small"
 
 
 def minilm(folder: Path) -> None:
-    """The sentences are those of Python's own help."""
+    shutil.copy(hf_hub_download(MINILM, "onnx/model.onnx"), folder / "minilm.onnx")
+    shutil.copy(hf_hub_download(MINILM, "onnx/model_quantized.onnx"), folder / "minilm-int8.onnx")
+    _save(folder / "minilm", _sentences(MINILM))
+
+
+def flan_t5(folder: Path) -> None:
+    """Its encoder, which overflows in float16."""
+    import torch
+    from transformers import T5EncoderModel
+
+    loader: Any = T5EncoderModel
+    samples, names = _sentences(FLAN_T5), ["input_ids", "attention_mask"]
+    axes = {name: {0: "batch", 1: "tokens"} for name in (*names, "last_hidden_state")}
+    example = tuple(torch.from_numpy(samples[0][name]) for name in names)
+    settings: Any = {"input_names": names, "output_names": ["last_hidden_state"], "dynamic_axes": axes}
+    model = loader.from_pretrained(FLAN_T5).eval()
+    torch.onnx.export(model, example, folder / "flan-t5.onnx", dynamo=False, opset_version=17, **settings)
+    _save(folder / "flan-t5", samples)
+
+
+def _sentences(repository: str) -> list[dict[str, Any]]:
+    """Those of Python's own help, through that model's tokenizer."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
 
-    shutil.copy(hf_hub_download(MINILM, "onnx/model.onnx"), folder / "minilm.onnx")
-    shutil.copy(hf_hub_download(MINILM, "onnx/model_quantized.onnx"), folder / "minilm-int8.onnx")
     tokenizer: Any = AutoTokenizer
-    encode = tokenizer.from_pretrained(MINILM)
+    encode = tokenizer.from_pretrained(repository)
     sentences = re.findall(r"[A-Z][a-z ,]{40,120}\.", " ".join(" ".join(topics.values()).split()))
-    _save(
-        folder / "minilm",
-        (dict(encode(each, return_tensors="np")) for each in list(dict.fromkeys(sentences))[:SAMPLES]),
-    )
+    return [dict(encode(each, return_tensors="np")) for each in list(dict.fromkeys(sentences))[:SAMPLES]]
 
 
 def resnet(folder: Path) -> None:
@@ -88,4 +104,5 @@ if __name__ == "__main__":
     home = Path(sys.argv[1])
     home.mkdir(parents=True, exist_ok=True)
     minilm(home)
+    flan_t5(home)
     resnet(home)
