@@ -1,0 +1,160 @@
+"""Edits an ONNX model in place, and leaves all that it does not touch as it was."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import onnx
+
+from opblame.converters.onnx_nodes import nested, reads, rename_captured, subgraphs
+from opblame.verifier.graph.structure import Node
+from opblame.verifier.schema.fix import MOST_NODES_DRAWN, GraphNode
+
+
+@dataclass(frozen=True)
+class Patch:
+    """New definitions of some tensors. Whatever only the old ones needed goes with them."""
+
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    weights: list[onnx.TensorProto] = field(default_factory=list)
+    rewrites: tuple[str, ...] = ()
+
+    @property
+    def defined(self) -> set[str]:
+        return {name for node in self.nodes for name in node.output if name} | {each.name for each in self.weights}
+
+    def then(self, later: "Patch") -> "Patch":
+        defined = later.defined
+        kept = [node for node in self.nodes if defined.isdisjoint(node.output)]
+        rewrites = tuple(dict.fromkeys((*self.rewrites, *later.rewrites)))
+        return Patch([*kept, *later.nodes], [*self.weights, *later.weights], rewrites)
+
+
+class Names:
+    """Gives out names that no tensor or node of a model has."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._taken = set[str]()
+        for graph in graphs_in(model.graph):
+            self._taken |= {each.name for each in (*graph.input, *graph.initializer, *graph.node)}
+            self._taken |= {name for node in graph.node for name in node.output}
+
+    def fresh(self, stem: str) -> str:
+        name = next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in self._taken)
+        self._taken.add(name)
+        return name
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from graphs_in(body)
+
+
+def scope_of(model: onnx.ModelProto, node: Node) -> onnx.GraphProto | None:
+    """The graph of `model` that holds the node. None inside a local function, which other calls share."""
+    if not node.body:
+        return model.graph
+    holder, outer = node.body.holder, scope_of(model, node.body.holder)
+    protos = (proto for proto in (outer.node if outer else ()) if holder.outputs[0] in proto.output)
+    return next((each.g for proto in protos for each in proto.attribute if each.name == node.body.name), None)
+
+
+def graft(graph: onnx.GraphProto, patch: Patch) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    """Returns the nodes that went, and those that came."""
+    defined, old = patch.defined, [copy_of(node) for node in graph.node if node.op_type]
+    outputs = [value.name for value in graph.output]
+    was_live = {id(node) for node in needed(old, outputs)}
+    was_read = {name for node in old for name in reads(node)}
+    displaced = {id(node): copy_of(node) for node in old if not defined.isdisjoint(node.output)}
+    for node in old:
+        node.output[:] = [f"{name}/replaced" if name in defined else name for name in node.output]
+    new = [copy_of(node) for node in patch.nodes]
+    unused = [name for node in old if id(node) not in was_live for name in node.output if id(node) not in displaced]
+    order = needed([*old, *new], [*outputs, *unused])
+    order = _stably_sorted([*old, *new], order)
+    kept = {id(node) for node in order}
+    del graph.node[:]
+    graph.node.extend(order)
+
+    read = {name for node in order for name in reads(node)} | {*outputs, *(value.name for value in graph.input)}
+    gone = (was_read - read) | defined
+    for at in reversed([at for at, weight in enumerate(graph.initializer) if weight.name in gone]):
+        del graph.initializer[at]
+    graph.initializer.extend({weight.name: weight for weight in patch.weights if weight.name in read}.values())
+    for at in reversed([at for at, value in enumerate(graph.value_info) if value.name in gone]):
+        del graph.value_info[at]
+    went = [displaced.get(id(node), node) for node in old if id(node) not in kept]
+    return went, [node for node in new if id(node) in kept]
+
+
+def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on."""
+    maker = {name: node for node in nodes for name in node.output if name}
+    found: dict[int, onnx.NodeProto] = {}
+    pending = list(outputs)
+    while pending:
+        if (node := maker.get(pending.pop())) is not None and id(node) not in found:
+            found[id(node)] = node
+            pending += reads(node)
+    return [node for node in nodes if id(node) in found]
+
+
+def _stably_sorted(nodes: Sequence[onnx.NodeProto], chosen: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The chosen ones in their order, but each after those that it reads from."""
+    maker = {name: node for node in nodes for name in node.output if name}
+    order: dict[int, onnx.NodeProto] = {}
+    entered: set[int] = set()
+    pending = list(reversed(chosen))
+    while pending:
+        if id(node := pending[-1]) in entered:
+            order.setdefault(id(node), pending.pop())
+        else:
+            entered.add(id(node))
+            pending += [maker[name] for name in reversed(reads(node)) if name in maker and id(maker[name]) not in entered]
+    return list(order.values())
+
+
+def copy_of(node: onnx.NodeProto) -> onnx.NodeProto:
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    return copy
+
+
+def renamed(node: onnx.NodeProto, names: dict[str, str]) -> onnx.NodeProto:
+    """A copy that reads and writes other tensors."""
+    copy = copy_of(node)
+    copy.input[:] = [names.get(name, name) for name in node.input]
+    copy.output[:] = [names.get(name, name) for name in node.output]
+    rename_captured(copy, lambda name: names.get(name, name))
+    return copy
+
+
+def rename_tensors(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    nodes = [renamed(node, names) for node in graph.node]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    for each in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        each.name = names.get(each.name, each.name)
+
+
+def localised(node: onnx.NodeProto, names: Names) -> onnx.NodeProto:
+    """A copy whose bodies define no name that the model has."""
+    copy = copy_of(node)
+    for body in [body for inner in nested(copy) for body in subgraphs(inner)][::-1]:
+        own = [*(each.name for each in (*body.input, *body.initializer)), *(n for e in body.node for n in e.output if n)]
+        rename_tensors(body, {name: names.fresh(name) for name in dict.fromkeys(own)})
+    return copy
+
+
+def drawn(nodes: Sequence[onnx.NodeProto], weights: Container[str]) -> list[GraphNode]:
+    return [
+        GraphNode(
+            name=node.name or next(filter(None, node.output), ""),
+            op=node.op_type,
+            inputs=[name for name in reads(node) if name not in weights],
+            outputs=list(filter(None, node.output)),
+        )
+        for node in nodes[:MOST_NODES_DRAWN]
+    ]
