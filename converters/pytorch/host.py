@@ -98,6 +98,16 @@ class Host(ProgramCommands):
     def export(self, model: str, optimize: bool) -> Exported | Failed:
         return self._load(model).exporter(self._opset).export(optimize, self.folder)
 
+    def decompositions(self, op: str) -> dict[str, str]:
+        from opblame.converters.pytorch.decomposing import sources_for
+
+        return sources_for(op)
+
+    def export_decomposed(self, model: str, chosen: dict[str, str], optimize: bool) -> Exported | Failed:
+        from opblame.converters.pytorch.decomposing import export_decomposed
+
+        return export_decomposed(lambda: self._load(model).flow.program, chosen, self._opset, optimize, self.folder)
+
     def use_opset(self, opset: int | None) -> None:
         self._opset = opset
 

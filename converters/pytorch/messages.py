@@ -2,7 +2,7 @@
 
 from typing import NotRequired, Protocol, TypedDict, final
 
-from opblame.converters.process.messages import DeviceCommands, Failed, SourceCommands, Stored, Traced
+from opblame.converters.process.messages import DeviceCommands, Exported, Failed, SourceCommands, Stored, Traced
 
 
 class IsolatedNodes(TypedDict):
@@ -30,6 +30,12 @@ class TorchCommands(SourceCommands, Protocol):
         """For the exports that follow. None is the exporter's default."""
 
     def kept_state(self, model: str, feeds: Stored) -> list[State]: ...
+
+    def decompositions(self, op: str) -> dict[str, str]:
+        """Those that an aten op such as `median` has, by name, each with its source code."""
+
+    def export_decomposed(self, model: str, chosen: dict[str, str], optimize: bool) -> Exported | Failed:
+        """With these ops each replaced by the decomposition of that name."""
 
 
 class ProgramCommands(TorchCommands, DeviceCommands, Protocol):

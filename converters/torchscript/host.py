@@ -86,6 +86,16 @@ class Host(ScriptCommands):
 
         return Exporter(self._load(model), self._opset).export(optimize, self.folder)
 
+    def decompositions(self, op: str) -> dict[str, str]:
+        from opblame.converters.pytorch.decomposing import sources_for
+
+        return sources_for(op)
+
+    def export_decomposed(self, model: str, chosen: dict[str, str], optimize: bool) -> Exported | Failed:
+        from opblame.converters.pytorch.decomposing import export_decomposed
+
+        return export_decomposed(self._load(model).as_program, chosen, self._opset, optimize, self.folder)
+
     def use_opset(self, opset: int | None) -> None:
         self._opset = opset
 

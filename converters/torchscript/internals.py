@@ -65,3 +65,9 @@ def watch_export(translate: Translate, outputs: tuple[Any, ...]) -> Iterator[Non
         patch.object(_utils, "_get_example_outputs", return_value=outputs),
     ):
         yield
+
+
+def to_program(module: Any, arguments: tuple[Any, ...]) -> torch.export.ExportedProgram:
+    from torch._export.converter import TS2EPConverter
+
+    return TS2EPConverter(module, arguments).convert()

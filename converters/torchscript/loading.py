@@ -104,6 +104,12 @@ class Loaded:
             "notes": [*self.notes, *notes],
         }
 
+    def as_program(self) -> torch.export.ExportedProgram:
+        """For the other exporter. It is captured at the first inputs' sizes."""
+        if any(not isinstance(dim, int) for value in self.inputs for dim in value["dims"]):
+            raise NotImplementedError("a program that is made of TorchScript has no dynamic axes")
+        return internals.to_program(self._as_saved(self.untouched), tuple(self.signature.call(self.example)))
+
     def kept_state(self, feeds: Feeds) -> list[State]:
         def fresh() -> Call:
             module = self._as_saved(self.untouched)

@@ -4,7 +4,7 @@ import io
 import sys
 
 from opblame import __version__
-from opblame.cli import doctor, serve, submit, sweep, toolchain, verify, worker
+from opblame.cli import doctor, fix, serve, submit, sweep, toolchain, verify, worker
 from opblame.cli.arguments import Parser
 from opblame.cli.crashes import CRASHED, report_crash
 from opblame.converters.toolchains import ToolchainError
@@ -21,7 +21,7 @@ def make_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"opblame {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (verify, doctor, sweep, toolchain, submit, serve, worker):
+    for command in (verify, fix, doctor, sweep, toolchain, submit, serve, worker):
         command.add_command(commands)
     return parser
 

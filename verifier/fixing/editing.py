@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import onnx
 
@@ -18,6 +19,7 @@ class Patch:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     weights: list[onnx.TensorProto] = field(default_factory=list)
     rewrites: tuple[str, ...] = ()
+    """The names of those that made it."""
 
     @property
     def defined(self) -> set[str]:
@@ -61,32 +63,30 @@ def scope_of(model: onnx.ModelProto, node: Node) -> onnx.GraphProto | None:
     return next((each.g for proto in protos for each in proto.attribute if each.name == node.body.name), None)
 
 
-def graft(graph: onnx.GraphProto, patch: Patch) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
-    """Returns the nodes that went, and those that came."""
+def graft(graph: onnx.GraphProto, patch: Patch) -> None:
     defined, old = patch.defined, [copy_of(node) for node in graph.node if node.op_type]
     outputs = [value.name for value in graph.output]
     was_live = {id(node) for node in needed(old, outputs)}
-    was_read = {name for node in old for name in reads(node)}
-    displaced = {id(node): copy_of(node) for node in old if not defined.isdisjoint(node.output)}
+    was_known = {name for node in old for name in (*reads(node), *node.output)}
+    unused = [name for node in old if id(node) not in was_live for name in node.output]
     for node in old:
         node.output[:] = [f"{name}/replaced" if name in defined else name for name in node.output]
-    new = [copy_of(node) for node in patch.nodes]
-    unused = [name for node in old if id(node) not in was_live for name in node.output if id(node) not in displaced]
-    order = needed([*old, *new], [*outputs, *unused])
-    order = _stably_sorted([*old, *new], order)
-    kept = {id(node) for node in order}
+    nodes = _stably_sorted(needed([*old, *patch.nodes], [*outputs, *unused]))
     del graph.node[:]
-    graph.node.extend(order)
+    graph.node.extend(nodes)
 
-    read = {name for node in order for name in reads(node)} | {*outputs, *(value.name for value in graph.input)}
-    gone = (was_read - read) | defined
-    for at in reversed([at for at, weight in enumerate(graph.initializer) if weight.name in gone]):
-        del graph.initializer[at]
-    graph.initializer.extend({weight.name: weight for weight in patch.weights if weight.name in read}.values())
-    for at in reversed([at for at, value in enumerate(graph.value_info) if value.name in gone]):
-        del graph.value_info[at]
-    went = [displaced.get(id(node), node) for node in old if id(node) not in kept]
-    return went, [node for node in new if id(node) in kept]
+    known = {name for node in nodes for name in (*reads(node), *node.output)}
+    known |= {*outputs, *(value.name for value in graph.input)}
+    gone = (was_known - known) | defined
+    drop(graph.initializer, gone)
+    drop(graph.value_info, gone)
+    graph.initializer.extend({weight.name: weight for weight in patch.weights if weight.name in known}.values())
+
+
+def drop(listed: Any, names: Container[str]) -> None:
+    """From one of a graph's lists."""
+    for at in reversed([at for at, each in enumerate(listed) if each.name in names]):
+        del listed[at]
 
 
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
@@ -101,12 +101,12 @@ def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx
     return [node for node in nodes if id(node) in found]
 
 
-def _stably_sorted(nodes: Sequence[onnx.NodeProto], chosen: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The chosen ones in their order, but each after those that it reads from."""
+def _stably_sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """In their order, but each after those that it reads from."""
     maker = {name: node for node in nodes for name in node.output if name}
     order: dict[int, onnx.NodeProto] = {}
     entered: set[int] = set()
-    pending = list(reversed(chosen))
+    pending = list(reversed(nodes))
     while pending:
         if id(node := pending[-1]) in entered:
             order.setdefault(id(node), pending.pop())

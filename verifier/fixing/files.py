@@ -1,5 +1,8 @@
 """Opens the model that is to be edited, and writes the result. Meanwhile its large weights lie in the workspace."""
 
+from collections.abc import Iterable
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources.formats import external_files
 import os
 import shutil
 import tempfile
@@ -10,7 +13,7 @@ from onnx import TensorProto
 
 from opblame.converters.onnx_nodes import nested
 from opblame.converters.process.tensors import ALIGNMENT
-from opblame.verifier.fixing.editing import graphs_in
+from opblame.verifier.fixing.editing import drop, graphs_in
 from opblame.verifier.graph.defaults import FIRST_IR_VERSION
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import weight_size
@@ -27,9 +30,7 @@ def open_draft(path: Path, folder: Path) -> onnx.ModelProto:
     for at in reversed([at for at, node in enumerate(graph.node) if not node.op_type]):
         del graph.node[at]
     if model.ir_version < FIRST_IR_VERSION:  # Its weights are listed as inputs, though none can be fed.
-        weights = {weight.name for weight in graph.initializer}
-        for at in reversed([at for at, value in enumerate(graph.input) if value.name in weights]):
-            del graph.input[at]
+        drop(graph.input, {weight.name for weight in graph.initializer})
         model.ir_version = FIRST_IR_VERSION
     return model
 
@@ -55,6 +56,24 @@ def data_file(path: Path) -> Path:
 
 def partial_file(path: Path) -> Path:
     return path.with_name(f"{path.stem}.partial{path.suffix}")
+
+
+def destinations(output: Path) -> list[Path]:
+    """All that a fix may write."""
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Name the file to write.")
+    return [path for each in (output, partial_file(output)) for path in (each, data_file(each))]
+
+
+def check_destinations(written: Iterable[Path], models: Iterable[Path | None], others: Iterable[Path | None]) -> None:
+    """Refuses, before any work, to write over what is read, under whatever name."""
+    read = [file for model in models if model for file in (model, *external_files(model))]
+    read += [file for each in others if each for file in (each.rglob("*") if each.is_dir() else [each])]
+    for path in written:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file.")
+        if path.exists() and any(each.exists() and path.samefile(each) for each in read):
+            raise InputError(f"{path} is read by this command, and would be overwritten. Choose another name.")
 
 
 def save(draft: onnx.ModelProto, folder: Path, path: Path) -> list[Path]:
@@ -113,3 +132,7 @@ def _drop_unused_imports(model: onnx.ModelProto) -> None:
     domains = {"", "ai.onnx", *(domain for domain, _, _ in used)}
     for at in reversed([at for at, entry in enumerate(model.opset_import) if entry.domain not in domains]):
         del model.opset_import[at]
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)

@@ -66,8 +66,8 @@ class Fix(BaseModel):
     """What was written: the model, and then its external data, if any. Unless it passed, this is the partial file."""
     changes: list[Change] = []
     attempts: list[Attempt] = []
-    before: Report
-    """Of the model as it was given."""
+    before: Report | None = None
+    """Of the model as it was given. None where a lower precision was asked for, which there was no file of."""
     after: Report
     """Of the result, against the model. Unless it passed, this says what remains."""
     unseen: Report | None = None

@@ -1,0 +1,58 @@
+"""One verification of a candidate, as the steps that mend it see it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from opblame.converters.process.tensors import Values
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph.structure import Graph
+from opblame.verifier.inputs import Sample
+from opblame.verifier.pipeline import Checked
+from opblame.verifier.results.findings import Finding
+from opblame.verifier.schema.report import ONNX, Report
+from opblame.verifier.sources.conversions import Conversions
+
+MOST_SAMPLES = 3
+"""On which a rewrite is tried. The next round checks it on all."""
+
+
+@dataclass(frozen=True)
+class Round:
+    checked: Checked
+
+    @property
+    def report(self) -> Report:
+        return self.checked.report
+
+    @property
+    def conversions(self) -> Conversions:
+        return self.checked.verification.conversions
+
+    @property
+    def space(self) -> Workspace:
+        return self.conversions.space
+
+    @property
+    def graph(self) -> Graph:
+        """What the targets were given."""
+        assert self.conversions.deployment
+        return self.conversions.deployment.graph
+
+    @cached_property
+    def errors(self) -> list[tuple[str, Finding]]:
+        """Each with its target. Unlike the report, this does not merge those that stand for one node of the model."""
+        stages = self.checked.verification.builder.stages
+        return [(stage.name, each) for stage in stages for each in stage.findings if each.severity == "error"]
+
+    @property
+    def conversion_errors(self) -> list[Finding]:
+        return [finding for target, finding in self.errors if target == ONNX]
+
+    def samples_for(self, finding: Finding) -> list[Sample]:
+        """The one that showed it, and then others."""
+        rejected = {row.name for row in self.report.samples if row.rejected}
+        usable = [each for each in self.checked.samples if each.origin != "probe" and each.name not in rejected]
+        return sorted(usable, key=lambda sample: sample.name != finding.sample)[:MOST_SAMPLES]
+
+    def feeds(self, sample: Sample, graph: Graph) -> Values:
+        return self.conversions.feeds(self.space.store(sample.arrays))[graph]
