@@ -47,7 +47,13 @@ def widen_operands(op, *args, **kwargs):
     if narrow is None:
         return NotImplemented
     with torch.utils._python_dispatch._disable_current_modes():
-        likes = each(torch.Tensor, lambda x: torch.ones([int(n.node.hint if isinstance(n, torch.SymInt) else n) for n in x.shape], dtype=x.dtype, device="meta"), args)
+        likes = each(
+            torch.Tensor,
+            lambda x: torch.ones(
+                [int(n.node.hint if isinstance(n, torch.SymInt) else n) for n in x.shape], dtype=x.dtype, device="meta"
+            ),
+            args,
+        )
         wanted = op(*likes, **kwargs)
     results = op(*each(torch.Tensor, lambda x: x.to(wider[narrow]) if x.dtype == narrow else x, args), **kwargs)
     return torch.utils._pytree.tree_map(lambda y, like: y.to(like.dtype), results, wanted)
@@ -111,7 +117,16 @@ def divide_by_floor(op, x, y, rounding_mode=None):
 def elu_by_formula(op, x, alpha=1, scale=1, input_scale=1):
     if scale == input_scale == 1:
         return NotImplemented
-    return torch.where(x > 0, x, torch.nn.functional.elu(x * input_scale * (x <= 0), alpha) if input_scale > 0 else alpha * torch.expm1(x * input_scale)) * scale
+    return (
+        torch.where(
+            x > 0,
+            x,
+            torch.nn.functional.elu(x * input_scale * (x <= 0), alpha)
+            if input_scale > 0
+            else alpha * torch.expm1(x * input_scale),
+        )
+        * scale
+    )
 
 
 @identity("avg_pool1d avg_pool2d avg_pool3d")
@@ -131,7 +146,7 @@ def pool_as_convolution(op, x, kernel, stride=(), padding=0, ceil_mode=False, co
     return y.reshape(*x.shape[:-count], *y.shape[2:])
 
 
-@identity("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+@identity(" ".join(f"adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)))
 def pool_by_masks(op, x, sizes):
     is_max, found = "max" in op.name(), torch.zeros_like(x, dtype=torch.int64)
     stride = 1
@@ -236,7 +251,9 @@ def scatter_by_mask(op, x, dim, index, source, reduce=None, include_self=True):
         index = index.reshape([-1 if at == dim % x.dim() else 1 for at in range(x.dim())]).expand(source.shape)
     source = source if isinstance(source, torch.Tensor) else torch.full_like(index, source, dtype=x.dtype)
     source = source[tuple(slice(size) for size in index.shape)]
-    widths = [n for at in reversed(range(x.dim())) for n in (0, 0 if at == dim % x.dim() else x.shape[at] - index.shape[at])]
+    widths = [
+        n for at in reversed(range(x.dim())) for n in (0, 0 if at == dim % x.dim() else x.shape[at] - index.shape[at])
+    ]
     if any(widths):
         index, source = (torch.nn.functional.pad(y, widths, value=-1) for y in (index, source))
     own, index, source = (y.movedim(dim, -1) for y in (x, index, source))
@@ -269,7 +286,9 @@ def select_by_index(op, x, mask):
 
 @identity("histc")
 def histogram_by_counting(op, x, bins=100, min=0, max=0):
-    low, high = (x.min(), x.max()) if min == max else (torch.tensor(min, dtype=x.dtype), torch.tensor(max, dtype=x.dtype))
+    low, high = (
+        (x.min(), x.max()) if min == max else (torch.tensor(min, dtype=x.dtype), torch.tensor(max, dtype=x.dtype))
+    )
     low, high = low - (low == high).to(x.dtype), high + (low == high).to(x.dtype)
     z = x.reshape(-1, 1)
     at = ((z - low) * bins / (high - low)).floor().clamp(max=bins - 1)

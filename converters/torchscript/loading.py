@@ -14,7 +14,7 @@ from opblame.converters.process.unfit import UnfitError
 from opblame.converters.pytorch.arrays import is_value, to_array
 from opblame.converters.pytorch.messages import State
 from opblame.converters.pytorch.replaying import Call, remembers
-from opblame.converters.torchscript import describing
+from opblame.converters.torchscript import describing, internals
 from opblame.converters.torchscript.dataflow import Dataflow, Node, Tap, nested, state_writers
 from opblame.converters.torchscript.signature import Signature
 from opblame.converters.torchscript.tapping import Listener, Tapped

@@ -48,7 +48,9 @@ def _fix(args: Namespace) -> int:
 
     check, *others = make_plan(args).checks
     if others:
-        raise InputError(f"{args.config} lists {args.model} more than once, and fix writes one file. Use flags instead.")
+        raise InputError(
+            f"{args.config} lists {args.model} more than once, and fix writes one file. Use flags instead."
+        )
     if args.config:
         check_destinations(destinations(args.output), [], [args.config])
     if args.json:

@@ -28,7 +28,12 @@ def render(fix: Fix) -> str:
     lines = [f"{headline}  {name}: {count or 'no'} change{'s' * (count != 1)} ({fix.seconds:.1f} s)"]
     lines += [f"  {line(change)}" for change in fix.changes]
     for script in (change.script for change in fix.changes if change.script):
-        lines += ["", "The same in your own export script:", "", *(f"    {each}".rstrip() for each in script.splitlines())]
+        lines += [
+            "",
+            "The same in your own export script:",
+            "",
+            *(f"    {each}".rstrip() for each in script.splitlines()),
+        ]
     lines = [*map(for_terminal, lines), ""]
     if fix.verdict != "pass":
         lines += ["What remains:", terminal.render(outcome_of(name, fix.after)), ""]
@@ -49,7 +54,16 @@ def _ending(fix: Fix) -> list[str]:
     targets = ", ".join(target.name for target in report.targets if target.name != "onnx")
     warnings = sum(finding.severity == "warning" for finding in report.findings)
     return [
-        *([f"It still has {warnings} warning{'s' * (warnings > 1)}, which `opblame verify` shows."] if warnings else []),
-        *(f"{each.name}: {row}" for each in report.targets if report.metrics and not all(change.exact for change in fix.changes) for row in wording.metrics(report, each.name)),
+        *(
+            [f"It still has {warnings} warning{'s' * (warnings > 1)}, which `opblame verify` shows."]
+            if warnings
+            else []
+        ),
+        *(
+            f"{each.name}: {row}"
+            for each in report.targets
+            if report.metrics and not all(change.exact for change in fix.changes)
+            for row in wording.metrics(report, each.name)
+        ),
         f"Wrote {written}. It passes on {targets}, also on inputs that the search did not see.",
     ]

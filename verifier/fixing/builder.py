@@ -139,7 +139,9 @@ class Value:
         return self.b.Squeeze(self, axes=sorted(axis % self.rank for axis in axes)) if axes else self
 
     def cut(self, axis: int, start: Size, end: "Size | None" = None, step: int = 1) -> "Value":
-        starts, ends = ([each] if isinstance(each, int) else each for each in (start, 2**31 - 1 if end is None else end))
+        starts, ends = (
+            [each] if isinstance(each, int) else each for each in (start, 2**31 - 1 if end is None else end)
+        )
         steps = {} if step == 1 else {"steps": [step]}
         made = self.b.Slice(self, starts=starts, ends=ends, axes=[axis % self.rank], **steps)
         return made.shaped(None if at == axis % self.rank else size for at, size in enumerate(self.dims))
@@ -252,7 +254,9 @@ class Builder:
     def constant(self, value: object, dtype: DTypeLike | None = None) -> Value:
         with np.errstate(all="ignore"):
             array = np.asarray(value) if dtype is None else np.asarray(value).astype(dtype)
-        weight = numpy_helper.from_array(array.astype(object) if array.dtype.kind == "U" else array, self.fresh("const"))
+        weight = numpy_helper.from_array(
+            array.astype(object) if array.dtype.kind == "U" else array, self.fresh("const")
+        )
         self.weights[weight.name] = weight
         return Value(self, weight.name, helper.make_tensor_type_proto(weight.data_type, array.shape))
 

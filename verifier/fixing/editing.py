@@ -112,7 +112,9 @@ def _stably_sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
             order.setdefault(id(node), pending.pop())
         else:
             entered.add(id(node))
-            pending += [maker[name] for name in reversed(reads(node)) if name in maker and id(maker[name]) not in entered]
+            pending += [
+                maker[name] for name in reversed(reads(node)) if name in maker and id(maker[name]) not in entered
+            ]
     return list(order.values())
 
 
@@ -143,7 +145,10 @@ def localised(node: onnx.NodeProto, names: Names) -> onnx.NodeProto:
     """A copy whose bodies define no name that the model has."""
     copy = copy_of(node)
     for body in [body for inner in nested(copy) for body in subgraphs(inner)][::-1]:
-        own = [*(each.name for each in (*body.input, *body.initializer)), *(n for e in body.node for n in e.output if n)]
+        own = [
+            *(each.name for each in (*body.input, *body.initializer)),
+            *(n for e in body.node for n in e.output if n),
+        ]
         rename_tensors(body, {name: names.fresh(name) for name in dict.fromkeys(own)})
     return copy
 

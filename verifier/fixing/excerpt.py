@@ -120,7 +120,9 @@ class Traced:
                 value.type.tensor_type.ClearField("shape")
         names = [value.name for value in model.graph.input]
         feeds = [{name: each[name] for name in names} for each in self.traces if each.keys() >= set(names)]
-        ranks = {name: rank for node in nodes for name in node.outputs if (rank := self.declared_rank(name)) is not None}
+        ranks = {
+            name: rank for node in nodes for name in node.outputs if (rank := self.declared_rank(name)) is not None
+        }
         return Excerpt(self.space, model, feeds, ranks)
 
     def _is_tensor(self, name: str) -> bool:

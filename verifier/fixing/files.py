@@ -1,11 +1,9 @@
 """Opens the model that is to be edited, and writes the result. Meanwhile its large weights lie in the workspace."""
 
-from collections.abc import Iterable
-from opblame.verifier.schema.errors import InputError
-from opblame.verifier.sources.formats import external_files
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
@@ -18,6 +16,8 @@ from opblame.verifier.graph.defaults import FIRST_IR_VERSION
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.structure import weight_size
 from opblame.verifier.graph.weights import point_at
+from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources.formats import external_files
 
 MOST_INLINE_BYTES = 2**30
 """A protobuf can't pass 2 GB, so a model with more weights than this is saved with external data."""

@@ -217,7 +217,9 @@ class Fixer:
         last = self.candidate.changes[len(parent.changes) :] if parent else ()
         blamed = {node.name for finding in round.conversion_errors for node in finding.derived}
         guilty = [
-            change for change in last if change.kind in ("op", "fusion") and blamed & {node.name for node in change.after}
+            change
+            for change in last
+            if change.kind in ("op", "fusion") and blamed & {node.name for node in change.after}
         ]
         for change in guilty:
             for node in change.before:
@@ -245,14 +247,18 @@ class Fixer:
         return self._restore(round)
 
     def _unbake(self, round: Round) -> bool:
-        """A model that runs at one size only says nothing of others. The result, which equals it there, takes its place."""
+        """A model that runs at one size says nothing of others. The result, which equals it there, takes its place."""
         changes = Unbaking(round, draft := self._draft()).run()
-        is_in_model = any(each.evidence and each.evidence.runner.graph is self.reference for each in round.conversion_errors)
+        is_in_model = any(
+            each.evidence and each.evidence.runner.graph is self.reference for each in round.conversion_errors
+        )
         if changes and is_in_model:
             if self.given.converted:
                 return False
             self.reference = self._load(self._save(draft))
-            self.notes.append(f"{self.model.name} runs at one size only, so the result was compared with it at that size.")
+            self.notes.append(
+                f"{self.model.name} runs at one size only, so the result was compared with it at that size."
+            )
         return self._adopt(draft, changes)
 
     def _restore(self, round: Round) -> bool:
@@ -318,7 +324,7 @@ class Fixer:
         return before
 
     def _search_again(self, round: Round) -> bool:
-        """Once if a target refuses a user's quantised file, and once more if the samples that were held back miss a bound."""
+        """Once for a user's lossy file, and once more if with the samples that were held back it misses a bound."""
         if not self._lossy:
             return self._search_precision(round.graph)
         if not (self.held_back and any(finding.requirement for _, finding in round.errors)):
@@ -397,7 +403,7 @@ class Fixer:
 
 
 def _verdict_of_unseen(report: Report) -> Verdict:
-    """What they do not reach has been settled by the inputs before them, so long as they give some output to compare."""
+    """What they do not reach has been settled by the inputs before them. But they must give outputs to compare."""
     gaps = [Gap(gap.reason) for target in report.targets for gap in target.gaps]
     compared = {row.target for row in report.outputs} >= {target.name for target in report.targets}
     is_settled = report.verdict == "incomplete" and compared and all(gap.effect == Effect.OPEN for gap in gaps)

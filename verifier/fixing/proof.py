@@ -59,7 +59,9 @@ class Proof:
         for case in (*self.samples[1:], *self.edges):
             why = "no reference can run it"
             for runner in rewritten.references.runners:
-                if has_all(outcome := replace(runner, limited=True).run_untouched(case.references.feeds), rewritten.whole):
+                if has_all(
+                    outcome := replace(runner, limited=True).run_untouched(case.references.feeds), rewritten.whole
+                ):
                     if (difference := self._compare(case, rewritten, outcome.outputs)).agrees:
                         break
                     why = difference.message
@@ -113,10 +115,10 @@ class Proof:
         arrays = {name: tensor.array() for name, tensor in feeds.items()}
         yield from probes(Sample("", "given", arrays), graph.inputs, graph, self.original.space.folder, self.options)
         # Nothing says which dynamic axes are tied, so those of one size change together.
-        free = {
-            value.name: [isinstance(dim, Axis) for dim in value.dims or ()] for value in graph.inputs if value.dims
-        }
-        sizes = sorted({size for name in free for size, is_free in zip(arrays[name].shape, free[name], strict=True) if is_free})
+        free = {value.name: [isinstance(dim, Axis) for dim in value.dims or ()] for value in graph.inputs if value.dims}
+        sizes = sorted(
+            {size for name in free for size, is_free in zip(arrays[name].shape, free[name], strict=True) if is_free}
+        )
         for chosen in dict.fromkeys([*((size,) for size in sizes), tuple(sizes)] if sizes else []):
             for scale, shift in ((1, 1), (2, 0)):
                 grown = {

@@ -99,8 +99,9 @@ class Reexporting:
             assert isinstance(self.program, TorchSource)
             if op not in self._untried:
                 self._untried[op] = iter(self.program.decompositions(op))
-            for self.chosen[op] in self._untried[op]:
-                self.progress(f"Exporting with aten.{op} decomposed by {self.chosen[op]}")
+            for name in self._untried[op]:
+                self.chosen[op] = name
+                self.progress(f"Exporting with aten.{op} decomposed by {name}")
                 export = self._export()
                 others = [node for each in wrong if each not in self.chosen for node in self._nodes[each]]
                 if export.path and len(export.unsupported) <= len(others):
@@ -137,7 +138,9 @@ class Reexporting:
     def _changes(self, model: onnx.ModelProto) -> list[Change]:
         changes = []
         if not self.optimize:
-            changes.append(self._change(self._optimised_away, "no_optimiser", "exported without the exporter's optimiser"))
+            changes.append(
+                self._change(self._optimised_away, "no_optimiser", "exported without the exporter's optimiser")
+            )
         for op, name in self.chosen.items():
             changes.append(self._change(self._nodes[op], name, f"exported with the op decomposed by {name}"))
         changes[-1].script = self._script()
@@ -158,7 +161,9 @@ class Reexporting:
             return self.program.unoptimised
         sources = {name: self.program.decompositions(op)[name] for op, name in self.chosen.items()}
         pairs = ", ".join(f"(torch.ops.aten.{op}, {name})" for op, name in self.chosen.items())
-        flags = [f", opset_version={self.program.opset}"] * bool(self.program.opset) + [", optimize=False"] * (not self.optimize)
+        flags = [f", opset_version={self.program.opset}"] * bool(self.program.opset) + [", optimize=False"] * (
+            not self.optimize
+        )
         lines = [
             "import functools\nimport torch\n",
             *sources.values(),
@@ -174,4 +179,6 @@ class Reexporting:
         return "\n".join(lines)
 
 
-CAPTURE_SCRIPT = "from torch._export.converter import TS2EPConverter\nprogram = TS2EPConverter(module, inputs).convert()"
+CAPTURE_SCRIPT = (
+    "from torch._export.converter import TS2EPConverter\nprogram = TS2EPConverter(module, inputs).convert()"
+)

@@ -30,13 +30,17 @@ def rewire(conversion: Conversion, draft: onnx.ModelProto) -> list[Change]:
     """Makes the file take and give what its names and declared shapes say."""
     graph, names, summaries = draft.graph, Names(draft), []
     ours = {value.name: value for value in conversion.source.inputs}
-    declared = {each.name: declared_order(ours[conversion.inputs[each.name]], each) for each in conversion.derived.inputs}
+    declared = {
+        each.name: declared_order(ours[conversion.inputs[each.name]], each) for each in conversion.derived.inputs
+    }
     for name, order in conversion.orders.items():
         if declared.get(name) != order and (name in declared or not any(declared.values())):
             inner, is_input = names.fresh(f"{name}/turned"), name in declared
             _rename_inside(graph, {name: inner})
             perm = order if is_input else _inverse(order)
-            turn = helper.make_node("Transpose", [name if is_input else inner], [inner if is_input else name], inner, perm=perm)
+            turn = helper.make_node(
+                "Transpose", [name if is_input else inner], [inner if is_input else name], inner, perm=perm
+            )
             graph.node.insert(0 if is_input else len(graph.node), turn)
             summaries.append(f"{name} is transposed to the model's layout")
     for actual, named, values in (
@@ -91,7 +95,11 @@ class Restoring:
             anchors = {name: twin for name, twin in anchors.items() if name in ends or name not in near}
         lacking = [name for name in self.source.outputs if name not in self.conversion.outputs.values()]
         units = self._units(anchors, wrong) if wrong else [] if lacking else self._wrong_outputs(anchors)
-        orders = {name: way.order for name, way in regions.matcher.arrangements.items() if way.order != tuple(sorted(way.order))}
+        orders = {
+            name: way.order
+            for name, way in regions.matcher.arrangements.items()
+            if way.order != tuple(sorted(way.order))
+        }
         changes, whole = [], Patch()
         for unit in [*units, *(Piece((), (self._add_output(name, anchors),)) for name in lacking)]:
             patch, nodes = self._restored(unit, anchors, orders)
@@ -129,17 +137,25 @@ class Restoring:
 
         def is_usable(name: str, twin: str) -> bool:
             way = regions.matcher.arrangements.get(name)
-            is_turned = not way or (way.split == regions.source[twin].shape and way.shape == tuple(way.split[at] for at in way.order))
+            is_turned = not way or (
+                way.split == regions.source[twin].shape and way.shape == tuple(way.split[at] for at in way.order)
+            )
             return is_turned and name not in regions.grids and name not in self.derived.static
 
         usable = {name: twin for name, twin in regions.anchors.items() if is_usable(name, twin)}
         return usable | self.conversion.inputs | self.conversion.outputs
 
     def _units(self, anchors: Mapping[str, str], wrong: Collection[Node]) -> list[Piece]:
-        return [unit for unit in self.derived.units(anchors) if any(node in wrong for node in unit.nodes) and unit.nodes[-1] in self.derived.live]
+        return [
+            unit
+            for unit in self.derived.units(anchors)
+            if any(node in wrong for node in unit.nodes) and unit.nodes[-1] in self.derived.live
+        ]
 
     def _wrong_outputs(self, anchors: Mapping[str, str]) -> list[Piece]:
-        right = {row.name for row in self.round.report.outputs} - {row.name for row in self.round.report.outputs if not row.agrees}
+        right = {row.name for row in self.round.report.outputs} - {
+            row.name for row in self.round.report.outputs if not row.agrees
+        }
         wrong = [name for name, twin in self.conversion.outputs.items() if not right & {name, twin}]
         return [self.derived.closure([name], anchors) for name in wrong]
 
@@ -149,16 +165,22 @@ class Restoring:
             rename_tensors(self.draft.graph, {twin: name})  # The inner tensor makes way.
             self._copies[twin] = name
             name = twin
-        self.draft.graph.output.insert(self.source.outputs.index(twin), helper.make_value_info(name, self.source.declared[twin]))
+        self.draft.graph.output.insert(
+            self.source.outputs.index(twin), helper.make_value_info(name, self.source.declared[twin])
+        )
         return name
 
-    def _restored(self, unit: Piece, anchors: Mapping[str, str], orders: Mapping[str, Shape]) -> tuple[Patch, tuple[Node, ...]]:
+    def _restored(
+        self, unit: Piece, anchors: Mapping[str, str], orders: Mapping[str, Shape]
+    ) -> tuple[Patch, tuple[Node, ...]]:
         """It reads only tensors that come before the unit, so that no cycle can arise."""
         twins = {name: anchors.get(name, name) for name in unit.outputs}
         last = unit.nodes[-1].index if unit.nodes else len(self.derived.nodes)
         earlier = [n for n in anchors if n not in self.derived.producer or self.derived.producer[n].index < last]
         known = {anchors[name]: name for name in (*earlier, *unit.inputs) if name in anchors and name not in twins}
-        known = {twin: name for twin, name in known.items() if twin not in twins.values() or twin not in self.source.producer}
+        known = {
+            twin: name for twin, name in known.items() if twin not in twins.values() or twin not in self.source.producer
+        }
         piece = self.source.closure(twins.values(), known)
         nodes, weights, local = list[onnx.NodeProto](), [], dict[str, str]()
 
@@ -171,7 +193,9 @@ class Restoring:
                 name = made
             return name
 
-        for name in dict.fromkeys([*piece.inputs, *(twin for twin in twins.values() if twin not in self.source.producer)]):
+        for name in dict.fromkeys(
+            [*piece.inputs, *(twin for twin in twins.values() if twin not in self.source.producer)]
+        ):
             if name in self.source.weights:
                 weights.append(onnx.TensorProto())
                 weights[-1].CopyFrom(self.source.weights[name])
@@ -184,7 +208,9 @@ class Restoring:
         local |= {name: self.names.fresh(f"{name}/restored") for node in piece.nodes for name in node.outputs}
         for node in piece.nodes:
             nodes.append(renamed(localised(node.proto, self.names), local))
-            nodes[-1].name = node.proto.name if any(each.name == node.name for each in unit.nodes) else self.names.fresh(node.name)
+            nodes[-1].name = (
+                node.proto.name if any(each.name == node.name for each in unit.nodes) else self.names.fresh(node.name)
+            )
         finals: dict[str, str] = {}
         for name, twin in twins.items():
             made = adapted(local[twin], self.source, self.derived, (twin, name), orders.get(name))
@@ -194,7 +220,9 @@ class Restoring:
                 finals[made] = name
         patch = self._at_own_opset(Patch([renamed(node, finals) for node in nodes], weights), list(twins))
         self._add_functions(piece.nodes)
-        return patch, in_order(node for node in piece.nodes if not self.source.static.issuperset(node.outputs)) or piece.nodes
+        return patch, in_order(
+            node for node in piece.nodes if not self.source.static.issuperset(node.outputs)
+        ) or piece.nodes
 
     def _add_input(self, name: str) -> str:
         if all(value.name != name for value in self.draft.graph.input):
@@ -210,8 +238,12 @@ class Restoring:
             self.draft.CopyFrom(version_converter.convert_version(self.draft, theirs))
             return patch
         reads = {name for node in patch.nodes for name in node.input if name} - patch.defined
-        inputs = [helper.make_value_info(name, self.derived.types.get(name, onnx.TypeProto())) for name in sorted(reads)]
-        graph = helper.make_graph(patch.nodes, "region", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), patch.weights)
+        inputs = [
+            helper.make_value_info(name, self.derived.types.get(name, onnx.TypeProto())) for name in sorted(reads)
+        ]
+        graph = helper.make_graph(
+            patch.nodes, "region", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), patch.weights
+        )
         model = helper.make_model(graph, opset_imports=self.source.shell.opset_import)
         graph = version_converter.convert_version(model, ours).graph
         made = sorted(Patch(list(graph.node), list(graph.initializer)).defined - patch.defined)
@@ -233,7 +265,10 @@ class Restoring:
             twin = self.conversion.outputs.get(value.name)
             if twin and value.name in names and not self.conversion.batches and value.type.HasField("tensor_type"):
                 own, theirs = value.type.tensor_type, self.source.declared[twin].tensor_type
-                sizes = [[dim.dim_value if dim.HasField("dim_value") else None for dim in each.shape.dim] for each in (own, theirs)]
+                sizes = [
+                    [dim.dim_value if dim.HasField("dim_value") else None for dim in each.shape.dim]
+                    for each in (own, theirs)
+                ]
                 if theirs.HasField("shape") and sizes[0] != sizes[1]:
                     own.shape.CopyFrom(theirs.shape)
 

@@ -102,7 +102,9 @@ class Rewriting:
         if (graph, sample) not in self._traces:
             feeds: Values | None = None
             if not isinstance(graph, Body):
-                feeds = self.round.feeds(next(each for each in self.round.checked.samples if each.name == sample), graph)
+                feeds = self.round.feeds(
+                    next(each for each in self.round.checked.samples if each.name == sample), graph
+                )
             elif outer := self._trace(graph.outer, sample):
                 visits = Visits(self.round.space, graph.holder, outer).first()
                 feeds = next((visit.feeds for visit in visits if visit.body is graph), None)

@@ -85,7 +85,9 @@ class Search:
                 note(whole, objection)
         return None
 
-    def _deepen(self, proof: Proof, patch: Patch, rewritten: Excerpt, used: tuple[str, ...], depth: int) -> Patch | None:
+    def _deepen(
+        self, proof: Proof, patch: Patch, rewritten: Excerpt, used: tuple[str, ...], depth: int
+    ) -> Patch | None:
         """With each op in it that a target fails on mended too."""
         suspects = proof.suspects(rewritten)
         if not suspects or proof.on_references(rewritten):
@@ -120,7 +122,9 @@ class Search:
 
         for name in sorted((name for name in CATALOGUE if name not in used), key=rank):
             identity = CATALOGUE[name]
-            made = (identity.apply(excerpt.traced, node, self.names) for node in in_order(nodes) if identity.is_for(node))
+            made = (
+                identity.apply(excerpt.traced, node, self.names) for node in in_order(nodes) if identity.is_for(node)
+            )
             patches = [patch for patch in made if patch]
             yield from patches if is_fusion or len(patches) == 1 else ()
             if len(patches) > 1:

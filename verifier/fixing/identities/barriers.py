@@ -35,6 +35,8 @@ def copy_after(b: Builder, *inputs: Value | None, **_: Any) -> list[Value]:
 @identity(ANY, "a copy through a new axis keeps it from being fused with what it reads", Cost.SEPARATES)
 def copy_before(b: Builder, *inputs: Value | None, **_: Any) -> list[Value]:
     require(not b.node.bodies)
-    copies = [b.stack([x, x], 0).take(0, np.array(1)) if x and x.name not in b.facts.graph.static else x for x in inputs]
+    copies = [
+        b.stack([x, x], 0).take(0, np.array(1)) if x and x.name not in b.facts.graph.static else x for x in inputs
+    ]
     require(b.nodes)
     return b.again(*copies)

@@ -1,6 +1,7 @@
 """Ops that are defined by other ops: functions, branches, loops and sequences."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -148,7 +149,9 @@ def unroll_scan(
     scans = []
     for trip in range(count):
         scanned = zip(inputs[kept:], axes, backwards, strict=True)
-        results = inline(b, body, [*carried, *(x.take(a, count - 1 - trip if back else trip) for x, a, back in scanned)])
+        results = inline(
+            b, body, [*carried, *(x.take(a, count - 1 - trip if back else trip) for x, a, back in scanned)]
+        )
         carried = results[:kept]
         scans.append(list(map(given, results[kept:])))
     zeros = [0] * len(scans[0])
@@ -206,7 +209,7 @@ def _split(x: Value, split: Value | None = None, *, axis: int, keeps: int) -> li
         edges = np.cumsum([0, *ints(split)]).tolist()
     else:
         edges = [*range(0, x.fixed(axis), ints(split)[0] if split else 1), x.fixed(axis)]
-    parts = [x.cut(axis, start, end) for start, end in zip(edges, edges[1:], strict=False)]
+    parts = [x.cut(axis, start, end) for start, end in pairwise(edges)]
     return parts if split or keeps else [part.squeeze(axis) for part in parts]
 
 

@@ -96,4 +96,8 @@ def defaults_of(b: Builder) -> dict[str, Any]:
         attributes = b.schema(b.node.op, b.node.proto.domain).attributes
     except UnfitError:
         return {}
-    return {name: attribute_value(each.default_value) for name, each in sorted(attributes.items()) if each.default_value.type}
+    return {
+        name: attribute_value(each.default_value)
+        for name, each in sorted(attributes.items())
+        if each.default_value.type
+    }

@@ -61,7 +61,14 @@ def _layer_norm(b: Builder, x: Value, scale: Value, bias: Value | None, epsilon:
 
 @identity("LayerNormalization", STANDARD)
 def early_layer_norm(
-    b: Builder, x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    b: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Value:
     """ONNX Runtime had this op in the standard domain before ONNX did."""
     require(b.opset < 17)
@@ -93,7 +100,9 @@ def embed_layer_norm(
     return [_layer_norm(b, total, given(scale), shift, epsilon), lengths, total]
 
 
-def _attend(b: Builder, parts: list[Value], mask: Value | None, bias: Value | None, attributes: dict[str, Any]) -> Value:
+def _attend(
+    b: Builder, parts: list[Value], mask: Value | None, bias: Value | None, attributes: dict[str, Any]
+) -> Value:
     heads, filler = attributes["num_heads"], attributes.get("mask_filter_value", -10000.0)
     q, k, v = (x.reshape(*x.sizes[:2], heads, x.fixed(2) // heads).transpose(0, 2, 1, 3) for x in parts)
     scores = wide(q @ k.transpose(0, 1, 3, 2)) * (attributes.get("scale") or 1 / math.sqrt(q.fixed(3)))

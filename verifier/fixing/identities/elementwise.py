@@ -143,7 +143,9 @@ def hard_sigmoid(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
 
 
 @identity("Clip", "written as Max and Min", Cost.ADAPTS)
-def clip_as_extremes(b: Builder, x: Value, low: Value | None = None, high: Value | None = None, **bounds: float) -> Value:
+def clip_as_extremes(
+    b: Builder, x: Value, low: Value | None = None, high: Value | None = None, **bounds: float
+) -> Value:
     for op, bound in (("Max", low or bounds.get("min")), ("Min", high or bounds.get("max"))):
         x = x if bound is None else b.op(op, x, bound)
     return x

@@ -94,7 +94,9 @@ def _scattered(b: Builder, x: Value, at: Value, updates: Value, reduction: str) 
 
 
 @identity("ScatterElements Scatter", "written as a masked reduction", Cost.UNROLLS)
-def elements_by_mask(b: Builder, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none") -> Value:
+def elements_by_mask(
+    b: Builder, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
     others = [at for at in range(x.rank) if at != axis % x.rank]
     if all(x.dims[at] is not None and x.dims[at] == indices.dims[at] for at in others):
         at = from_start(b, indices, x.size(axis)).move(axis, 0)

@@ -35,7 +35,14 @@ def _less_zero(x: Value, zero: Value | None, dtype: type = np.float32) -> Value:
 
 @identity("QuantizeLinear", "written as arithmetic")
 def quantise(
-    b: Builder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Value:
     require(is_float(x))
     steps = wide(x.to(scale.dtype) / _spread(b, scale, x, axis, block_size))
@@ -44,7 +51,14 @@ def quantise(
 
 @identity("DequantizeLinear", "written as arithmetic")
 def dequantise(
-    b: Builder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Value:
     steps = _less_zero(x, zero and _spread(b, zero.to(np.float32), x, axis, block_size))
     return (steps * _spread(b, scale.to(np.float32), x, axis, block_size)).to(b.result.dtype)
@@ -70,9 +84,13 @@ def quantised_product(b: Builder, *inputs: Value) -> Value:
     return _codes(b, _integer_product(x, x_zero, y, y_zero).to(np.float32) * factor, zero, zero.dtype)
 
 
-def _integer_conv(b: Builder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, **attributes: Any) -> Value:
+def _integer_conv(
+    b: Builder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, **attributes: Any
+) -> Value:
     require(math.prod(w.shape[1:]) <= EXACT_TERMS)
-    return b.Conv(_less_zero(x, x_zero), _less_zero(w, w_zero and _spread(b, w_zero.to(np.float32), w, 0)), **attributes)
+    return b.Conv(
+        _less_zero(x, x_zero), _less_zero(w, w_zero and _spread(b, w_zero.to(np.float32), w, 0)), **attributes
+    )
 
 
 @identity("ConvInteger", "written as a Conv")

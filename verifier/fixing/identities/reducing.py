@@ -188,7 +188,9 @@ def layer_norm(
 
 
 @identity("RMSNormalization SimplifiedLayerNormalization", "written out in simpler ops")
-def rms_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+def rms_norm(
+    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
     z = wide(x)
     inverse = 1 / b.Sqrt(_over(z * z, "Mean", range(axis % x.rank, x.rank)) + epsilon)
     return (z * inverse * scale.to(z.dtype)).to(b.result.dtype)

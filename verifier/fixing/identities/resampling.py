@@ -86,7 +86,10 @@ def grid_sample_by_gathers(
         stride = b.scalar(product(sizes[axis + 1 :]))
         taps.append(
             [
-                (b.Min(b.Max(index, 0), length - 1).to(np.int64) * stride, b.Where((index > -1) & (index < length), share, 0))
+                (
+                    b.Min(b.Max(index, 0), length - 1).to(np.int64) * stride,
+                    b.Where((index > -1) & (index < length), share, 0),
+                )
                 for index, share in shares
             ]
         )

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from opblame.verifier.fixing.builder import Builder, Size, Value, require
 from opblame.verifier.fixing.identities.catalogue import Cost, identity
-from opblame.verifier.fixing.identities.common import along, floor_mod, given, ints, small
+from opblame.verifier.fixing.identities.common import along, floor_mod, ints
 
 
 @identity("Reshape Flatten Squeeze Unsqueeze", "written as a Reshape to the declared shape", Cost.ADAPTS)
@@ -47,7 +47,9 @@ def eye_as_comparison(b: Builder, x: Value, *, k: int, dtype: int = 0) -> Value:
 def slice_as_gather(b: Builder, x: Value, *operands: Value | None, **attributes: Sequence[int]) -> Value:
     named = [attributes.get(key) for key in ("starts", "ends", "axes", "steps")]
     starts, ends, axes, steps = (ints(each) for each in [*operands, *named[len(operands) :]])
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True):
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
         if x.dims[axis] is None and step == -1 and start == -1 and end < -(2**30):
             x = x.take(axis, x.size(axis) - 1 - b.arange(x.size(axis)))
             continue

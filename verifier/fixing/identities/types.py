@@ -18,7 +18,9 @@ TYPED = {"Cast", "CastLike", "BitCast", "BitShift", "BitwiseNot", "Identity", *o
 INDEXED = {"Gather": 1, "GatherElements": 1, "ScatterElements": 1, "OneHot": 0}
 
 
-def _retyped(b: Builder, inputs: tuple[Value | None, ...], is_chosen: Callable[[DType], bool], new: DTypeLike) -> list[Value]:
+def _retyped(
+    b: Builder, inputs: tuple[Value | None, ...], is_chosen: Callable[[DType], bool], new: DTypeLike
+) -> list[Value]:
     require(b.node.op not in TYPED and not b.node.bodies)
     schema = b.schema(b.node.op)
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
@@ -29,7 +31,10 @@ def _retyped(b: Builder, inputs: tuple[Value | None, ...], is_chosen: Callable[[
         for x, kind in zip(inputs, kinds, strict=True)
     ]
     require(b.nodes)
-    return [_back(b, y, old.dtype) if old and b.wants(at) else y for at, (y, old) in enumerate(zip(b.again(*cast), b.outputs, strict=True))]
+    return [
+        _back(b, y, old.dtype) if old and b.wants(at) else y
+        for at, (y, old) in enumerate(zip(b.again(*cast), b.outputs, strict=True))
+    ]
 
 
 def _back(b: Builder, y: Value, dtype: DType) -> Value:
