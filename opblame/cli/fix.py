@@ -45,6 +45,7 @@ def _fix(args: Namespace) -> int:
     from opblame.verifier.fixing.loop import fix_files
     from opblame.views.fix import render
     from opblame.views.terminal import Progress
+    from opblame.workers.sandbox.local import confiner
 
     check, *others = make_plan(args).checks
     if others:
@@ -68,6 +69,7 @@ def _fix(args: Namespace) -> int:
             converted=check.converted,
             progress=progress,
             verbose=args.verbose,
+            confine=confiner([check.model]),
         )
     print(render(fix))
     if args.json:

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from opblame.converters.process.runtime import Failure, Outcome
 from opblame.converters.process.tensors import Values
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.fixing.excerpt import Excerpt
+from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Axis, Piece, with_inner
 from opblame.verifier.inputs import Sample, probes
 from opblame.verifier.inputs.resizing import stretched
@@ -101,7 +104,7 @@ class Proof:
         for sample in self._variations():
             feeds = original.space.store(sample.arrays)
             references = References(original.space, original.graph, feeds, probe=True, tf32=False)
-            if not references.trace.refusals:
+            if not (references.trace.refusals or _casts_out_of_range(references)):
                 others = [each for each in references.runners[1:] if each.runtime.spec.name != TIE_BREAK]
                 outcomes = (replace(runner, limited=True).run_untouched(feeds) for runner in others)
                 answers = [outcome.outputs for outcome in outcomes if has_all(outcome, original.whole)]
@@ -151,3 +154,14 @@ def _refusal(runner: Runner, outcome: Outcome, whole: Piece) -> Objection | None
     if missing := [name for name in whole.outputs if name not in outcome.outputs]:
         return Objection("not_checked", outcome.why_missing(missing[0]))
     return None
+
+
+def _casts_out_of_range(references: References) -> bool:
+    """ONNX leaves it undefined what a float becomes in an integer type that can't hold it."""
+    for node in (node for node in references.graph.nodes if node.op == "Cast"):
+        source, result = (references.values.get(name) for name in (node.inputs[0], node.outputs[0]))
+        if source and result and floats.is_float(source.dtype) and result.dtype.kind in "iu":
+            limits, array = np.iinfo(result.dtype), np.trunc(source.array().astype(np.float64))
+            if not ((array >= limits.min) & (array < float(limits.max + 1))).all():
+                return True
+    return False

@@ -65,13 +65,19 @@ class Rewriting:
         return changes
 
     def _cores(self, finding: Finding) -> Iterator[tuple[Node, ...]]:
-        """The nodes to rewrite, and failing that those that hold them."""
+        """The nodes to rewrite, failing that all that compute in their type, and last those that hold them."""
         graph = self.round.graph
         nodes = finding.nodes or (in_order(graph.live) if len(graph.live) <= MOST_UNNAMED else ())
         together = [nodes] if finding.variant or not finding.nodes else [(node,) for node in nodes]
         for core in together if nodes else ():
             if all(node.body is core[0].body for node in core) and scope_of(self.draft, core[0]) is not None:
                 yield core
+        if (
+            nodes
+            and len(nodes) < len(island := _island(nodes[0].body or graph, nodes)) <= MOST_UNNAMED
+            and scope_of(self.draft, nodes[0]) is not None
+        ):
+            yield island
         for holder in reversed(nodes[0].holders) if nodes else ():
             if scope_of(self.draft, holder) is not None:
                 yield (holder,)
@@ -89,7 +95,7 @@ class Rewriting:
         search = Search([stage.runner for stage in verification.runtimes], verification.options, names, helped)
         used = [name for node in core for name in self.history.get(node.name, ())]
         others = {each for node in guilty for each in (node, *node.holders)} - set(core)
-        is_fusion = finding.stage == "optimize" or len(core) > 1
+        is_fusion = finding.stage == "optimize" or (len(core) > 1 and set(core) >= set(finding.nodes))
         if not (patch := search.mend(Traced(self.round.space, graph, traces), core, others, is_fusion, used)):
             self.hopeless[tuple(node.path for node in core)] = search.attempts
             return None
@@ -131,3 +137,16 @@ class Rewriting:
             after=drawn([*(untouched if len(core) > 1 else []), *added], weights),
             added=len(added),
         )
+
+
+def _island(graph: Graph, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The nodes that integers join to these, up to the casts at their ends."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        node = pending.pop()
+        for name in (*node.inputs, *node.outputs):
+            if name not in graph.static and (dtype := graph.dtype(name)) and dtype.kind in "iu":
+                near = {*graph.consumers[name], graph.producer.get(name, node)} - found
+                found |= near
+                pending += near
+    return in_order(found)

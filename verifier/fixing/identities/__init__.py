@@ -7,7 +7,7 @@ from opblame.verifier.fixing.identities.catalogue import CATALOGUE, Cost
 __all__ = ["CATALOGUE", "Cost"]
 
 # Among identities of one cost, this is the order of the trials.
-for _module in "restating bodies types elementwise integers reducing shaping indexing windows resampling".split():  # noqa: SIM905
+for _module in "restating bodies types elementwise integers limbs reducing shaping indexing windows resampling".split():  # noqa: SIM905
     import_module(f"{__name__}.{_module}")
 for _module in "products recurrent quantised contrib barriers".split():  # noqa: SIM905
     import_module(f"{__name__}.{_module}")

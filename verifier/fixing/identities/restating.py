@@ -104,7 +104,7 @@ def with_one_rank(b: Builder, *inputs: Value, **_: Any) -> Value:
     return b.again(*(x.unsqueeze(*range(rank - x.rank)) for x in inputs))[0].squeeze(0)
 
 
-@identity(" ".join(sorted(ops.ELEMENTWISE)), "its operands are broadcast beforehand", Cost.ADAPTS)
+@identity(" ".join(sorted(ops.ELEMENTWISE)), "its operands are broadcast beforehand")
 def broadcast_first(b: Builder, *inputs: Value, **_: Any) -> Value:
     require(b.node.op != "Clip" and any(x.dims != inputs[0].dims for x in inputs))
     if None not in b.result.dims:

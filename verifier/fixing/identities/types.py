@@ -9,7 +9,7 @@ from onnx import helper
 
 from opblame.verifier.fixing.builder import Builder, Value, require
 from opblame.verifier.fixing.identities.catalogue import ANY, Cost, identity
-from opblame.verifier.fixing.identities.common import given, is_float, wrapped
+from opblame.verifier.fixing.identities.common import is_float, wrapped
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import DType
 
@@ -92,11 +92,3 @@ def cast_of_truth(b: Builder, x: Value, *, to: int, **_: Any) -> Value:
     end = helper.tensor_dtype_to_np_dtype(to)
     require((x.dtype.kind == "b") != (end.kind == "b") and "O" not in (x.dtype.kind, end.kind))
     return ~x.equals(0) if end.kind == "b" else b.Where(x, b.constant(1, end), 0)
-
-
-@identity("Cast", "the narrow integers between two casts are held in a wide type", Cost.ADAPTS)
-def skip_narrow_type(b: Builder, x: Value, *, to: int, **_: Any) -> Value:
-    require(x.maker and x.maker.op == "Cast" and x.dtype.kind in "iu" and x.dtype.itemsize < 4)
-    source = given(x.maker and b.tensor(x.maker.operand(0)))
-    held = source if source.dtype == np.int64 else source.to(np.int32)
-    return wrapped(b, held, x.dtype).to(helper.tensor_dtype_to_np_dtype(to))
