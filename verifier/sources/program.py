@@ -47,6 +47,17 @@ class TorchSource(Source):
         reply = attempt("PyTorch", lambda: self._host().kept_state(str(self._path), tensors.to_json(feeds)))
         return reply if isinstance(reply, list) else reply["failure"]
 
+    def decompositions(self, op: str) -> dict[str, str]:
+        """Those of an aten op, by name, each with its source code."""
+        return self._host().decompositions(op)
+
+    def export_decomposed(self, chosen: dict[str, str], optimize: bool) -> Export:
+        """`chosen` names a decomposition for each of some aten ops."""
+        attempt("PyTorch", lambda: self._host().use_opset(self.opset))
+        return self._export(
+            attempt("The exporter", lambda: self._host().export_decomposed(str(self._path), chosen, optimize))
+        )
+
     def _host(self) -> TorchCommands:
         return self._child.ask(TorchCommands, SECONDS)
 
