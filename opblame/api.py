@@ -41,6 +41,7 @@ def verify(
     targets: str | Sequence[str] | None = None,
     *,
     converted: PathLike | onnx.ModelProto | None = None,
+    engine: PathLike | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
     dynamic_shapes: object = None,
     repro: PathLike | None = None,
@@ -57,6 +58,7 @@ def verify(
             With none, inputs are generated, but TorchScript needs some.
         targets: What to check. By default `onnxruntime`, and the TensorRT target that this machine can complete.
         converted: An ONNX model that was made from `model`, to check in place of opblame's own conversion.
+        engine: The path of a TensorRT engine that was built from `model`, to run against it.
         shapes: Input name to the shape, or shapes, at which to generate it.
         dynamic_shapes: The dynamic axes of an nn.Module, as `torch.export.export` or `torch.onnx.export` takes them.
         repro: A folder in which to write a reproducer for each finding.
@@ -84,15 +86,19 @@ def verify(
         else:
             path = folder / "model.pt2"
             sets, module = _save_torch(model, list(sets), chosen, dynamic_shapes, path)
+        own_engine = None if engine is None else Path(engine)
         report = verify_files(
             locate(path),
             chosen,
             inputs=sets if isinstance(sets, Spool) else list(map(_as_set, sets)),
             converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
             repro=None if repro is None else Path(repro),
+            engine=own_engine,
             module=module,
             # The code of a model in memory is the caller's own, and has run already.
-            confine=confiner([locate(path)]) if isinstance(model, str | os.PathLike) else None,
+            confine=confiner([locate(path), own_engine])
+            if own_engine or isinstance(model, str | os.PathLike)
+            else None,
         )
     return Report(**dict(report))
 

@@ -10,13 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 from uuid import uuid4
 
 import httpx
+from pydantic import BaseModel
 
+from opblame.ci.config import read_waivers
+from opblame.ci.waivers import Waiver
 from opblame.integrations.addresses import PLAIN_HTTP, may_go_plain, parse_networks
 from opblame.verifier.schema.errors import InputError, InternalError
+from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.report import Report
 
 CHUNK_BYTES = 1024**2
@@ -26,6 +30,7 @@ PATIENCE_SECONDS = 300
 BUSY = (429, 502, 503, 504)
 FASTEST_POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.1, 2.0
 
+Document = TypeVar("Document", bound=BaseModel)
 Fields = list[tuple[str, str]]
 
 
@@ -105,11 +110,20 @@ class Client:
             self._http.post(f"/runs/{run_id}/cancel", timeout=5)
 
     def report(self, run_id: str) -> Report:
-        response = self._send(lambda: self._http.get(f"/runs/{run_id}/report"))
+        return self._document(f"/runs/{run_id}/report", Report)
+
+    def fix(self, run_id: str) -> Fix:
+        return self._document(f"/runs/{run_id}/fix", Fix)
+
+    def _document(self, path: str, kind: type[Document]) -> Document:
+        response = self._send(lambda: self._http.get(path))
         try:
-            return Report.model_validate_json(response.content)
+            return kind.model_validate_json(response.content)
         except ValueError:
             raise InputError(f"The report from {self.server} can't be read. Upgrade opblame to match it.") from None
+
+    def waivers(self, run_id: str) -> list[Waiver]:
+        return read_waivers(self._send(lambda: self._http.get(f"/runs/{run_id}/waivers")).json())
 
     def download(self, run_id: str, output: dict[str, Any], target: BinaryIO) -> None:
         """`output` is one of the run's `files`."""

@@ -7,7 +7,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from opblame.service import problems
-from opblame.service.api import files, findings, health, runs, sweeps, tokens, webhooks, workers
+from opblame.service.api import files, findings, health, models, runs, sweeps, tokens, webhooks, workers
 from opblame.service.dashboard import pages
 from opblame.service.dashboard.rendering import render
 from opblame.service.middleware import Observed
@@ -30,7 +30,7 @@ def make_app(store: Store, admin_token: str) -> FastAPI:
     registry.register(health.StoreCollector(store))
     ProcessCollector(registry=registry)
 
-    for routes in (runs, findings, sweeps, files, workers, tokens, webhooks, health):
+    for routes in (runs, models, findings, sweeps, files, workers, tokens, webhooks, health):
         app.include_router(routes.router)
     app.include_router(webhooks.signed)
     for router in pages.ROUTERS:

@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from opblame.service.dashboard.rendering import render
+from opblame.service.dashboard.sign_in import local, visitor
+from opblame.service.schemas.problems import explain
 from opblame.store.database import UNAVAILABLE
 from opblame.store.errors import (
     ConflictError,
@@ -25,6 +29,11 @@ from opblame.verifier.schema.errors import InputError
 log = logging.getLogger(__name__)
 
 USERS_FAULT: dict[type[Exception], int] = {NotFoundError: 404, ConflictError: 409, InputError: 422, QueueFullError: 429}
+SECTIONS = ("models", "runs", "sweeps", "webhooks")
+BARE = {
+    "Not Found": "No page has this address. Check its spelling.",
+    "Method Not Allowed": "Only a form's button leads here.",
+}
 DISK_FULL = "The server's disk is full, so nothing was stored. Ask its operator to free some space."
 
 
@@ -47,10 +56,27 @@ async def _answer(request: Request, error: Exception) -> Response:
     if status >= 500:
         log.error("The store failed", extra={"cause": str(error)[:500]})
     if "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/api/"):
-        response = render(request, "problem.html", status_code=status, status=status, detail=detail)
+        response = await run_in_threadpool(_page, request, status, detail)
         response.headers.update(headers)
         return response
     return JSONResponse({"detail": detail}, status, headers)
+
+
+def _page(request: Request, status: int, detail: str) -> Response:
+    if status < 500:
+        with suppress(*UNAVAILABLE):  # An address that no route has would otherwise get no navigation.
+            visitor(request, request.app.state.store)
+    came_from = request.headers.get("referer", "")
+    back = (
+        local("/" + came_from.removeprefix(str(request.base_url)))
+        if came_from.startswith(str(request.base_url))
+        else ""
+    )
+    name = request.url.path.split("/")[1]
+    section = (f"/{name}", f"See the {name}") if name in SECTIONS else ("/", "Go to the front page")
+    return render(
+        request, "problem.html", status, status=status, detail=BARE.get(detail, detail), back=back, section=section
+    )
 
 
 def _explain(error: Exception) -> tuple[int, str]:
@@ -59,7 +85,7 @@ def _explain(error: Exception) -> tuple[int, str]:
             return error.status_code, error.detail
         case RequestValidationError():
             first = error.errors()[0]
-            return 422, f"{first['loc'][-1]!r}: {first['msg']}."
+            return 422, f"{first['loc'][-1]!r}: {explain(first)}."
         case ClientDisconnect():
             return 400, "The upload broke off."
         case StorageFullError():

@@ -15,14 +15,18 @@ from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.model_names import PADDLE, PT2, ability
 from opblame.verifier.schema.options import TARGETS, Options
 
+RUNS_ENGINES = "tensorrt"
+
 
 def is_target(name: str) -> bool:
     return name not in (PT2, PADDLE) and not name.startswith("@")
 
 
-def needs_of(model_name: str, options: Options) -> list[str]:
+def needs_of(session: Session, model_name: str, options: Options, has_engine: bool = False) -> list[str]:
+    """An engine waits for a GPU worker if the service has one. Otherwise any worker says that it can't be checked."""
     source = f"@{options.source_toolchain}" if options.source_toolchain else ability(model_name)
-    return sorted({*options.required_targets, source} - {""})
+    for_engine = has_engine and any(RUNS_ENGINES in each for each in session.scalars(select(Worker.abilities)))
+    return sorted({*options.required_targets, source, RUNS_ENGINES if for_engine else ""} - {""})
 
 
 def check_targets(session: Session, targets: Iterable[str], source_toolchain: str = "") -> None:

@@ -23,6 +23,8 @@ class Caller:
     project: str | None
     """None for the admin, who sees every project."""
     writes: bool
+    token: str | None = None
+    """The id of its token, unless that is the admin's."""
 
     def sees(self, project: InstrumentedAttribute[str]) -> ColumnElement[bool]:
         """The condition that every query on this caller's behalf puts on a row's project."""
@@ -80,7 +82,7 @@ def identify(session: Session, token_digest: str, admin_digest: str) -> Caller |
     if hmac.compare_digest(token_digest, admin_digest):
         return ADMIN
     token = session.scalar(select(Token).filter_by(digest=token_digest, revoked_at=None))
-    return Caller(token.project, writes=token.scope == "write") if token else None
+    return Caller(token.project, token.scope == "write", token.id) if token else None
 
 
 def sign_in(session: Session, token_digest: str) -> str:

@@ -22,7 +22,18 @@ from opblame.verifier.schema.report import Kind, Severity, Stage, Status, Verdic
 
 RunStatus = Literal["queued", "running", "done", "error", "cancelled"]
 Scope = Literal["read", "write"]
-Role = Literal["model", "model_data", "converted", "converted_data", "inputs", "reproducers", "engine"]
+Role = Literal[
+    "model",
+    "model_data",
+    "converted",
+    "converted_data",
+    "inputs",
+    "given_engine",
+    "reproducers",
+    "engine",
+    "fixed",
+    "fixed_data",
+]
 
 ACTIVE: tuple[RunStatus, ...] = ("queued", "running")
 KEY_CHARACTERS = 120

@@ -49,8 +49,9 @@ class Entry(Settings):
     name: str = ""
     inputs: Several[str] = []
     converted: str = ""
+    engine: str = ""
 
-    @field_validator("path", "inputs", "converted")
+    @field_validator("path", "inputs", "converted", "engine")
     @classmethod
     def _with_slashes(cls, value: str | list[str]) -> str | list[str]:
         """One file serves a team's Windows and Linux machines."""

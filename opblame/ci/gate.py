@@ -1,7 +1,7 @@
 """Turns reports into an exit status, in the light of waivers and a baseline. A report's verdict is never changed."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Literal
 
@@ -61,6 +61,8 @@ class Verified:
     url: str = ""
     baseline: Report | None = None
     baseline_name: str = ""
+    waivers: list[Waiver] | None = None
+    """Those that a server holds the run to, in place of the command's own."""
 
 
 def judge(name: str, verified: Verified, waivers: list[Waiver], fail_on: FailOn, today: date) -> Outcome:
@@ -68,7 +70,8 @@ def judge(name: str, verified: Verified, waivers: list[Waiver], fail_on: FailOn,
     report = verified.report
     if verified.baseline and not is_same_model(report, verified.baseline):
         report.notes.append(f"The baseline {verified.baseline_name} is of another model, so it was not used.")
-        verified = Verified(report, verified.url)
+        verified = replace(verified, baseline=None)
+    waivers = waivers if verified.waivers is None else verified.waivers
     valid = [waiver for waiver in waivers if not waiver.has_expired(today)]
     for finding in report.findings:
         finding.waived = next((waiver.excuse for waiver in valid if waiver.matches(name, finding)), "")

@@ -15,6 +15,7 @@ class Origin:
     branch: str | None = None
     pull_request: int | None = None
     default_branch: str | None = None
+    from_fork: bool = False
 
 
 class _GitHubEvent(BaseModel):
@@ -22,6 +23,7 @@ class _GitHubEvent(BaseModel):
     number: int | None = Field(default=None, validation_alias=AliasPath("pull_request", "number"))
     commit: str | None = Field(default=None, validation_alias=AliasPath("pull_request", "head", "sha"))
     branch: str | None = Field(default=None, validation_alias=AliasPath("pull_request", "head", "ref"))
+    head: dict[str, object] = Field(default={}, validation_alias=AliasPath("pull_request", "head"))
     issue: int | None = Field(default=None, validation_alias=AliasPath("issue", "number"))
     issue_is_pull: object = Field(default=None, validation_alias=AliasPath("issue", "pull_request"))
     # After another workflow, the variables describe the default branch, whatever that workflow built.
@@ -62,7 +64,14 @@ def _github(variables: Mapping[str, str]) -> Origin:
         pull_request=number,
         # A scheduled job runs on the default branch, and its event may not name the repository.
         default_branch=event.default_branch or (own_branch if trigger == "schedule" else None),
+        from_fork=_head_repository(event, repository) != repository,
     )
+
+
+def _head_repository(event: _GitHubEvent, own: str | None) -> object:
+    """That of a fork which has been deleted is null."""
+    head = event.head.get("repo", {"full_name": event.run_repository or own})
+    return head.get("full_name") if isinstance(head, dict) else None
 
 
 def _gitlab(variables: Mapping[str, str]) -> Origin:
@@ -74,6 +83,7 @@ def _gitlab(variables: Mapping[str, str]) -> Origin:
         branch=get("CI_MERGE_REQUEST_SOURCE_BRANCH_NAME") or get("CI_COMMIT_BRANCH"),
         pull_request=_number(get("CI_MERGE_REQUEST_IID") or get("CI_EXTERNAL_PULL_REQUEST_IID") or ""),
         default_branch=get("CI_DEFAULT_BRANCH"),
+        from_fork=get("CI_MERGE_REQUEST_SOURCE_PROJECT_PATH") not in (None, get("CI_MERGE_REQUEST_PROJECT_PATH")),
     )
 
 

@@ -10,6 +10,8 @@ from opblame.verifier.schema.options import Target
 from opblame.verifier.schema.report import Finding, Kind, Stage
 
 T = TypeVar("T")
+MAX_WAIVERS = 500
+"""That a server takes with one run."""
 ONE_OR_SEVERAL = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Several = Annotated[list[T], ONE_OR_SEVERAL]
 """A list, or one text on its own."""
@@ -32,7 +34,9 @@ class Waiver(BaseModel):
 
     @field_validator("expires", mode="before")
     @classmethod
-    def _is_a_day(cls, value: object) -> date:
+    def _is_a_day(cls, value: object) -> date | None:
+        if value is None:
+            return None
         try:
             return date.fromisoformat(str(value).strip())
         except ValueError:
@@ -40,7 +44,9 @@ class Waiver(BaseModel):
 
     @field_validator("fingerprint")
     @classmethod
-    def _is_a_fingerprint(cls, text: str) -> str:
+    def _is_a_fingerprint(cls, text: str | None) -> str | None:
+        if text is None:
+            return None
         if len(text) != DIGITS or text.lower().strip("0123456789abcdef"):
             raise ValueError(f"a fingerprint has {DIGITS} hex digits; copy it from the finding")
         return text.lower()

@@ -52,6 +52,7 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
     )
     add("--config", type=Path, metavar="FILE", help=f"models, settings and waivers (with no MODEL: ./{CONFIG_NAME})")
     add("--converted", type=Path, metavar="FILE", help="an ONNX file that you made from MODEL, to check against it")
+    add("--engine", "--loadEngine", type=Path, metavar="FILE", help="a TensorRT engine that you built from MODEL")
     add(
         "--inputs",
         action="append",
@@ -80,4 +81,10 @@ def add_verification_arguments(parser: ArgumentParser) -> None:
     add("--html", type=Path, metavar="FILE", help="a page that needs no other file")
     add("--repro", type=Path, metavar="DIR", help="a reproducer for each finding")
     add("--shareable-only", action="store_true", help="of the reproducers, only those without your weights and data")
-    add("--save-engine", type=Path, metavar="FILE", help="the engine, if tensorrt and the stages before it pass")
+    add(
+        "--save-engine",
+        "--saveEngine",
+        type=Path,
+        metavar="FILE",
+        help="the engine, if tensorrt and the stages before it pass",
+    )

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from opblame.cli.arguments import CONFIG_NAME
-from opblame.cli.plan import Plan, config_path, make_plan
+from opblame.cli.plan import Check, Plan, config_path, make_plan
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.sources.formats import external_files
 
 REPORTS = ("json", "junit", "markdown", "html")
 FLAGS = (*REPORTS, "save_engine")
@@ -21,17 +22,29 @@ def prepare(args: Namespace) -> Plan:
     baseline = getattr(args, "baseline", None)  # It may also be the --json, and then stays until it is replaced.
     # An engine took long to build and may be in use, so it too is only ever replaced by one that has passed.
     kept = [baseline, args.save_engine]
-    read = [config_path(args), args.model, args.converted, *args.inputs]
+    read = [config_path(args), args.model, args.converted, args.engine, *args.inputs]
     try:
         plan = make_plan(args)
     except Exception:
         _discard_all(_not_named_in(config_path(args), destinations.values()), but=[*read, *kept])
         raise
-    read += [path for check in plan.checks for path in (check.model, check.converted, *check.inputs)]
+    read += [path for check in plan.checks for path in _read_by(check, destinations.values())]
     _discard_all(destinations.values(), but=[*read, *kept])
     _check(destinations, read)
     _check({flag: path for flag, path in destinations.items() if flag != "--json"}, [baseline])
     return plan
+
+
+def _read_by(check: Check, destinations: Iterable[Path]) -> list[Path | None]:
+    """A model is opened for the names of its weights only if a destination exists and could be one."""
+    paths = [check.model, check.converted, check.engine, *check.inputs]
+    existing = [path.resolve() for path in destinations if path.is_file()]
+    for model in filter(None, (check.model, check.converted)):
+        if any(path.is_relative_to(model.parent.resolve()) and not _is_report(path) for path in existing):
+            with suppress(InputError, OSError):
+                paths += external_files(model)
+    folders = [path.resolve() for path in check.inputs if path.is_dir()]
+    return paths + [path for path in existing if any(map(path.is_relative_to, folders)) and not _is_report(path)]
 
 
 def discard_named(words: list[str]) -> None:
@@ -43,13 +56,13 @@ def discard_named(words: list[str]) -> None:
     others = [Path(word.partition("=")[2] if word.startswith("--") else word) for word in rest]
     paths = [path for flag in REPORTS if (path := getattr(named, flag))]
     with suppress(OSError):
-        ours = [path for path in paths if path.is_file() and REPORT_START.match(_start_of(path))]
+        ours = [path for path in paths if path.is_file() and _is_report(path)]
         _discard_all(_not_named_in(named.config or Path(CONFIG_NAME), ours), but=[*others, named.config])
 
 
-def _start_of(path: Path) -> bytes:
+def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(1024)
+        return bool(REPORT_START.match(file.read(1024)))
 
 
 def discard(path: Path) -> None:

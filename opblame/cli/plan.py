@@ -27,6 +27,8 @@ class Check:
     converted: Path | None
     repro: Path | None
     engine: Path | None
+    """The user's own."""
+    save_engine: Path | None
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ def make_plan(args: Namespace) -> Plan:
     if not args.model:
         if not entries:
             raise InputError(f'{path} lists no models. Add the lines [[models]] and path = "model.onnx".')
-        if args.inputs or args.converted or args.name:
-            raise InputError(f"--inputs, --converted and --name are for one MODEL. Name it, or put them in {path}.")
+        if args.inputs or args.converted or args.engine or args.name:
+            raise InputError(
+                f"--inputs, --converted, --engine and --name are for one MODEL. Name it, or put them in {path}."
+            )
     if len(entries) > 1 and (args.save_engine or args.name):
         raise InputError(f"--save-engine and --name are for one model, but {path} gives {len(entries)}.")
 
@@ -72,7 +76,8 @@ def make_plan(args: Namespace) -> Plan:
                 inputs=_inputs(args.inputs, Path()) or _inputs(map(Path, entry.inputs if entry else []), folder),
                 converted=args.converted or (folder / entry.converted if entry and entry.converted else None),
                 repro=args.repro and args.repro / own_folder,
-                engine=args.save_engine,
+                engine=args.engine or (folder / entry.engine if entry and entry.engine else None),
+                save_engine=args.save_engine,
             )
         )
     return Plan(checks, config.waivers, config=path, is_whole=len(entries) == len(config.models))

@@ -14,6 +14,7 @@ from typing import Any
 
 from opblame.ci.gate import Verified
 from opblame.ci.origin import read_origin
+from opblame.ci.waivers import Waiver
 from opblame.cli.batch import given_baselines, run_plan
 from opblame.cli.destinations import prepare
 from opblame.cli.plan import Check
@@ -49,7 +50,7 @@ def run_remote(args: Namespace) -> int:
     with closing(client):
         try:
             for check in plan.checks:
-                runs.start(check)
+                runs.start(check, plan.waivers)
             return run_plan(plan, args, runs.finish, baselines)
         finally:  # Also where writing to a closed terminal fails before its signal comes.
             runs.cancel()
@@ -64,39 +65,54 @@ class Runs:
         self._notes: dict[str, list[str]] = defaultdict(list)
         self._refused: dict[str, Exception] = {}
 
-    def start(self, check: Check) -> None:
-        fields = [("name", check.name), *self._origin, *form_fields(check.options, save_engine=bool(check.engine))]
+    def start(self, check: Check, waivers: list[Waiver], fix: str = "") -> None:
+        fields = [("name", check.name), *self._origin, *form_fields(check.options, bool(check.save_engine))]
+        fields += [
+            ("waiver", it.model_dump_json(exclude_none=True)) for it in waivers if it.model in (None, check.name)
+        ]
+        fields += [("fix", fix)] if fix else []
         try:
             with self._progress:
                 files = attachments(check.model, check.converted, check.inputs, self._notes[check.name])
+                if check.engine:
+                    check_is_content(check.engine)
+                    files.append(Attachment("engine", check.engine.name, check.engine))
                 self._open[check.name] = self._client.start(files, fields)
         except Exception as error:  # Raised again in the model's turn, so that the others still start.
             self._refused[check.name] = error
 
     def finish(self, check: Check) -> Verified:
-        if check.name in self._refused:
-            raise self._refused[check.name]
         client = self._client
         with self._progress:
-            run = client.wait(self._open[check.name])
-            del self._open[check.name]
-            link = self._link(run["id"])
-            if run.get("crashed"):
-                raise InternalError(f"{run['error']} The run is {link}")
-            if run["status"] != "done":
-                raise InputError(run["error"] or f"The run was cancelled: {link}")
-            report = client.report(run["id"])
+            run = self.wait(check)
+            report, waivers = client.report(run["id"]), client.waivers(run["id"])
             report.notes += self._notes[check.name]
             baseline = client.report(run["baseline"]) if run.get("baseline") else None
-            _download(client, run, check.repro, check.engine)
+            _download(client, run, check.repro, check.save_engine)
         if not check.repro:
             for finding in report.findings:
                 finding.reproducer = ""
-        print(
-            for_terminal(f"{'An earlier report was reused' if run['reused_from'] else 'Stored'}: {link}"),
-            file=sys.stderr,
-        )
-        return Verified(report, link, baseline, self._link(run["baseline"]) if baseline else "")
+        if run["from_fork"] and report.findings:
+            report.notes.append("A fork's own waivers do not count. It has those of the default branch.")
+        link = self.announce(run)
+        return Verified(report, link, baseline, self._link(run["baseline"]) if baseline else "", waivers)
+
+    def wait(self, check: Check) -> dict[str, Any]:
+        """The run, once it has its report."""
+        if check.name in self._refused:
+            raise self._refused[check.name]
+        run = self._client.wait(self._open[check.name])
+        del self._open[check.name]
+        if run.get("crashed"):
+            raise InternalError(f"{run['error']} The run is {self._link(run['id'])}")
+        if run["status"] != "done":
+            raise InputError(run["error"] or f"The run was cancelled: {self._link(run['id'])}")
+        return run
+
+    def announce(self, run: dict[str, Any]) -> str:
+        link, state = self._link(run["id"]), "An earlier report was reused" if run["reused_from"] else "Stored"
+        print(for_terminal(f"{state}: {link}"), file=sys.stderr)
+        return link
 
     def cancel(self) -> None:
         for run in self._open.values():
@@ -148,9 +164,14 @@ def _download(client: Client, run: dict[str, Any], repro: Path | None, engine: P
             except zipfile.BadZipFile as error:
                 raise InputError(f"The reproducers from {client.server} can't be unpacked: {error}.") from None
     if engine and "engine" in outputs:
-        engine.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=engine.parent) as folder:
-            draft = Path(folder) / engine.name
-            with draft.open("wb") as file:
-                client.download(run["id"], outputs["engine"], file)
-            draft.replace(engine)
+        save(client, run, outputs["engine"], engine)
+
+
+def save(client: Client, run: dict[str, Any], output: dict[str, Any], path: Path) -> None:
+    """The file is replaced only by a whole one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        with draft.open("wb") as file:
+            client.download(run["id"], output, file)
+        draft.replace(path)

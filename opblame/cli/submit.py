@@ -27,6 +27,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
     origin.add_argument("--commit", metavar="SHA")
     origin.add_argument("--branch", metavar="NAME")
     origin.add_argument("--pull-request", type=int, metavar="NUMBER")
+    origin.add_argument("--from-fork", action="store_const", const=True, help="its own waivers do not count")
     origin.add_argument("--default-branch", metavar="NAME", help="the model's last run there is the baseline")
 
 

@@ -46,10 +46,11 @@ def _verify(args: Namespace) -> int:
                 inputs=check.inputs,
                 converted=check.converted,
                 repro=check.repro,
-                save_engine=check.engine,
+                engine=check.engine,
+                save_engine=check.save_engine,
                 progress=progress,
                 verbose=args.verbose,
-                confine=confiner([check.model]),
+                confine=confiner([check.model, check.engine]),
             )
         return Verified(report)
 

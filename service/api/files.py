@@ -9,7 +9,7 @@ from opblame.service.api.auth import TheCaller, guarded_router, project_for
 from opblame.service.api.bodies import limited
 from opblame.service.context import TheStore
 from opblame.service.presenters.runs import BINARY
-from opblame.service.schemas.problems import documented
+from opblame.service.schemas.problems import SHA256, documented
 from opblame.service.schemas.runs import ProjectName
 from opblame.store import files
 from opblame.store.access import lock_project
@@ -17,7 +17,7 @@ from opblame.store.errors import NotFoundError
 from opblame.verifier.schema.errors import InputError
 
 router = guarded_router("files")
-Sha256 = Annotated[str, Path(pattern="^[0-9a-f]{64}$")]
+Sha256 = Annotated[str, Path(pattern=SHA256)]
 RAW_BODY = {"requestBody": {"content": {BINARY: {"schema": {"type": "string", "format": "binary"}}}}}
 
 

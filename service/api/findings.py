@@ -17,7 +17,7 @@ router = guarded_router("findings")
 
 @router.get("/ops", responses=documented(404))
 def list_failing_ops(store: TheStore, caller: Lister, where: Annotated[FailingOpFilter, Query()]) -> list[FailingOp]:
-    """Ops that findings name, by target and precision. Those that affect the most models come first."""
+    """Ops that findings name, by target and precision. The ops that fail in the most models now come first."""
     with store.database.read() as session:
         wanted = stats_queries.Where(**where.model_dump(exclude={"limit", "offset"}))
         ops = stats_queries.ranked(session, caller, wanted)[where.offset :][: where.limit]

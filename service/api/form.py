@@ -1,15 +1,19 @@
 """The form that starts a run."""
 
+import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated, Any, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
+from opblame.ci.config import read_waivers
+from opblame.ci.waivers import MAX_WAIVERS, Waiver
 from opblame.service.api.auth import project_for
 from opblame.service.api.bodies import Multipart, Part
+from opblame.service.schemas.problems import explain
 from opblame.service.schemas.runs import ProjectName
 from opblame.store.access import Caller
 from opblame.store.files import Files, Upload
@@ -24,6 +28,9 @@ from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, relati
 MAX_FIELD_BYTES = 4096
 MAX_PARTS = MAX_FILES + 1000
 ROLES: dict[str, Role] = {role: role for role in ("model", "model_data", "converted", "converted_data", "inputs")}
+ROLES["engine"] = "given_engine"
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+FIXED = "fixed.onnx"
 STORED = re.compile(r"sha256:([0-9a-f]{64})/(.+)", re.DOTALL)
 
 FilePart = Annotated[File, WithJsonSchema({"type": "string", "format": "binary"})]
@@ -44,8 +51,14 @@ class RunForm(Origin, BaseModel):
     converted_data: list[FilePart] = []
     inputs: list[FilePart] = []
     """Files whose names share a folder, such as `test_data_set_0/input_0.pb`, are read as that folder."""
+    engine: FilePart | None = None
+    """A TensorRT engine that was built from the model, to check against it."""
     project: ProjectName | None = None
     save_engine: bool = False
+    waiver: list[str] = Field(default=[], max_length=MAX_WAIVERS)
+    """A JSON object with the keys of a waiver in `opblame.toml`."""
+    fix: str | None = None
+    """`true`, or the name of the file to make, repairs the model as `opblame fix` does."""
 
 
 def request_body() -> dict[str, Any]:
@@ -93,7 +106,7 @@ class FormReader:
         if not role or not text:
             return text
         if not (stored := STORED.fullmatch(text)):
-            raise InputError(f"The field {role} must be a file. With curl, write -F {role}=@FILE.")
+            raise InputError(f"The field {part.name} must be a file. With curl, write -F {part.name}=@FILE.")
         return File(role, _file_name(role, stored[2]), stored[1])
 
 
@@ -104,7 +117,7 @@ def _repeats(name: str) -> bool:
 
 def _file_name(role: Role, sent: str) -> str:
     """Some clients send a whole path. Only for a model does that say nothing."""
-    return str(relative_name(PurePosixPath(sent).name if role in ("model", "converted") else sent))
+    return str(relative_name(PurePosixPath(sent).name if role in ("model", "converted", "given_engine") else sent))
 
 
 def _validated(values: dict[str, list[File | str]]) -> RunForm:
@@ -114,7 +127,7 @@ def _validated(values: dict[str, list[File | str]]) -> RunForm:
         return RunForm.model_validate({key: got if _repeats(key) else got[0] for key, got in values.items() if got})
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"{first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
+        raise InputError(f"{first['loc'][0]} {first['input']!r}: {explain(first)}.") from None
 
 
 def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> Submission:
@@ -126,5 +139,22 @@ def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> S
         check_distinct(file.name for file in folder)
     options = make_options(**read_options(lambda option: getattr(form, option.field)))
     project = project_for(caller, form.project)
-    files = [*source, *converted, *form.inputs]
-    return Submission(project, files, options, form.save_engine, idempotency_key, origin=form)
+    for file in (*source, *converted, *form.inputs):
+        if file.name.lower().endswith(ENGINE_SUFFIXES):
+            raise InputError(f"{file.name} is an engine. Send it as engine, beside the model that it was built from.")
+    fix = None if form.fix in (None, "false") else FIXED if form.fix == "true" else _file_name("model", form.fix or "")
+    if fix and (form.engine or form.save_engine):
+        raise InputError("fix repairs a model, and neither takes nor saves an engine. Leave that out.")
+    files = [source[0], *converted[:1], *filter(None, [form.engine]), *source[1:], *converted[1:], *form.inputs]
+    waivers = _waivers(form.waiver, form.name or form.model.name)
+    return Submission(project, files, options, form.save_engine, idempotency_key, origin=form, waivers=waivers, fix=fix)
+
+
+def _waivers(texts: list[str], model: str) -> list[Waiver]:
+    try:
+        waivers = read_waivers(map(json.loads, texts))
+    except (ValueError, RecursionError):
+        raise InputError(
+            'Write each waiver as JSON, such as {"fingerprint": "c18f27682812", "reason": "Reported"}.'
+        ) from None
+    return [waiver for waiver in waivers if waiver.model in (None, model)]

@@ -1,20 +1,25 @@
 """Renders the templates. Everything put into one is escaped."""
 
+import hashlib
 import hmac
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from difflib import get_close_matches
+from secrets import token_hex
 from typing import Annotated
 from urllib.parse import urlencode
 
-from fastapi import Query, Request
+from fastapi import Depends, Query, Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from opblame.service.presenters import words
 from opblame.store.tables import now
 from opblame.verifier.schema import measures
 from opblame.verifier.schema.report import Number
+from opblame.views import wording
 
 COOKIE = "opblame_session"
 UNITS = (("d", 86400), ("h", 3600), ("min", 60))
@@ -30,6 +35,15 @@ def window(page: int, rows: int = ROWS) -> tuple[int, int]:
 def chosen(request: Request, *names: str) -> dict[str, str | None]:
     """A form sends the filters that were left blank too."""
     return {name: request.query_params.get(name, "").strip() or None for name in names}
+
+
+async def _once(request: Request) -> str | None:
+    form = await request.form()
+    return hashlib.sha256(repr((request.url.path, form.multi_items())).encode()).hexdigest() if "once" in form else None
+
+
+Once = Annotated[str | None, Depends(_once)]
+"""The same for a form that is sent twice from one rendering of its page."""
 
 
 def csrf_token(secret: str) -> str:
@@ -77,7 +91,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals["measures"] = measures
+templates.globals.update(measures=measures, wording=wording, words=words, close_to=get_close_matches)
 templates.filters.update(
     ago=ago,
     bars=bars,
@@ -99,6 +113,7 @@ def render(request: Request, template: str, status_code: int = 200, **values: ob
         "request": request,
         "caller": getattr(request.state, "caller", None),
         "csrf": csrf_token(request.cookies.get(COOKIE, "")),
+        "once": token_hex(8),
         "with_query": with_query,
     }
     return HTMLResponse(templates.get_template(template).render(context | values), status_code)

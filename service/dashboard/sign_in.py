@@ -18,14 +18,14 @@ MAX_FORM_BYTES = 16 * 1024
 router = APIRouter(include_in_schema=False, max_body_size=MAX_FORM_BYTES)
 
 
-def _visitor(request: Request, store: TheStore) -> Caller | None:
+def visitor(request: Request, store: TheStore) -> Caller | None:
     with store.database.read() as session:
         caller = access.identify_browser(session, request.cookies.get(COOKIE, ""), request.app.state.admin_digest)
     request.state.caller = caller
     return caller
 
 
-Visitor = Annotated[Caller | None, Depends(_visitor)]
+Visitor = Annotated[Caller | None, Depends(visitor)]
 
 
 def _reader(request: Request, store: TheStore, caller: Visitor) -> Caller:
@@ -75,7 +75,7 @@ ScriptWriter = Annotated[Caller, Depends(_script_writer)]
 def sign_in_page(request: Request, caller: Visitor, next: str = "/") -> Response:
     if caller:
         # The fragment displaces that of a sign-in link, which a browser would carry over into the address bar.
-        return RedirectResponse(f"{_local(next)}#", 303)
+        return RedirectResponse(f"{local(next)}#", 303)
     secret = request.cookies.get(COOKIE) or access.new_secret()  # It opens no session; it only anchors the form.
     return _with_cookie(request, render(request, "sign_in.html", csrf=csrf_token(secret), refused=False), secret)
 
@@ -87,7 +87,7 @@ def sign_in(request: Request, store: TheStore, token: Annotated[str, Form()] = "
         return render(request, "sign_in.html", 401, refused=True)
     with store.database.write() as session:
         secret = access.sign_in(session, access.digest(token))
-    return _with_cookie(request, RedirectResponse(_local(next), 303), secret)
+    return _with_cookie(request, RedirectResponse(local(next), 303), secret)
 
 
 @router.post("/sign-out", dependencies=[Depends(_check_csrf)])
@@ -97,7 +97,7 @@ def sign_out(request: Request, store: TheStore) -> Response:
     return RedirectResponse("/sign-in", 303)
 
 
-def _local(path: str) -> str:
+def local(path: str) -> str:
     return path if re.fullmatch(r"/(\w[\w/.?=&%+-]*|\?[\w=&%+.-]*)?", path, re.ASCII) else "/"
 
 

@@ -13,13 +13,11 @@ from opblame.store.abilities import is_target
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.queues import able
-from opblame.store.runs import queries
+from opblame.store.runs import queries, results
 from opblame.store.runs.tables import FindingRow, Run
 from opblame.store.tables import ACTIVE, Blob, Role, Work, Worker
-from opblame.verifier.schema.fingerprints import compare
 from opblame.verifier.schema.model_names import PADDLE, PT2
 from opblame.verifier.schema.options import TARGETS, base_of
-from opblame.verifier.schema.report import Report
 
 BINARY = "application/octet-stream"
 OF_THE_RUN = ("project", "model", "name", "branch", "created_at")
@@ -28,7 +26,12 @@ MODELS = {PT2: "PyTorch models", PADDLE: "Paddle models"}
 
 def show_runs(store: Store, session: Session, runs: Sequence[Run]) -> list[schemas.Run]:
     workers = store.queues.live_workers(session) if any(run.status in ACTIVE for run in runs) else []
-    return [schemas.Run.model_validate(run).model_copy(update={"progress": progress(run, workers)}) for run in runs]
+    judged, shown = results.of_runs(session, runs), list(map(schemas.Run.model_validate, runs))
+    for run, view in zip(runs, shown, strict=True):
+        view.progress = progress(run, workers)
+        if run.id in judged:
+            view.result, view.waived = judged[run.id].result, judged[run.id].waived
+    return shown
 
 
 def show_run(store: Store, session: Session, run: Run) -> schemas.Run:
@@ -42,16 +45,10 @@ def show_findings(rows: Iterable[Row[Run, FindingRow]]) -> list[schemas.RunFindi
     ]
 
 
-def show_comparison(report: Report, baseline_id: str | None, baseline: Report | None) -> schemas.Comparison:
-    if not baseline:
-        return schemas.Comparison(baseline=None, new=report.findings, known=[], fixed=[], not_checked=[])
-    return schemas.Comparison(baseline=baseline_id, **vars(compare(report, baseline)))
-
-
 def download(store: Store, caller: Caller, run_id: str, role: Role) -> StreamingResponse:
     with store.database.read() as session:
         file, blob = queries.output(session, caller, run_id, role)
-    return attachment(store, f"{file.run_id}-{file.name}", blob)
+    return attachment(store, file.name if role.startswith("fixed") else f"{file.run_id}-{file.name}", blob)
 
 
 def attachment(store: Store, name: str, blob: Blob, byte_range: range | None = None) -> StreamingResponse:

@@ -5,12 +5,14 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
+from opblame.service.schemas.problems import PROJECT_NAME
+from opblame.store.runs.results import Result
 from opblame.store.stats.queries import MOST_DAYS
 from opblame.store.tables import Role, RunStatus, Scope
 from opblame.verifier.schema.options import Options, Precision
 from opblame.verifier.schema.report import Finding, Kind, Severity, Stage, Status, Verdict
 
-ProjectName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+ProjectName = Annotated[str, StringConstraints(pattern=PROJECT_NAME)]
 TokenName = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Days = Annotated[int, Field(ge=1, le=MOST_DAYS, description="Today in UTC, and the days before it.")]
 
@@ -33,16 +35,22 @@ class Run(View):
     """The file's name."""
     name: str
     """The model's name across runs."""
+    model_id: str
     repository: str | None
     commit: str | None
     branch: str | None
     default_branch: str | None
     pull_request: int | None
+    from_fork: bool
     baseline: str | None
     """The last earlier run with a report of this name, project, repository and precision on the default branch."""
     status: RunStatus
     verdict: Verdict | None
     """Set once the status is `done`."""
+    result: Result | None = None
+    """The verdict in the light of today's waivers: `accepted` where every error is waived."""
+    waived: int = 0
+    """How many of its errors are."""
     progress: str
     """What the run is doing, or what it waits for."""
     error: str | None
@@ -56,6 +64,9 @@ class Run(View):
     reused_from: str | None
     """The earlier run whose report this one has."""
     rerun_of: str | None
+    fix: str | None
+    """For a run that repairs its model, the name of the file to make. Its verdict and report are of that file."""
+    fix_of: str | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -74,6 +85,14 @@ class FailingOp(View):
     op: str
     target: str
     precision: Precision
+    failing_now: int
+    """In how many models' present state it fails, with no waiver. `days` has no say in this."""
+    waived_now: int
+    """In how many more it fails, and is waived."""
+    op_failing_now: int
+    """As `failing_now`, for the op on all targets and at all precisions together. This sets the order."""
+    op_models: int
+    """Likewise for `models`."""
     models: int
     """How many models it failed in. Runs with the same project, repository and name are of one model."""
     models_checked: int
@@ -98,6 +117,8 @@ class Comparison(View):
     """The baseline's findings that are gone, from a target that was fully checked."""
     not_checked: list[Finding]
     """The baseline's findings that are absent, but that this run can't show to be gone."""
+    caution: str = ""
+    """Why a finding that is absent may not have been fixed, such as other inputs."""
 
 
 class Worker(View):
@@ -149,6 +170,7 @@ class Page(BaseModel):
 class RunFilter(Page):
     project: str | None = None
     name: str | None = None
+    model_id: str | None = None
     branch: str | None = None
     status: RunStatus | None = None
     verdict: Verdict | None = None

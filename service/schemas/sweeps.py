@@ -5,12 +5,13 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field, StringConstraints
 
+from opblame.service.schemas.problems import OP_NAME
 from opblame.service.schemas.runs import Page, ProjectName, View
 from opblame.store.sweeps.tables import SweepStatus
 from opblame.verifier.schema.report import Verdict
 from opblame.verifier.schema.sweep import Outcome, SweepOptions
 
-OpName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[\w.:]{1,100}$")]
+OpName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=OP_NAME)]
 
 
 class SweepRequest(SweepOptions):

@@ -24,10 +24,14 @@ class Origin(BaseModel):
     default_branch: Label | None = None
     """A run whose `branch` is this one, outside a pull request, is the baseline of later runs."""
     pull_request: int | None = Field(default=None, ge=1, lt=2**31)
+    from_fork: bool = False
+    """A fork's own waivers do not count. It gets those of its baseline."""
 
     def columns(self, file_name: str) -> dict[str, object]:
         # A fork's pull request may come from a branch of the same name.
-        on_default = bool(self.branch) and self.branch == self.default_branch and not self.pull_request
+        on_default = (
+            bool(self.branch) and self.branch == self.default_branch and not (self.pull_request or self.from_fork)
+        )
         given = self.model_dump(include=set(Origin.model_fields))
         return given | {"name": self.name or file_name[:LABEL_CHARACTERS], "on_default_branch": on_default}
 
@@ -37,6 +41,6 @@ def baseline(session: Session, run: Run) -> str | None:
     same = select(Run.id).filter_by(
         project=run.project, name=run.name, repository=run.repository, precision=run.precision
     )
-    earlier = same.filter_by(on_default_branch=True, status="done").where(Run.created_at < run.created_at)
+    earlier = same.filter_by(on_default_branch=True, status="done", fix=None).where(Run.created_at < run.created_at)
     earlier = earlier.where(Run.rerun_of.is_(None))  # Running an old commit again must not bring its errors back.
     return session.scalar(earlier.order_by(Run.created_at.desc()).limit(1))

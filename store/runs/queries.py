@@ -1,5 +1,6 @@
 """Reads on behalf of a caller. Each starts from `Caller.sees`, which is what keeps projects apart."""
 
+import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -9,11 +10,23 @@ from sqlalchemy.orm import Session, selectinload
 from opblame.store import files
 from opblame.store.access import Caller
 from opblame.store.errors import ConflictError, NotFoundError
-from opblame.store.runs.tables import FindingOp, FindingRow, OpRow, Run, RunFile, StoredReport
+from opblame.store.runs.tables import (
+    FindingOp,
+    FindingRow,
+    Model,
+    OpRow,
+    Run,
+    RunFile,
+    StoredFix,
+    StoredReport,
+    is_waived,
+)
 from opblame.store.tables import ACTIVE, Blob, Role, key_text
 from opblame.verifier.schema.report import Report
 
 RECENT_RUNS = 500
+FILES_LISTED = 8
+FEW_MODELS = 20
 
 
 def branches(session: Session, caller: Caller) -> list[str]:
@@ -25,13 +38,54 @@ def branches(session: Session, caller: Caller) -> list[str]:
 def run(session: Session, caller: Caller, run_id: str) -> Run:
     found = session.scalar(select(Run).where(caller.sees(Run.project), Run.id == run_id))
     if not found:
-        raise NotFoundError("There is no such run.")
+        raise NotFoundError("There is no such run. It may have been deleted, or be of another project.")
     return found
 
 
 def runs(session: Session, caller: Caller, *, limit: int, offset: int, **wanted: str | None) -> Sequence[Run]:
     query = select(Run).where(caller.sees(Run.project), *_equal(wanted, Run)).options(selectinload(Run.files))
     return session.scalars(query.order_by(Run.created_at.desc(), Run.id.desc()).limit(limit).offset(offset)).all()
+
+
+def listed(
+    session: Session, caller: Caller, *, limit: int, offset: int, search: str | None = None, **wanted: str | None
+) -> Sequence[Run]:
+    """For a table, so with only the first files of each. `search` is a part of a name, or starts an id or a commit."""
+    query = select(Run).where(caller.sees(Run.project), *_equal(wanted, Run), _found_by(session, caller, search))
+    query = query.options(selectinload(Run.files.and_(RunFile.position < FILES_LISTED)))
+    return session.scalars(query.order_by(Run.created_at.desc(), Run.id.desc()).limit(limit).offset(offset)).all()
+
+
+def _found_by(session: Session, caller: Caller, search: str | None) -> ColumnElement[bool]:
+    if not search:
+        return true()
+    named = select(Model.id).where(caller.sees(Model.project), Model.name.icontains(search, autoescape=True))
+    keys = session.scalars(named.limit(FEW_MODELS + 1)).all()
+    if len(keys) > FEW_MODELS:  # Then the newest runs soon fill a page, and all of theirs would take long to sort.
+        return Run.name.icontains(search, autoescape=True)
+    if not keys and re.fullmatch(r"[0-9a-f]{6,}", start := search.lower()):
+        return Run.id.between(start, f"{start}g") | Run.commit.between(start, f"{start}g")
+    return Run.model_id.in_(keys)
+
+
+def has_branch(session: Session, caller: Caller, branch: str, project: str | None) -> bool:
+    wanted = _equal({"branch": branch, "project": project}, Run)
+    return bool(session.scalar(select(exists().where(caller.sees(Run.project), *wanted))))
+
+
+def existing(session: Session, run_ids: Iterable[str | None]) -> set[str]:
+    return set(session.scalars(select(Run.id).where(Run.id.in_(list(filter(None, run_ids))))))
+
+
+def fix(session: Session, caller: Caller, run_id: str) -> str:
+    if not (found := session.get(StoredFix, _done(session, caller, run_id).id)):
+        raise NotFoundError("The run did not fix a model. POST to this address to start one that does.")
+    return found.document
+
+
+def latest_fix(session: Session, run: Run) -> Run | None:
+    query = select(Run).filter_by(model_id=run.model_id, fix_of=run.id).order_by(Run.created_at.desc())
+    return session.scalar(query.limit(1))
 
 
 def active_runs(session: Session, caller: Caller, limit: int) -> Sequence[Run]:
@@ -58,6 +112,20 @@ def blamed_ops(session: Session, shown: Iterable[str]) -> dict[str, list[str]]:
     return {run_id: ops.get("error") or ops["warning"] for run_id, ops in named.items()}
 
 
+def blamed_now(session: Session, shown: Iterable[str]) -> dict[tuple[str, str], list[str]]:
+    """For runs that the caller has been shown: by run and target, the ops of the errors that are not waived."""
+    query = (
+        select(FindingRow.run_id, FindingRow.target, FindingOp.op)
+        .join(FindingOp)
+        .join(Run, Run.id == FindingRow.run_id)
+    )
+    query = query.where(FindingRow.run_id.in_(list(shown)), FindingRow.severity == "error", ~is_waived())
+    named: dict[tuple[str, str], dict[str, None]] = {}
+    for run_id, target, op in session.execute(query.order_by(FindingRow.position, FindingOp.op)):
+        named.setdefault((run_id, target), {})[op] = None
+    return {key: list(ops) for key, ops in named.items()}
+
+
 def key_is_known(session: Session, caller: Caller, idempotency_key: str) -> bool:
     return bool(
         session.scalar(select(exists().where(caller.sees(Run.project), Run.idempotency_key == idempotency_key)))
@@ -74,11 +142,15 @@ def summary(session: Session, caller: Caller, run_id: str) -> Report:
     return Report.model_validate_json(session.scalars(query).one())
 
 
+def reported(session: Session, caller: Caller, run_id: str) -> tuple[Run, Report]:
+    return run(session, caller, run_id), summary(session, caller, run_id)
+
+
 def output(session: Session, caller: Caller, run_id: str, role: Role) -> tuple[RunFile, Blob]:
     found = _done(session, caller, run_id)
     file = next((file for file in found.files if file.role == role), None)
     if not file:
-        raise NotFoundError(f"The run saved no {role}.")
+        raise NotFoundError(f"The run saved no {role.replace('fixed', 'fixed model').replace('_', ' ')}.")
     blob = files.find(session, found.project, file.sha256)
     if not blob:
         raise NotFoundError(f"{file.name} is no longer kept. Submit the model again.")
@@ -113,6 +185,7 @@ def findings(
         fits = _equal(wanted, FindingRow)
         latest = select(Run.id).where(
             caller.sees(Run.project),
+            Run.fix.is_(None),
             *_equal(of_run, Run),
             Run.created_at >= since if since else true(),
             exists().where(FindingRow.run_id == Run.id, *fits).correlate(Run),

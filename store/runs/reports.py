@@ -2,11 +2,11 @@
 
 import math
 
-from sqlalchemy import insert, literal, select
+from sqlalchemy import insert, literal, null, select
 from sqlalchemy.orm import Session
 
-from opblame.store.runs import origins
-from opblame.store.runs.tables import FindingOp, FindingRow, OpRow, Run, StoredReport
+from opblame.store.runs import models, origins, waivers
+from opblame.store.runs.tables import FindingOp, FindingRow, OpRow, Run, StoredReport, TargetRow
 from opblame.store.stats.steps import Tallies, contribution_of
 from opblame.store.tables import Base, key_text
 from opblame.verifier.schema.report import Number, Report
@@ -23,7 +23,8 @@ def save(session: Session, run: Run, report: Report) -> None:
 def copy(session: Session, source: Run, run: Run) -> None:
     for table in (StoredReport, FindingRow, OpRow):
         columns = table.__table__.columns
-        values = [literal(run.id) if column.name == "run_id" else column for column in columns]
+        own = {"run_id": literal(run.id), "waived_until": null()}
+        values = [own.get(column.name, column) for column in columns]
         session.execute(insert(table).from_select(columns.keys(), select(*values).where(table.run_id == source.id)))
     _relate(session, run, Report.model_validate_json(session.get_one(StoredReport, source.id).document))
 
@@ -61,11 +62,15 @@ def named_ops(run: Run, report: Report) -> Rows:
 
 def _relate(session: Session, run: Run, report: Report) -> None:
     """All that depends on the run as well as on its report."""
-    run.baseline = origins.baseline(session, run)
-    _insert(session, run, FindingOp, named_ops(run, report))
-    tallies = Tallies()
-    tallies.add(run, contribution_of(report))
-    tallies.write(session)
+    run.baseline = None if run.fix else origins.baseline(session, run)
+    waivers.mark(session, run, report.findings)
+    _insert(session, run, TargetRow, models.rows(run, report))
+    if not run.fix:
+        _insert(session, run, FindingOp, named_ops(run, report))
+        tallies = Tallies()
+        tallies.add(run, contribution_of(report))
+        tallies.write(session)
+        models.refresh(session, run.model_id)
 
 
 def _insert(session: Session, run: Run, table: type[Base], values: Rows) -> None:

@@ -9,26 +9,30 @@ given up for dead, or whose run was cancelled, can change nothing.
 import hashlib
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
+from pathlib import PurePosixPath
 from secrets import token_hex
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, object_session
 
+from opblame.ci.waivers import Waiver
 from opblame.store import abilities, files
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.errors import ConflictError, QueueFullError
 from opblame.store.queues import able
-from opblame.store.runs import origins, reports
+from opblame.store.runs import models, origins, reports
 from opblame.store.runs.origins import Origin
-from opblame.store.runs.tables import OUTPUT_ROLES, Run, RunFile
+from opblame.store.runs.tables import OUTPUT_ROLES, Run, RunFile, StoredFix
 from opblame.store.tables import ACTIVE, Role, RunStatus, Worker, now
 from opblame.store.webhooks import deliveries
+from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import Report
 
 MAX_ATTEMPTS = 3
+NAME_CHARACTERS = 50
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,15 @@ class Submission:
     idempotency_key: str | None = None
     rerun_of: str | None = None
     origin: Origin = field(default_factory=Origin)
+    waivers: Sequence[Waiver] = ()
+    fix: str | None = None
+    fix_of: str | None = None
 
     @property
     def digest(self) -> str:
         by_role = sorted(self.files, key=lambda file: file.role)
         request = [[astuple(file) for file in by_role], self.options.model_dump(mode="json"), self.save_engine]
+        request += [self.fix] if self.fix else []
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
@@ -78,6 +86,8 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
     for upload in uploads:
         files.keep(session, project, upload)
 
+    moment, has_engine = now(), any(file.role == "given_engine" for file in submission.files)
+    own_waivers = [] if submission.origin.from_fork else submission.waivers
     run = Run(
         id=token_hex(8),
         project=project,
@@ -86,14 +96,19 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
         precision=options.precision,
         options=options.model_dump(mode="json"),
         save_engine=submission.save_engine,
-        needs=abilities.needs_of(model.name, options),
+        needs=abilities.needs_of(session, model.name, options, has_engine),
         idempotency_key=submission.idempotency_key,
         rerun_of=submission.rerun_of,
         status="queued",
-        created_at=now(),
+        created_at=moment,
+        as_of=session.scalar(select(Run.as_of).filter_by(id=submission.rerun_of)) if submission.rerun_of else moment,
+        fix=submission.fix,
+        fix_of=submission.fix_of,
+        waivers=[each.model_dump(mode="json", exclude_none=True, exclude={"model"}) for each in own_waivers],
         **request,
     )
-    run.baseline = origins.baseline(session, run)
+    models.register(session, run)
+    run.baseline = None if run.fix else origins.baseline(session, run)
     session.add(run)
     for file in submission.files:
         _attach(session, run, file)
@@ -104,13 +119,39 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
     return run
 
 
-def rerun(store: Store, session: Session, run: Run) -> Run:
+def rerun(store: Store, session: Session, run: Run, key: str | None = None) -> Run:
     """A new run of the same files and options, which reuses no report."""
-    given = [File(file.role, file.name, file.sha256) for file in run.files if file.role not in OUTPUT_ROLES]
-    options = Options.model_validate(run.options)
-    origin = Origin.model_construct(**{name: getattr(run, name) for name in Origin.model_fields})
-    again = Submission(run.project, given, options, run.save_engine, rerun_of=run.id, origin=origin)
-    return submit(store, session, again)
+    return submit(store, session, replace(_like(run, key), rerun_of=run.id))
+
+
+def start_fix(store: Store, session: Session, run: Run, key: str | None = None) -> Run:
+    """A new run that repairs this one's model, with the same inputs and options."""
+    if run.verdict != "fail" or run.fix:
+        raise ConflictError("Only a run that has verified a model, and failed it, can be fixed.")
+    same, stem = _like(run, key), PurePosixPath(run.model).stem[:NAME_CHARACTERS]
+    given = [file for file in same.files if file.role != "given_engine"]
+    # The user's engine can't be repaired, but the model from which to build the next can.
+    options = (
+        same.options
+        if given == same.files
+        else same.options.model_copy(update={"targets": same.options.targets or ["tensorrt"]})
+    )
+    wanted = replace(same, files=given, options=options, save_engine=False, fix=f"{stem}.fixed.onnx", fix_of=run.id)
+    return submit(store, session, wanted)
+
+
+def _like(run: Run, key: str | None) -> Submission:
+    return Submission(
+        run.project,
+        [File(file.role, file.name, file.sha256) for file in run.files if file.role not in OUTPUT_ROLES],
+        Options.model_validate(run.options),
+        run.save_engine,
+        key,
+        origin=Origin.model_construct(**{name: getattr(run, name) for name in Origin.model_fields}),
+        waivers=[Waiver.model_validate(each) for each in run.waivers],
+        fix=run.fix,
+        fix_of=run.fix_of,
+    )
 
 
 def cancel(session: Session, run: Run) -> None:
@@ -132,9 +173,9 @@ def claim(session: Session, run_id: str, job: str, worker: Worker) -> Run | None
 
 
 def held(session: Session, run_id: str, job: str) -> Run | None:
-    """The run, locked, if it has not ended and is still that job's."""
-    run = session.get_one(Run, run_id, with_for_update=True, populate_existing=True)
-    return run if run.job == job and run.status in ACTIVE else None
+    """The run, locked, if it has not ended, is still that job's and was not deleted."""
+    run = session.get(Run, run_id, with_for_update=True, populate_existing=True)
+    return run if run and run.job == job and run.status in ACTIVE else None
 
 
 def finish(
@@ -143,12 +184,15 @@ def finish(
     report: Report,
     fingerprint: str | None,
     outputs: Sequence[tuple[File, files.Upload]] = (),
+    fix: Fix | None = None,
 ) -> None:
     reports.save(session, run, report)
     for file, upload in outputs:
         files.keep(session, run.project, upload)
         _attach(session, run, file)
-    run.verdict = report.verdict
+    if fix:
+        session.add(StoredFix(run_id=run.id, document=fix.model_dump_json()))
+    run.verdict = fix.verdict if fix else report.verdict
     run.errors = sum(finding.severity == "error" for finding in report.findings)
     run.warnings = len(report.findings) - run.errors
     # A crash or an unfinished check may be the machine's doing, so the next run tries again.
@@ -188,7 +232,7 @@ def _attach(session: Session, run: Run, file: File) -> None:
 
 def _reuse(session: Session, run: Run, fingerprints: Collection[str]) -> bool:
     """End the run with the latest report for the same request, if a worker like these wrote it."""
-    if run.rerun_of:
+    if run.rerun_of or run.fix:
         return False
     same = select(Run).filter_by(project=run.project, request_digest=run.request_digest, status="done")
     source = session.scalar(same.filter_by(reused_from=None).order_by(Run.finished_at.desc()).limit(1))

@@ -1,24 +1,29 @@
 """The tables of runs and their reports. A change here needs a migration in `migrations/versions`."""
 
-from datetime import datetime
+import hashlib
+import json
+from datetime import date, datetime
 from typing import Any
 
 from sqlalchemy import (
     JSON,
     BigInteger,
+    ColumnElement,
     ForeignKey,
     ForeignKeyConstraint,
     Index,
     UniqueConstraint,
+    exists,
     false,
+    text,
 )
-from sqlalchemy.orm import Mapped, mapped_column, relationship
+from sqlalchemy.orm import InstrumentedAttribute, Mapped, mapped_column, relationship
 
-from opblame.store.tables import Base, Project, Role, Work
+from opblame.store.tables import Base, Project, Role, Work, now
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.report import Kind, Severity, Stage, Status, Verdict
 
-OUTPUT_ROLES: tuple[Role, ...] = ("reproducers", "engine")
+OUTPUT_ROLES: tuple[Role, ...] = ("reproducers", "engine", "fixed", "fixed_data")
 
 
 class Run(Work, Base):
@@ -28,7 +33,7 @@ class Run(Work, Base):
         Index(None, "project", "created_at"),
         Index(None, "project", "request_digest"),
         Index(None, "project", "name", "on_default_branch", "created_at"),
-        *(Index(None, column, "created_at") for column in ("status", "verdict", "name", "branch")),
+        *(Index(None, column, "created_at") for column in ("status", "verdict", "name", "branch", "model_id")),
     )
 
     project: Mapped[str] = mapped_column(ForeignKey(Project.name))
@@ -40,14 +45,23 @@ class Run(Work, Base):
     request_digest: Mapped[str]
     idempotency_key: Mapped[str | None]
     rerun_of: Mapped[str | None]
+    fix: Mapped[str | None]
+    """For a run that repairs its model, the name of the file to make. Its report is of that file, so counts nowhere."""
+    fix_of: Mapped[str | None]
+    waivers: Mapped[list[dict[str, Any]]] = mapped_column(JSON, default=list, nullable=True)
+    """Those that came with it."""
 
     name: Mapped[str]
     repository: Mapped[str | None]
-    commit: Mapped[str | None]
+    commit: Mapped[str | None] = mapped_column(index=True)
     branch: Mapped[str | None]
     default_branch: Mapped[str | None]
     pull_request: Mapped[int | None]
     on_default_branch: Mapped[bool]
+    from_fork: Mapped[bool] = mapped_column(default=False, server_default=false())
+    model_id: Mapped[str] = mapped_column(server_default=text("''"))
+    as_of: Mapped[datetime | None]
+    """Its place in the model's history: when it was submitted, or the run that it repeats."""
     baseline: Mapped[str | None]
     """Looked up when the run is submitted, and for good when it gets its report."""
 
@@ -72,7 +86,7 @@ class RunFile(Base):
     position: Mapped[int] = mapped_column(primary_key=True)
     role: Mapped[Role]
     name: Mapped[str]
-    sha256: Mapped[str]
+    sha256: Mapped[str] = mapped_column(index=True)
     size: Mapped[int] = mapped_column(BigInteger)
 
 
@@ -95,6 +109,8 @@ class FindingRow(Base):
     stage: Mapped[Stage]
     kind: Mapped[Kind]
     fingerprint: Mapped[str]
+    waived_until: Mapped[date | None]
+    """The last day of the run's own waivers for it."""
     document: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 
@@ -137,3 +153,93 @@ class OpRow(Base):
     """Infinite where the report says `nan`, which SQLite can't hold."""
     allowed: Mapped[float | None]
     document: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
+class TargetRow(Base):
+    """One target of one report. It repeats what orders a model's history."""
+
+    __tablename__ = "target_results"
+    __table_args__ = (
+        Index("ix_target_results_history", "model_id", "tier", "precision", "target", "as_of", "created_at"),
+    )
+
+    run_id: Mapped[str] = mapped_column(ForeignKey(StoredReport.run_id), primary_key=True)
+    target: Mapped[str] = mapped_column(primary_key=True)
+    verdict: Mapped[Verdict]
+    has_gaps: Mapped[bool]
+    metrics: Mapped[dict[str, dict[str, Any]]] = mapped_column(JSON)
+    """The means, by output and metric."""
+    model_id: Mapped[str]
+    precision: Mapped[Precision]
+    tier: Mapped[int]
+    """Only a model's rows of its highest tier count towards its state, and never those of 0."""
+    as_of: Mapped[datetime]
+    created_at: Mapped[datetime]
+
+
+class StoredFix(Base):
+    __tablename__ = "fixes"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey(StoredReport.run_id), primary_key=True)
+    document: Mapped[str]
+
+
+class Model(Base):
+    __tablename__ = "models"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project: Mapped[str] = mapped_column(ForeignKey(Project.name))
+    repository: Mapped[str | None]
+    name: Mapped[str]
+    retired_at: Mapped[datetime | None]
+    """The runs before this do not count towards its state."""
+    retired: Mapped[bool] = mapped_column(server_default=false())
+    """No run has counted since."""
+
+
+class ModelState(Base):
+    """The run that speaks for a model on one target at one precision."""
+
+    __tablename__ = "model_states"
+
+    model_id: Mapped[str] = mapped_column(ForeignKey(Model.id, ondelete="CASCADE"), primary_key=True)
+    precision: Mapped[Precision] = mapped_column(primary_key=True)
+    target: Mapped[str] = mapped_column(primary_key=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey(Run.id))
+    since_id: Mapped[str] = mapped_column(ForeignKey(Run.id))
+
+
+class StoredWaiver(Base):
+    """One that was made here, for one finding of one model."""
+
+    __tablename__ = "waivers"
+    __table_args__ = (UniqueConstraint("model_id", "fingerprint"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    model_id: Mapped[str] = mapped_column(ForeignKey(Model.id, ondelete="CASCADE"))
+    fingerprint: Mapped[str]
+    subject: Mapped[str]
+    reason: Mapped[str]
+    author: Mapped[str]
+    expires: Mapped[date]
+    made_by: Mapped[str | None]
+    created_at: Mapped[datetime]
+
+
+def model_id(project: str, repository: str | None, name: str) -> str:
+    return hashlib.sha256(json.dumps([project, repository, name]).encode()).hexdigest()[:16]
+
+
+def is_waived(model: InstrumentedAttribute[str] = Run.model_id) -> ColumnElement[bool]:
+    """Of a `FindingRow`, today. `model` is the column of the query that holds its model's id."""
+    today = now().date()
+    made_here = (
+        exists()
+        .where(
+            StoredWaiver.model_id == model,
+            StoredWaiver.fingerprint == FindingRow.fingerprint,
+            StoredWaiver.expires >= today,
+        )
+        .correlate_except(StoredWaiver)
+    )
+    return (FindingRow.waived_until.is_not(None) & (FindingRow.waived_until >= today)) | made_here

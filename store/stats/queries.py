@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, time, timedelta
 from itertools import pairwise
 from typing import Any
@@ -12,9 +12,11 @@ from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import Session
 
 from opblame.store.access import Caller
+from opblame.store.runs.tables import FindingOp, FindingRow, ModelState, is_waived
 from opblame.store.stats.steps import SHAPES, TYPES
 from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
 from opblame.store.tables import key_text, now
+from opblame.verifier.schema.options import base_of
 
 MOST_DAYS = 90
 TREND_DAYS = 30
@@ -50,6 +52,10 @@ class FailingOp:
     findings: int
     first_seen: datetime
     last_seen: datetime
+    failing_now: int = 0
+    waived_now: int = 0
+    op_failing_now: int = 0
+    op_models: int = 0
     models_checked: int = 0
     trend: list[int] = field(default_factory=list)
 
@@ -59,7 +65,7 @@ class FailingOp:
 
     @property
     def failure_rate(self) -> float:
-        return self.models / self.models_checked
+        return self.models / self.models_checked if self.models_checked else 0
 
 
 @dataclass(frozen=True)
@@ -81,14 +87,49 @@ class Version:
 
 
 def ranked(session: Session, caller: Caller, where: Where) -> list[FailingOp]:
-    """Those that affect the most models come first. `complete` must follow, for the few that are shown."""
-    tally, triple = ModelTally, _triple(ModelTally)
-    models = func.count().filter(_recent(where))
+    """An op's rows stand together. The ops that fail in the most models now come first, and then by their history.
+
+    `complete` must follow, for the few that are shown.
+    """
+    tally, triple, failures = ModelTally, _triple(ModelTally), _failures(ModelTally, caller, where)
     seen = func.min(tally.first_seen), func.max(tally.last_seen)
-    columns: list[Any] = [*triple, models, func.sum(tally.runs), func.sum(tally.findings), *seen]
-    query = select(*columns).where(*_failures(tally, caller, where)).group_by(*triple).having(models > 0)
-    ops = [FailingOp(*row) for row in session.execute(query)]
-    return sorted(ops, key=lambda op: (-op.models, -op.last_seen.timestamp(), op.triple))
+    columns: list[Any] = [
+        *triple,
+        func.count().filter(_recent(where)),
+        func.sum(tally.runs),
+        func.sum(tally.findings),
+        *seen,
+    ]
+    ops = [FailingOp(*row) for row in session.execute(select(*columns).where(*failures).group_by(*triple))]
+    pairs = select(tally.op, tally.model).where(*failures, _recent(where)).distinct().subquery()
+    affected = dict(session.execute(select(pairs.c.op, func.count()).group_by(pairs.c.op)).all())
+
+    failing, waived = defaultdict[object, set[str]](set), defaultdict[object, set[str]](set)
+    for op_name, target, precision, model, is_excused in _current(session, caller, where):
+        (waived if is_excused else failing)[op_name, target, precision].add(model)
+        failing[op_name].update(() if is_excused else [model])
+    for op in ops:
+        op.failing_now, op.waived_now = len(failing[op.triple]), len(waived[op.triple] - failing[op.triple])
+        op.op_failing_now, op.op_models = len(failing[op.op]), affected.get(op.op, 0)
+    return sorted(
+        (op for op in ops if op.models or op.failing_now or op.waived_now),
+        key=lambda op: (-op.op_failing_now, -op.op_models, op.op, -op.failing_now, -op.models, op.triple),
+    )
+
+
+def _current(session: Session, caller: Caller, where: Where) -> Iterable[Any]:
+    """The ops that the models' present states blame, each with target, precision, model and whether it is waived."""
+    named = (FindingOp.run_id == ModelState.run_id) & (FindingOp.target == ModelState.target)
+    finding = (FindingRow.run_id == FindingOp.run_id) & (FindingRow.position == FindingOp.position)
+    query = select(*_triple(FindingOp), ModelState.model_id, is_waived(ModelState.model_id)).select_from(ModelState)
+    wanted = {"severity": where.severity, "stage": where.stage, "branch": where.branch}
+    filters = [getattr(FindingOp, name) == value for name, value in wanted.items() if value]
+    # The op is compared here, or its index would lead the search through all of its history.
+    filters += _scope(FindingOp, caller, replace(where, op=None))
+    rows = session.connection().execute(
+        query.join(FindingOp, named).join(FindingRow, finding).where(*filters).distinct()
+    )
+    return (row for row in rows if not where.op or row[0] == key_text(where.op))
 
 
 def complete(session: Session, caller: Caller, where: Where, ops: Sequence[FailingOp]) -> Sequence[FailingOp]:
@@ -119,11 +160,6 @@ def complete(session: Session, caller: Caller, where: Where, ops: Sequence[Faili
             if where.days:
                 op.runs, op.findings = op.runs + runs, op.findings + findings
     return ops
-
-
-def models_affected(session: Session, caller: Caller, where: Where) -> int:
-    models = select(ModelTally.model).where(*_failures(ModelTally, caller, where), _recent(where)).distinct()
-    return session.scalars(select(func.count()).select_from(models.subquery())).one()
 
 
 def targets(session: Session, caller: Caller, severity: str) -> Sequence[str]:
@@ -165,7 +201,12 @@ def traits(session: Session, caller: Caller, where: Where) -> dict[str, list[Tra
 def versions(session: Session, caller: Caller, where: Where) -> list[Version]:
     """Oldest first. A model broke or was mended if all its runs on one version differ from all on its next."""
     tally = VersionTally
-    query = select(tally.model, tally.version, _failed(tally, where), tally.passes).where(*_scope(tally, caller, where))
+    base = base_of(where.target or "")  # Another toolchain holds another version of the same runtime.
+    family = (tally.target == base) | tally.target.startswith(f"{base}@", autoescape=True)
+    query = select(tally.model, tally.version, func.sum(_failed(tally, where)), func.sum(tally.passes))
+    query = query.where(family, *_scope(tally, caller, replace(where, target=None))).group_by(
+        tally.model, tally.version
+    )
     rows = session.execute(query).all()
     found = {name: Version(name) for name in sorted({row.version for row in rows}, key=_release_order)}
     order = {name: position for position, name in enumerate(found)}

@@ -1,7 +1,5 @@
 """Adds reports to the running totals."""
 
-import hashlib
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from opblame.converters import specs
-from opblame.store.runs.tables import Run
+from opblame.store.runs.tables import Run, model_id
 from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
 from opblame.store.tables import Base, key_text
 from opblame.verifier.schema.fingerprints import OPERAND
@@ -31,6 +29,7 @@ EXPORTERS = ("torch", "onnxscript", "paddle")
 """The packages that decide the results of the export to ONNX."""
 
 Key = tuple[Any, ...]
+Reports = Iterator[tuple[Run, Report]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Tallies:
         self._seen: dict[Key, tuple[datetime, datetime]] = {}
 
     def add(self, run: Run, report: Contribution) -> None:
-        model, moment = _model_key(run.project, run.repository, run.name), run.created_at
+        model, moment = model_id(run.project, run.repository, run.name), run.created_at
         day, scope = moment.date(), (run.precision, run.project)
         checked = dict.fromkeys(((ANY, CHECKED, *pair) for pair in report.worst), 0)
         for branch in {ANY, run.branch or ANY}:
@@ -121,14 +120,37 @@ class Tallies:
         counts[key] = [a + b for a, b in zip(counts[key], more, strict=True)] if key in counts else more
 
 
+def take_back(session: Session, run: Run, report: Report, oldest_first: Reports, newest_first: Reports) -> None:
+    """Undo what a run added. Where it was the first or last to be seen, the model's other runs say which now is."""
+    tallies = Tallies()
+    tallies.add(run, contribution_of(report))
+    stale: dict[str, dict[Key, Base]] = {"first_seen": {}, "last_seen": {}}
+    for table, counts in tallies._counts.items():
+        names = [column.name for column in table.__table__.columns if not column.primary_key]
+        for key in sorted(counts):
+            if not (row := session.get(table, key, with_for_update=True, populate_existing=True)):
+                continue
+            left = {name: max(0, getattr(row, name) - count) for name, count in zip(names, counts[key], strict=False)}
+            for name, count in left.items():
+                setattr(row, name, count)
+            if not any(left.values()):
+                session.delete(row)
+                continue
+            for end, rows in stale.items():
+                rows.update({key: row} if getattr(row, end, None) == run.created_at else {})
+    for (end, rows), others in zip(stale.items(), (oldest_first, newest_first), strict=True):
+        while rows and (other := next(others, None)):
+            theirs = Tallies()
+            theirs.add(other[0], contribution_of(other[1]))
+            for key in rows.keys() & theirs._seen.keys():
+                setattr(rows.pop(key), end, other[0].created_at)
+    session.flush()
+
+
 def _merge(old: Any, new: Any) -> Any:
     if old.name == "first_seen":
         return case((new < old, new), else_=old)
     return case((new > old, new), else_=old) if old.name == "last_seen" else old + new
-
-
-def _model_key(*identity: str | None) -> str:
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
 def _traits(signature: str) -> dict[str, str]:

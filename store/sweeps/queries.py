@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from opblame.store import files
-from opblame.store.access import Caller
+from opblame.store.access import DEFAULT_PROJECT, Caller
 from opblame.store.errors import ConflictError, NotFoundError
 from opblame.store.sweeps.tables import Sweep, SweepPart, SweepReproducer
 from opblame.store.tables import ACTIVE, Blob
@@ -24,6 +24,12 @@ def sweeps(session: Session, caller: Caller, *, limit: int, offset: int = 0, **w
         select(Sweep).where(caller.sees(Sweep.project)).filter_by(**{k: v for k, v in wanted.items() if v is not None})
     )
     return session.scalars(query.order_by(Sweep.created_at.desc(), Sweep.id).limit(limit).offset(offset)).all()
+
+
+def usual_project(session: Session) -> str:
+    """One that stays the same as further sweeps are started."""
+    order = Sweep.project != DEFAULT_PROJECT, Sweep.created_at
+    return session.scalar(select(Sweep.project).order_by(*order).limit(1)) or DEFAULT_PROJECT
 
 
 def active(session: Session, caller: Caller) -> Sequence[Sweep]:

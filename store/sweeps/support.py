@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, and_, exists, func, select, true, union
+from sqlalchemy import ColumnElement, Select, and_, exists, func, select, true, union
 from sqlalchemy.orm import Session, aliased
 
 from opblame.store.errors import NotFoundError
@@ -129,10 +129,17 @@ def changes(session: Session, scope: Scope, before: SweptVersion, after: SweptVe
 
 
 def checked_on_both(session: Session, scope: Scope, before: SweptVersion, after: SweptVersion) -> int:
+    return session.scalars(select(func.count()).select_from(_on_both(scope, before, after).subquery())).one()
+
+
+def any_on_both(session: Session, scope: Scope, before: SweptVersion, after: SweptVersion) -> bool:
+    return session.scalar(_on_both(scope, before, after).limit(1)) is not None
+
+
+def _on_both(scope: Scope, before: SweptVersion, after: SweptVersion) -> Select[str]:
     old, new = TWINS
-    query = select(func.count()).join_from(new, old, _twin(scope, new, old, before))
-    checked = old.outcome.in_(MERIT), new.outcome.in_(MERIT)
-    return session.scalars(query.where(new.version_id == after.id, *_wanted(scope, new), *checked)).one()
+    query = select(new.name).join_from(new, old, _twin(scope, new, old, before))
+    return query.where(new.version_id == after.id, *_wanted(scope, new), old.outcome.in_(MERIT), new.outcome.in_(MERIT))
 
 
 def cases(session: Session, scope: Scope, column: SweptVersion, op: str) -> list[SweepCase]:

@@ -10,19 +10,20 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from secrets import token_hex
 
-from sqlalchemy import and_, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import Select, and_, delete, exists, func, select, tuple_
+from sqlalchemy.orm import Session, aliased
 
 from opblame.integrations.provider import Pipeline
 from opblame.store.errors import ConflictError, NotFoundError
 from opblame.store.runs.tables import Run
 from opblame.store.tables import ACTIVE
 from opblame.store.webhooks import tasks
-from opblame.store.webhooks.tables import Check, CheckStatus, Integration
+from opblame.store.webhooks.tables import Check, CheckRun, CheckStatus, Integration
 
 PAUSES: Sequence[float] = (5, 30, 120, 600, 1800, 3600, 2 * 3600, 4 * 3600)
 OPEN: tuple[CheckStatus, ...] = ("announcing", "fetching", "verifying")
 SUPERSEDED = "A later run of the pipeline has taken over its status."
+MOST_REPORTED_AGAIN = 20
 READY_TO_REPORT = and_(Check.status == "verifying", ~Check.runs.any(Run.status.in_(ACTIVE)))
 
 
@@ -66,6 +67,30 @@ def retry(session: Session, check: Check) -> None:
     _start(session, integration, check)
     if check.status == "ignored":
         raise ConflictError(check.message)
+
+
+def report_again(session: Session, run_ids: Select[str]) -> None:
+    """Post the final status of these runs' latest checks anew, as when a waiver has changed their results."""
+    later = aliased(Check)
+    superseded = exists().where(
+        later.integration_id == Check.integration_id,
+        later.slot == Check.slot,
+        later.status != "ignored",
+        tuple_(later.pipeline_id, later.attempt) > tuple_(Check.pipeline_id, Check.attempt),
+    )
+    theirs = Check.id.in_(select(CheckRun.check_id).where(CheckRun.run_id.in_(run_ids)))
+    query = select(Check).where(theirs, Check.status.in_(("verifying", "done")), ~superseded).with_for_update()
+    for check in session.scalars(query.order_by(Check.created_at.desc()).limit(MOST_REPORTED_AGAIN)).all():
+        move(check, "verifying")
+
+
+def forget_run(session: Session, run: Run) -> None:
+    """What is left of a check must not pass for the whole."""
+    for check in session.scalars(select(Check).join(CheckRun).where(CheckRun.run_id == run.id).with_for_update()).all():
+        check.problems = [*check.problems, f"The run of {run.name} was deleted."]
+        if check.status == "verifying":
+            move(check, "verifying")
+    session.execute(delete(CheckRun).filter_by(run_id=run.id))
 
 
 def advance(check: Check) -> None:

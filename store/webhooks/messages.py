@@ -1,13 +1,13 @@
 """What is said of runs to the outside: a check's final commit status, and a delivery's body."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from opblame.integrations.provider import Status, shorten
-from opblame.store.runs.tables import FindingRow, Run
+from opblame.store.runs.tables import FindingRow, Run, is_waived
 from opblame.store.webhooks.tables import Check, Delivery
 from opblame.verifier.schema.report import Finding
 
@@ -15,7 +15,7 @@ FINDINGS_SENT = 20
 NAMES_SENT = 10
 NAME_CHARACTERS = 200
 NO_MODEL = "No model was found in the pipeline's artifacts."
-RUN_KEYS = ("id", "project", "name", "model", "status", "verdict", "error", "errors", "warnings", "precision")
+RUN_KEYS = ("id", "project", "name", "model", "status", "verdict", "error", "errors", "warnings", "precision", "fix")
 ORIGIN_KEYS = ("repository", "commit", "branch", "pull_request")
 
 
@@ -23,13 +23,13 @@ def pending_status(check: Check) -> Status:
     return Status("pending", "Verifying the models in the pipeline's artifacts.", _page(check))
 
 
-def final_status(session: Session, check: Check) -> Status:
-    """`success` only if there was a model, each passed, and nothing was left out."""
+def final_status(session: Session, check: Check, results: Mapping[str, str]) -> Status:
+    """`success` only if there was a model, each passed or has only waived errors, and nothing was left out."""
     runs = check.runs
-    wanting = [run for run in runs if run.verdict != "pass"]
+    wanting = [run for run in runs if results.get(run.id) not in ("pass", "accepted")]
     about = wanting or runs
     url = f"{check.site}/runs/{about[0].id}" if len(about) == 1 and not check.problems else _page(check)
-    if failed := [run for run in runs if run.verdict == "fail"]:
+    if failed := [run for run in runs if results.get(run.id) == "fail"]:
         return Status("failure", _blame(session, failed, len(runs)), url)
     if check.problems:
         return Status("error", f"Not verified: {check.problems[0]}", url)
@@ -40,8 +40,9 @@ def final_status(session: Session, check: Check) -> Status:
     if not runs:
         return Status("error", NO_MODEL, url)
     subject = f"{_short(runs[0])} passes" if len(runs) == 1 else f"All {len(runs)} models pass"
-    warnings = sum(run.warnings for run in runs)
-    subject += f", with {warnings} warning{'s' * (warnings > 1)}." if warnings else "."
+    counts = {"waived error": sum(run.errors for run in runs), "warning": sum(run.warnings for run in runs)}
+    remarks = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
+    subject += f", with {remarks}." if remarks else "."
     if check.notes:
         return Status("success", f"{subject} Some files that look like inputs were not used.", _page(check))
     return Status("success", subject, url)
@@ -59,7 +60,7 @@ def delivery_body(session: Session, delivery: Delivery, site: str) -> bytes:
 
 def _blame(session: Session, failed: Sequence[Run], total: int) -> str:
     """The ops come first, since providers cut a description short."""
-    errors = [each for run in failed for each in _findings(session, run) if each.severity == "error"]
+    errors = [each for run in failed for each in _findings(session, run, ~is_waived()) if each.severity == "error"]
     ops = list(dict.fromkeys(shorten(op, 40) for finding in errors for op in finding.ops))
     named = ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "") or "The whole graph"
     if len(errors) == 1 and len(errors[0].nodes) == 1:
@@ -69,8 +70,8 @@ def _blame(session: Session, failed: Sequence[Run], total: int) -> str:
     return f"{named} {'fail' if len(ops) > 1 else 'fails'} in {where} ({places})."
 
 
-def _findings(session: Session, run: Run) -> list[Finding]:
-    rows = select(FindingRow.document).filter_by(run_id=run.id)
+def _findings(session: Session, run: Run, *wanted: ColumnElement[bool]) -> list[Finding]:
+    rows = select(FindingRow.document).join(Run, Run.id == FindingRow.run_id).where(Run.id == run.id, *wanted)
     first = rows.order_by(FindingRow.severity != "error", FindingRow.position).limit(FINDINGS_SENT)
     return [Finding.model_validate(document) for document in session.scalars(first)]
 

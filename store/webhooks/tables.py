@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, Index, UniqueConstraint, text
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, UniqueConstraint, text, true
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from opblame.integrations.provider import State
@@ -45,6 +45,9 @@ class Integration(Base):
     allow_forks: Mapped[bool]
     require_model: Mapped[bool]
     options: Mapped[dict[str, Any]] = mapped_column(JSON)
+    enabled: Mapped[bool] = mapped_column(default=True, server_default=true())
+    made_by: Mapped[str | None]
+    """The id of the token that set it up."""
     created_at: Mapped[datetime] = mapped_column(default=now)
 
 
@@ -78,7 +81,7 @@ class CheckRun(Base):
     __tablename__ = "check_runs"
 
     check_id: Mapped[str] = mapped_column(ForeignKey("checks.id", ondelete="CASCADE"), primary_key=True)
-    run_id: Mapped[str] = mapped_column(ForeignKey(Run.id), primary_key=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey(Run.id), primary_key=True, index=True)
 
 
 class Endpoint(Base):
@@ -92,6 +95,7 @@ class Endpoint(Base):
     """Encrypted."""
     site: Mapped[str]
     enabled: Mapped[bool] = mapped_column(default=True)
+    made_by: Mapped[str | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
 
 

@@ -17,7 +17,8 @@ from tests.service.in_process import report_of
 def finish(service, report, days_ago=0, **fields):
     run = service.start(**fields)
     with service.store.database.write() as session:
-        session.get_one(Run, run["id"]).created_at = now() - timedelta(days=days_ago)
+        row = session.get_one(Run, run["id"])
+        row.created_at = row.as_of = now() - timedelta(days=days_ago)
     return service.finish(run, report)
 
 
@@ -69,7 +70,8 @@ def test_every_filter_gives_what_counting_the_reports_gives(service):
                 assert len(service.api.get("/findings", params=where | {"op": op}).json()) == expected[op]["findings"]
         listed = service.api.get("/ops", params=where).raise_for_status().json()
         assert {row["op"]: {key: row[key] for key in expected[row["op"]]} for row in listed} == expected, where
-        assert [row["models"] for row in listed] == sorted((row["models"] for row in listed), reverse=True)
+        order = [(row["failing_now"], row["models"]) for row in listed]
+        assert order == sorted(order, reverse=True)
 
 
 def test_first_and_last_seen_follow_the_runs_whichever_ends_first(service):

@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from opblame.verifier.schema.errors import InputError, InternalError
+from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import ONNX, Report
 from opblame.verifier.schema.sweep import SweepReport
@@ -17,6 +18,7 @@ from opblame.workers.sandbox.supervise import DISK_FULL, last_log_line
 
 MAX_REPORT_BYTES = 256 * 1024**2
 MAX_MESSAGE_BYTES = 4000
+ENGINE_TARGET = "tensorrt-engine"
 MAX_PART_CASES = 10_000
 MAX_KEY_BYTES = 1000
 """Of a case's name, its op or a version. Two share an index, whose entries PostgreSQL limits to 2,700 bytes."""
@@ -24,11 +26,20 @@ MAX_KEY_BYTES = 1000
 Document = TypeVar("Document", bound=BaseModel)
 
 
-def read_report(job_folder: JobFolder, status: int, options: Options) -> Report:
+def read_report(job_folder: JobFolder, status: int, options: Options, has_engine: bool = False) -> Report:
     """Raises InputError or InternalError, with what the run's `error` should say."""
     report = _read(job_folder, status, Report)
-    _reject(_contradiction(report, options))
+    _reject(_contradiction(report, [*options.targets, ENGINE_TARGET] if has_engine else options.required_targets))
     return report
+
+
+def read_fix(job_folder: JobFolder, status: int, options: Options) -> Fix:
+    fix = _read(job_folder, status, Fix)
+    _reject(_contradiction(fix.after, options.required_targets))
+    _reject("it passes, though its result does not" if fix.verdict == "pass" != fix.after.verdict else "")
+    _reject("it passes with no file" if fix.verdict == "pass" and not read_result(job_folder.fixed[0], 1) else "")
+    fix.files = [relative_name(name).name for name in fix.files[: len(job_folder.fixed)]]
+    return fix
 
 
 def read_part(job_folder: JobFolder, status: int, request: PartRequest) -> SweepReport:
@@ -64,13 +75,13 @@ def _without_folders(job_folder: JobFolder, text: str) -> str:
     return re.sub(rf"{re.escape(str(job_folder.path))}/\w+/(model|converted|inputs/\d+)/", "", text)
 
 
-def _contradiction(report: Report, options: Options) -> str:
+def _contradiction(report: Report, required: list[str]) -> str:
     has_error = any(finding.severity == "error" for finding in report.findings)
     if has_error != (report.verdict == "fail"):
         return f"its verdict, {report.verdict}, does not follow from its findings"
     if report.verdict == "pass":
         passed = {target.name for target in report.targets if target.verdict == "pass" and not target.not_checked}
-        asked = {*options.required_targets, *(target.name for target in report.targets)}
+        asked = {*required, *(target.name for target in report.targets)}
         if missing := sorted(asked - passed):
             return f"it passes without a pass on {missing[0][:50]}"
     return ""

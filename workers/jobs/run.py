@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from sqlalchemy.orm import Session
@@ -16,12 +17,14 @@ from opblame.store.tables import Role
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options
 from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job
-from opblame.workers.jobs.results import read_report
+from opblame.workers.jobs.results import read_fix, read_report
 from opblame.workers.sandbox.file_names import in_test_data
 from opblame.workers.sandbox.job_folder import JobFolder, RunRequest, chunks, open_result
 from opblame.workers.sandbox.supervise import DISK_FULL
 
 log = logging.getLogger(__name__)
+
+FIXED_ROLES: tuple[Role, ...] = ("fixed", "fixed_data")
 
 
 class RunJob(Job[Run]):
@@ -50,11 +53,14 @@ class RunJob(Job[Run]):
             self._fetch(run, file, folder / name, job_folder)
             is_folder = in_folder and (company[name.parent] > 1 or in_test_data(name))
             paths.setdefault(file.role, []).append(folder / (name.parent if is_folder else name))
+        _share_data(run, job_folder)
         request = RunRequest(
             model=paths["model"][0],
             converted=next(iter(paths["converted"]), None),
             inputs=list(dict.fromkeys(paths["inputs"])),
             data=[*paths.get("model_data", []), *paths.get("converted_data", [])],
+            engine=next(iter(paths.get("given_engine", [])), None),
+            fix=run.fix,
             options=Options.model_validate(run.options),
             save_engine=run.save_engine,
             sandbox=sandbox,
@@ -63,21 +69,23 @@ class RunJob(Job[Run]):
         )
         job_folder.request.write_text(request.model_dump_json(), encoding="utf-8")
 
-        report = read_report(job_folder, self.run_sandboxed("run", job_folder), request.options)
+        status = self.run_sandboxed("run", job_folder)
+        fix = read_fix(job_folder, status, request.options) if run.fix else None
+        report = fix.after if fix else read_report(job_folder, status, request.options, bool(request.engine))
 
-        wanted: dict[Role, Path] = {"reproducers": job_folder.reproducers}
-        if run.save_engine:
-            wanted["engine"] = job_folder.engine
+        wanted: list[tuple[Role, Path, str]] = [("reproducers", job_folder.reproducers, job_folder.reproducers.name)]
+        wanted += [("engine", job_folder.engine, job_folder.engine.name)] if run.save_engine else []
+        wanted += zip(FIXED_ROLES, job_folder.fixed, fix.files if fix else [], strict=False)
         outputs: list[tuple[run_steps.File, files.Upload]] = []
         try:
-            for role, path in wanted.items():
+            for role, path, shown in wanted:
                 if result := open_result(path):
                     with result:
                         upload = asyncio.run(self.store.files.put(chunks(result, settings.run_disk_bytes)))
-                    outputs.append((run_steps.File(role, path.name, upload.sha256), upload))
+                    outputs.append((run_steps.File(role, shown, upload.sha256), upload))
             fingerprint = self.fingerprint if self.fingerprint == self.context.fingerprint() else None
             self.settle(
-                lambda session, held: run_steps.finish(session, held, report, fingerprint, outputs),
+                lambda session, held: run_steps.finish(session, held, report, fingerprint, outputs, fix),
                 REPORT_PATIENCE_SECONDS,
             )
         finally:
@@ -100,3 +108,14 @@ class RunJob(Job[Run]):
             log.error("A stored file is lost", extra={"run": run.id, "cause": str(error)})
             self.persist(lambda session: files.forget(session, blob))
             raise lost from None
+
+
+def _share_data(run: Run, job_folder: JobFolder) -> None:
+    """Weights that were sent for one of two models are there for the other too: a name seldom says whose they are."""
+    folders = {"model_data": ("model", "converted"), "converted_data": ("converted", "model")}
+    for file in run.files if any(file.role == "converted" for file in run.files) else ():
+        if file.role in folders:
+            own, other = (job_folder.given / folder / file.name for folder in folders[file.role])
+            with suppress(FileExistsError, NotADirectoryError):
+                other.parent.mkdir(parents=True, exist_ok=True)
+                other.symlink_to(own)

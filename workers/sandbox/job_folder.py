@@ -31,6 +31,7 @@ class JobFolder:
         self.error = self.results / "error"
         self.reproducers = self.results / "reproducers.zip"
         self.engine = self.results / "model.engine"
+        self.fixed = self.results / "fixed", self.results / "fixed-data"
         self.timing_cache = self.results / "timing.cache"
 
     def reproducer(self, position: int) -> Path:
@@ -51,8 +52,11 @@ class RunRequest(BaseModel):
     inputs: list[Path]
     data: list[Path]
     """What was sent as the weights of either model."""
+    engine: Path | None
     options: Options
     save_engine: bool
+    fix: str | None
+    """The name of the repaired file to make."""
     sandbox: Sandbox
     may_run_code: bool
     max_unpacked_bytes: int

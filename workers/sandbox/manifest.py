@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, StringConstraints
 
+from opblame.ci.waivers import MAX_WAIVERS, Waiver
 from opblame.workers.sandbox.file_names import MAX_FILES, relative_name
 
 MAX_MODELS = 100
@@ -26,6 +27,7 @@ class Model(BaseModel):
     path: FileName
     parts: list[Part] = Field(min_length=1, max_length=MAX_FILES)
     """The model itself comes first."""
+    waivers: list[Waiver] = Field(default=[], max_length=MAX_WAIVERS)
 
 
 class Manifest(BaseModel):

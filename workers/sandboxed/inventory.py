@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from opblame.ci.config import Config, read_config
+from opblame.ci.waivers import MAX_WAIVERS, Waiver
 from opblame.verifier.inputs.files import SUFFIXES as INPUT_SUFFIXES
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.file_content import natural_order
@@ -18,7 +20,7 @@ from opblame.workers.sandboxed import archives
 
 MAX_NESTING = 3
 """CI systems zip what they are given, and people give them tars to keep file modes."""
-CONVERTED = "converted.onnx"
+CONVERTED, CONFIG = "converted.onnx", "opblame.toml"
 SETTINGS_FILE = re.compile(r"(config|token|vocab|manifest|metadata|package|report).*\.json$")
 
 
@@ -58,7 +60,7 @@ class Inventory:
         sources = [name for name in files if name not in converted.values()]
         names = sorted(self.names, key=lambda name: natural_order(Path(name)))
         inputs = {name: _users_of(name, sources) for name in names if name not in files}
-        models = []
+        models, configs = [], self._configs()
         for source in sources:
             parts = self._with_data(source, is_source=True)
             parts += self._with_data(converted[source], is_source=False) if source in converted else []
@@ -69,11 +71,21 @@ class Inventory:
                 parts.append(
                     Part(role="inputs", name=shown.get(name) or "/".join(name.parts[-2:]), number=self._number(name))
                 )
-            models.append(Model(path=str(source), parts=parts))
+            models.append(Model(path=str(source), parts=parts, waivers=_waivers_of(source, configs)))
         for name in inputs:
             if name not in self.numbers and _may_be_inputs(name):
                 self.notes.append(f"{name} was not used, since it is not named as the inputs of one model.")
         return models
+
+    def _configs(self) -> dict[PurePosixPath, Config]:
+        """By their folders."""
+        configs = {}
+        for name in (name for name in self.names if name.name == CONFIG):
+            try:
+                configs[name.parent] = read_config(self.tree / name)
+            except InputError as error:
+                self.problems.append(str(error).replace(f"{self.tree}/", ""))
+        return configs
 
     def _is_bare_model(self, link: Path, filename: str) -> bool:
         if link.name != "artifact.zip":
@@ -125,6 +137,18 @@ class Inventory:
 
     def _number(self, name: PurePosixPath) -> int:
         return self.numbers.setdefault(name, len(self.numbers))
+
+
+def _waivers_of(model: PurePosixPath, configs: dict[PurePosixPath, Config]) -> list[Waiver]:
+    """From each opblame.toml above it. An artifact need not keep the repository's folders, so a file's name may do."""
+    waivers = []
+    for folder, config in configs.items():
+        if model.is_relative_to(folder):
+            entries = [entry for entry in config.models if folder / entry.path == model]
+            entries = entries or [entry for entry in config.models if PurePosixPath(entry.path).name == model.name]
+            titles = {entry.title for entry in entries} or {model.name, str(model)}
+            waivers += [waiver for waiver in config.waivers if waiver.model in (None, *titles)]
+    return waivers[:MAX_WAIVERS]
 
 
 def _may_be_inputs(name: PurePosixPath) -> bool:

@@ -4,9 +4,11 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.errors import InputError
+from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.formats import runs_code
 from opblame.workers.sandbox.job_folder import JobFolder, RunRequest
@@ -16,7 +18,7 @@ from opblame.workers.sandboxed.reporting import leave_report, progress_writer
 NAMES_SHOWN = 5
 
 
-def verify(job_folder: JobFolder, request: RunRequest) -> Report:
+def verify(job_folder: JobFolder, request: RunRequest) -> Report | Fix:
     progress = progress_writer(job_folder)
 
     def confine(command: list[str], folder: Path) -> list[str]:
@@ -27,11 +29,7 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report:
         if is_archive(path):
             progress(f"Unpacking {path.name}")
             contents = unpack(path, job_folder.temporary / role, request.max_unpacked_bytes)
-        if not request.may_run_code and runs_code(contents.model):
-            raise InputError(
-                f"{contents.model.name} can run code when it is loaded, and this worker has no sandbox. Send ONNX "
-                "instead, or ask the operator to install bubblewrap or to set OPBLAME_ALLOW_UNSANDBOXED_CODE=1."
-            )
+        _check_may_load(request, contents.model, runs_code(contents.model))
         return contents
 
     source = opened(request.model, "model")
@@ -42,12 +40,27 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report:
         else path
         for number, path in enumerate(request.inputs)
     ]
+    if request.engine:
+        _check_may_load(request, request.engine, True)
+    inputs, second = [*source.inputs, *inputs], converted.model if converted else None
+    if request.fix:
+        from opblame.verifier.fixing.loop import fix_files
+
+        (folder := job_folder.results / "fix").mkdir()
+        given: dict[str, Any] = {"inputs": inputs, "converted": second, "progress": progress, "confine": confine}
+        fix = fix_files(source.model, request.options, folder / request.fix, **given)
+        for path, place in zip(fix.files, job_folder.fixed, strict=False):
+            Path(path).rename(place)
+        fix.files = [Path(path).name for path in fix.files]
+        fix.notes = [note.replace(f"{folder}/", "") for note in (*fix.notes, *_unused(request, source, converted))]
+        return fix
     reproducers = job_folder.results / "reproducers"
     report = verify_files(
         source.model,
         request.options,
-        inputs=[*source.inputs, *inputs],
-        converted=converted.model if converted else None,
+        inputs=inputs,
+        converted=second,
+        engine=request.engine,
         repro=reproducers,
         save_engine=job_folder.engine if request.save_engine else None,
         progress=progress,
@@ -60,6 +73,14 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report:
     return report
 
 
+def _check_may_load(request: RunRequest, path: Path, is_code: bool) -> None:
+    if is_code and not request.may_run_code:
+        raise InputError(
+            f"{path.name} can run code when it is loaded, and this worker has no sandbox. Send only ONNX, or ask the "
+            "operator to install bubblewrap or to set OPBLAME_ALLOW_UNSANDBOXED_CODE=1."
+        )
+
+
 def _unused(request: RunRequest, source: Contents, converted: Contents | None) -> Iterator[str]:
     """A note for each kind of file that was sent and had no part in the verdict."""
     if source.unused:
@@ -67,8 +88,13 @@ def _unused(request: RunRequest, source: Contents, converted: Contents | None) -
     if request.converted and converted and (others := [*(path.name for path in converted.inputs), *converted.unused]):
         yield f"Not used from {request.converted.name}: {_some(others)}. Send inputs with the model, or as inputs."
     if request.data:
-        named = {path for each in (source, converted) if each for path in weights_of(each.model)}
-        if others := [path.name for path in request.data if path not in named]:
+        first, second = (
+            {path.resolve() for path in weights_of(it.model)} if it else set() for it in (source, converted)
+        )
+        if shared := sorted(path.name for path in first & second):
+            yield f"Both models read their weights from the one {_some(shared)} that was sent."
+        named = first | second
+        if others := [path.name for path in request.data if path.resolve() not in named]:
             yield f"Not used: {_some(others)}. No model names it as its weights. If it holds inputs, send it as inputs."
 
 

@@ -11,6 +11,7 @@ from threading import Event
 
 from pydantic import ValidationError
 
+from opblame.ci.waivers import Waiver
 from opblame.integrations.errors import ArtifactError
 from opblame.integrations.provider import Artifact, Provider, shorten
 from opblame.store import files
@@ -33,15 +34,15 @@ class ArtifactFetcher:
         self.project, self.dropped = project, dropped
         self.problems: list[str] = []
         self.notes: list[str] = []
-        self._found: list[tuple[str, str, list[File]]] = []
+        self._found: list[tuple[str, Model, list[File]]] = []
         self._to_download: int = self.store.settings.max_upload_bytes
         self._to_keep: int = self.store.settings.run_disk_bytes
 
-    def models(self) -> Iterator[tuple[str, list[File]]]:
+    def models(self) -> Iterator[tuple[str, list[File], list[Waiver]]]:
         """Each is called by its path, and by its artifact only where it must be, as that name may vary by commit."""
-        paths = Counter(path for _, path, _ in self._found)
-        for artifact, path, parts in self._found:
-            yield path if paths[path] == 1 else f"{artifact}/{path}", parts
+        paths = Counter(model.path for _, model, _ in self._found)
+        for artifact, model, parts in self._found:
+            yield model.path if paths[model.path] == 1 else f"{artifact}/{model.path}", parts, model.waivers
 
     async def add(self, artifact: Artifact) -> None:
         try:
@@ -52,7 +53,7 @@ class ArtifactFetcher:
                     raise InputError(f"It takes the pipeline over {MAX_MODELS} models.")
                 hashes: dict[int, str] = {}
                 for model in manifest.models:
-                    self._found.append((artifact.name, model.path, await self._keep(model, job_folder, hashes)))
+                    self._found.append((artifact.name, model, await self._keep(model, job_folder, hashes)))
         except (ArtifactError, InputError) as error:
             manifest = Manifest(problems=remarks([str(error)]))
         label = f"Artifact {shorten(artifact.name, NAME_CHARACTERS)}: "

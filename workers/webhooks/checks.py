@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 from opblame.integrations.errors import RemoteError, TransientError
 from opblame.integrations.provider import Pipeline, Provider
 from opblame.integrations.providers import PROVIDERS
+from opblame.store.runs import results
 from opblame.store.runs import steps as run_steps
 from opblame.store.runs.origins import LABEL_CHARACTERS, Origin
 from opblame.store.webhooks import checks, messages, tasks
@@ -68,8 +69,10 @@ class ArtifactLoop(CheckLoop):
 
         def submit(session: Session, check: Check) -> None:
             options = Options.model_validate(integration.options)
-            for name, files in fetcher.models():
-                submission = run_steps.Submission(integration.project, files, options, origin=_origin(pipeline, name))
+            for name, files, waivers in fetcher.models():
+                submission = run_steps.Submission(
+                    integration.project, files, options, origin=_origin(pipeline, name), waivers=waivers
+                )
                 check.runs.append(run_steps.submit(self.store, session, submission))
             check.problems, check.notes = fetcher.problems, fetcher.notes
             if check.runs or check.problems or check.expects_model:
@@ -93,7 +96,8 @@ class FinalStatusLoop(CheckLoop):
         with self.store.database.read() as session:
             if not (check := session.get(Check, task.id)) or check.lease != task.lease:
                 raise AbandonedError
-            status = messages.final_status(session, check)
+            judged = results.of_runs(session, check.runs)
+            status = messages.final_status(session, check, {run: each.result for run, each in judged.items()})
         await provider.post_status(pipeline, status)
         log.info("Status posted", extra={"check": task.id, "state": status.state})
 
@@ -107,4 +111,4 @@ class FinalStatusLoop(CheckLoop):
 def _origin(pipeline: Pipeline, name: str) -> Origin:
     labels = pipeline.model_dump(include={"repository", "commit", "branch", "default_branch"}) | {"name": name}
     cut = {key: (text or "").strip()[-LABEL_CHARACTERS:] or None for key, text in labels.items()}
-    return Origin.model_validate(cut | {"pull_request": pipeline.pull_request})
+    return Origin.model_validate(cut | {"pull_request": pipeline.pull_request, "from_fork": pipeline.from_fork})

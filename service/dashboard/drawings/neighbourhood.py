@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from opblame.verifier.schema.fix import GraphNode
 from opblame.verifier.schema.report import OpResult
 
 WIDTH, HEIGHT, ACROSS, DOWN, MARGIN = 124, 36, 134, 54, 4
-MOST_BLAMED, MOST_PER_STEP = 10, 3
+MOST_BLAMED, MOST_PER_STEP, MOST_CHANGED = 10, 3, 16
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Graph:
             for feeder in feeders:
                 self._users[feeder].append(name)
 
-    def around(self, nodes: Sequence[str]) -> Drawing | None:
+    def around(self, nodes: Sequence[str], most: int = MOST_BLAMED) -> Drawing | None:
         known = [name for name in dict.fromkeys(nodes) if name in self._rows]
-        if not (blamed := known[:MOST_BLAMED]):
+        if not (blamed := known[:most]):
             return None
         shown = dict.fromkeys(blamed)
         for links in (self._feeders, self._users):
@@ -81,6 +82,26 @@ class Graph:
         for name in names:
             levels[depth[name]].append(name)
         return [levels[level] for level in sorted(levels)]
+
+
+def of_change(nodes: Sequence[GraphNode], count: int = 0) -> Drawing | None:
+    """The nodes that a repair took out or put in. `count` is how many there are, where these are only the first."""
+    givers = {tensor: f"{at}" for at, node in enumerate(nodes) for tensor in node.outputs}
+    rows = [
+        OpResult(
+            target="",
+            node=node.name,
+            path=f"{at}",
+            op=node.op,
+            status="agrees",
+            inputs=list(dict.fromkeys(givers[tensor] for tensor in node.inputs if tensor in givers)),
+        )
+        for at, node in enumerate(nodes[:MOST_CHANGED])
+    ]
+    drawing = Graph(rows).around([row.path for row in rows], MOST_CHANGED)
+    for row in rows:
+        row.path = row.node
+    return drawing and replace(drawing, left_out=max(count, len(nodes)) - len(rows))
 
 
 def _step(links: Mapping[str, list[str]], names: Iterable[str]) -> list[str]:

@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from itertools import groupby
 from typing import Annotated, Any, get_args
 
 from fastapi import Depends, Query, Request, Response
 from sqlalchemy.orm import Session
 
 from opblame.service.context import TheStore
-from opblame.service.dashboard.rendering import ROWS, PageNumber, chosen, render, window
+from opblame.service.dashboard.rendering import PageNumber, chosen, render, window
 from opblame.service.dashboard.sign_in import Reader, signed_in_router
 from opblame.service.presenters import runs as run_presenter
 from opblame.store import access
 from opblame.store.access import Caller
 from opblame.store.core import Store
-from opblame.store.runs import queries
+from opblame.store.runs import models, queries
 from opblame.store.stats import queries as stats_queries
 from opblame.store.stats.queries import MOST_DAYS, TREND_DAYS, Where
 from opblame.store.stats.steps import SHAPES, TYPES
@@ -24,7 +25,7 @@ from opblame.verifier.schema.report import ONNX, Severity, Stage
 
 router = signed_in_router()
 
-FINDING_ROWS = 20
+OP_ROWS = FINDING_ROWS = 20
 LATEST_RUNS = 30
 NEW_FOR = timedelta(days=7)
 FACETS = {TYPES: "Input types", SHAPES: "Input shapes"}
@@ -47,25 +48,36 @@ def _filters(store: Store, session: Session, caller: Caller, where: Where) -> di
         "precision": get_args(Precision),
         "stage": get_args(Stage),
     }
-    return {"where": where, "choices": choices, "branches": queries.branches(session, caller), "new": now() - NEW_FOR}
+    return {
+        "where": where,
+        "choices": choices,
+        "branches": queries.branches(session, caller),
+        "unknown_branch": where.branch and not queries.has_branch(session, caller, where.branch, where.project),
+        "new": now() - NEW_FOR,
+    }
 
 
 @router.get("/")
 def front_page(request: Request, store: TheStore, caller: Reader, where: TheWhere, page: PageNumber = 1) -> Response:
-    limit, offset = window(page)
+    limit, offset = window(page, OP_ROWS)
     with store.database.read() as session:
-        ranked = stats_queries.ranked(session, caller, where)
-        latest = queries.runs(session, caller, limit=LATEST_RUNS, offset=0, project=where.project, branch=where.branch)
+        ranked = [list(rows) for _, rows in groupby(stats_queries.ranked(session, caller, where), lambda row: row.op)]
+        shown = ranked[offset:][:limit]
+        stats_queries.complete(session, caller, where, [row for rows in shown[:OP_ROWS] for row in rows])
+        latest = queries.listed(
+            session, caller, limit=LATEST_RUNS, offset=0, project=where.project, branch=where.branch
+        )
         return render(
             request,
             "ops.html",
-            ranked=ranked,
-            ops=stats_queries.complete(session, caller, where, ranked[offset:][:limit]),
-            models=stats_queries.models_affected(session, caller, where),
-            latest=latest,
-            has_runs=bool(latest or queries.runs(session, caller, limit=1, offset=0)),
+            ops=shown,
+            ops_now=sum(bool(rows[0].op_failing_now) for rows in ranked),
+            states=models.count_results(session, caller, where.project, target=where.target, precision=where.precision),
+            latest=run_presenter.show_runs(store, session, [run for run in latest if not run.fix]),
+            has_runs=bool(latest or queries.listed(session, caller, limit=1, offset=0)),
+            period={0: "ever", 1: "today"}.get(where.days or 0, f"{where.days} days"),
             page=page,
-            rows=ROWS,
+            rows=OP_ROWS,
             **_filters(store, session, caller, where),
         )
 

@@ -2,29 +2,34 @@
 
 import re
 from collections import Counter
-from typing import Annotated, get_args
+from datetime import timedelta
+from typing import Annotated, Any, get_args
 
-from fastapi import Query, Request, Response
+from fastapi import HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from opblame.service.api import runs as api
 from opblame.service.context import TheStore
 from opblame.service.dashboard.drawings import error_plot
-from opblame.service.dashboard.drawings.neighbourhood import Graph
-from opblame.service.dashboard.rendering import ROWS, PageNumber, chosen, render, window
+from opblame.service.dashboard.drawings.neighbourhood import Graph, of_change
+from opblame.service.dashboard.rendering import ROWS, Once, PageNumber, chosen, render, window
 from opblame.service.dashboard.sign_in import Reader, Writer, signed_in_router
+from opblame.service.presenters import comparisons, words
 from opblame.service.presenters import runs as run_presenter
 from opblame.store import access
-from opblame.store.runs import queries
+from opblame.store.runs import queries, results
 from opblame.store.runs import steps as run_steps
-from opblame.store.runs.tables import Run
-from opblame.store.tables import RunStatus
+from opblame.store.runs.tables import OUTPUT_ROLES
+from opblame.store.tables import RunStatus, now
+from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.report import OpResult, Report, Stage, Status, Verdict
 from opblame.views import wording
 
 router = signed_in_router()
 
 FINDING_ROWS = 20
-RUNS_OFFERED = 30
+RUNS_OFFERED = CHANGES_SHOWN = 30
+WAIVER_LASTS = timedelta(days=30)
 
 
 @router.get("/runs")
@@ -32,13 +37,15 @@ def run_list(request: Request, store: TheStore, caller: Reader, page: PageNumber
     wanted = chosen(request, "project", "name", "branch", "status", "verdict")
     limit, offset = window(page)
     with store.database.read() as session:
-        found = queries.runs(session, caller, limit=limit, offset=offset, **wanted)
+        branch, filters = wanted["branch"], {key: value for key, value in wanted.items() if key != "name"}
+        found = queries.listed(session, caller, limit=limit, offset=offset, search=wanted["name"], **filters)
         return render(
             request,
             "runs.html",
             runs=run_presenter.show_runs(store, session, found),
             blamed=queries.blamed_ops(session, (run.id for run in found)),
             branches=queries.branches(session, caller),
+            unknown_branch=branch and not found and not queries.has_branch(session, caller, branch, wanted["project"]),
             chosen=wanted,
             choices={
                 "project": access.projects(session, caller),
@@ -63,15 +70,22 @@ def run_page(
     wanted = chosen(request, "target", "status")
     limit, offset = window(page)
     with store.database.read() as session:
-        run = run_presenter.show_run(store, session, queries.run(session, caller, id))
+        row = queries.run(session, caller, id)
+        run = run_presenter.show_run(store, session, row)
+        about: dict[str, Any] = {"run": run, "present": queries.existing(session, [run.rerun_of, run.fix_of])}
         if run.status != "done":
-            return render(request, "run.html", run=run)
+            return render(request, "run.html", 200, **about)
         report = Report.model_validate_json(queries.report(session, caller, id))
-        baseline = queries.summary(session, caller, run.baseline) if run.baseline else None
+        baseline = queries.reported(session, caller, run.baseline) if run.baseline else None
         rows = queries.op_results(session, caller, id, limit=limit, offset=offset, search=q.strip(), **wanted)
-    comparison = run_presenter.show_comparison(report, run.baseline, baseline)
+        comparison = comparisons.show(session, (row, report), baseline)
+        about["judged"], about["fixing"] = results.by_target(session, [id])[id], queries.latest_fix(session, row)
+        fix = Fix.model_validate_json(queries.fix(session, caller, id)) if run.fix else None
+
     known = {finding.fingerprint for finding in comparison.known}
-    ordered = sorted(report.findings, key=lambda finding: (finding.severity, finding.fingerprint in known))
+    ordered = sorted(
+        report.findings, key=lambda finding: (finding.severity, bool(finding.waived), finding.fingerprint in known)
+    )
     limit, offset = window(findings, FINDING_ROWS)
     shown = ordered[offset:][:limit]
     by_target = {name: _rows(report, name) for name in (target.name for target in report.targets)}
@@ -80,7 +94,16 @@ def run_page(
     return render(
         request,
         "report.html",
-        run=run,
+        200,
+        **about,
+        fix=fix,
+        changes=[
+            (it, of_change(it.before), of_change(it.after, it.added))
+            for it in (fix.changes if fix else [])[:CHANGES_SHOWN]
+        ],
+        problems=list(dict.fromkeys(words.sentence(it) for it in ordered if it.severity == "error" and not it.waived)),
+        today=now().date(),
+        waiver_ends=now().date() + WAIVER_LASTS,
         report=report,
         comparison=comparison,
         known=known,
@@ -109,36 +132,27 @@ def _rows(report: Report, target: str) -> list[OpResult]:
 def compare_page(
     id: str, request: Request, store: TheStore, caller: Reader, other_id: Annotated[str, Query(alias="with")] = ""
 ) -> Response:
-    """Another run may be given by its id or its address."""
+    """Another run may be given by its id or its address. Whichever is older stands as "before"."""
     with store.database.read() as session:
-        run, report = queries.run(session, caller, id), queries.summary(session, caller, id)
-        same = {"project": run.project, "name": run.name, "status": "done"}
-        offered = [
-            each for each in queries.runs(session, caller, limit=RUNS_OFFERED, offset=0, **same) if each.id != id
-        ]
+        run, report = queries.reported(session, caller, id)
+        same = queries.listed(session, caller, limit=RUNS_OFFERED, offset=0, model_id=run.model_id, status="done")
+        offered = [each for each in same if each.id != id and not each.fix]
+        earlier = [each for each in offered if each.created_at < run.created_at]
         wanted = re.split("[?#/]", other_id.strip().rpartition("/runs/")[2])[0] or run.baseline
-        other = queries.run(session, caller, wanted) if wanted else next(iter(offered), None)
-        if not other:
+        if not (wanted := wanted or next((each.id for each in (*earlier, *offered[::-1])), None)):
             return render(request, "compare.html", run=run, other=None, offered=offered)
-        before = queries.summary(session, caller, other.id)
-        old, new = _facts(other, before), _facts(run, report)
-        pairs = [(name, old.get(name, "none"), new.get(name, "none")) for name in old | new]
+        other = queries.reported(session, caller, wanted)
+        before, after = sorted([other, (run, report)], key=lambda each: each[0].created_at)
         return render(
             request,
             "compare.html",
             run=run,
-            other=other,
+            other=other[0],
+            sides=run_presenter.show_runs(store, session, [before[0], after[0]]),
             offered=offered,
-            comparison=run_presenter.show_comparison(report, other.id, before),
-            differences=[(name, was, now) for name, was, now in pairs if was != now],
+            comparison=comparisons.show(session, after, before),
+            differences=comparisons.differences(after, before),
         )
-
-
-def _facts(run: Run, report: Report) -> dict[str, object]:
-    verdicts = {f"verdict on {target.name}": target.verdict for target in report.targets}
-    model = {"model's SHA-256": run.model_sha256[:16], "nodes": report.model.nodes}
-    options = {name: value for name, value in run.options.items() if name != "targets"}
-    return {**verdicts, **model, **options, **report.environment}
 
 
 @router.get("/runs/{id}/report.json")
@@ -147,14 +161,16 @@ def report_file(id: str, store: TheStore, caller: Reader) -> Response:
         return Response(queries.report(session, caller, id), media_type="application/json")
 
 
-@router.get("/runs/{id}/reproducers")
-def reproducers(id: str, store: TheStore, caller: Reader) -> Response:
-    return run_presenter.download(store, caller, id, "reproducers")
+@router.get("/runs/{id}/fix.json")
+def fix_file(id: str, store: TheStore, caller: Reader) -> Response:
+    return api.get_fix(id, store, caller)
 
 
-@router.get("/runs/{id}/engine")
-def engine(id: str, store: TheStore, caller: Reader) -> Response:
-    return run_presenter.download(store, caller, id, "engine")
+@router.get("/runs/{id}/{role}")
+def download(id: str, role: str, store: TheStore, caller: Reader) -> Response:
+    if role not in OUTPUT_ROLES:
+        raise HTTPException(404)
+    return run_presenter.download(store, caller, id, role)
 
 
 @router.post("/runs/{id}/cancel")
@@ -166,7 +182,16 @@ def cancel(id: str, store: TheStore, caller: Writer) -> Response:
 
 
 @router.post("/runs/{id}/rerun")
-def rerun(id: str, store: TheStore, caller: Writer) -> Response:
-    with store.database.write() as session:
-        run = run_steps.rerun(store, session, queries.run(session, caller, id))
-    return RedirectResponse(f"/runs/{run.id}", 303)
+def rerun(id: str, store: TheStore, caller: Writer, once: Once) -> Response:
+    return RedirectResponse(f"/runs/{api.rerun(id, store, caller, once).id}", 303)
+
+
+@router.post("/runs/{id}/fix")
+def start_fix(id: str, store: TheStore, caller: Writer, once: Once) -> Response:
+    return RedirectResponse(f"/runs/{api.start_fix(id, store, caller, once).id}", 303)
+
+
+@router.post("/runs/{id}/delete")
+def delete(id: str, store: TheStore, caller: Writer) -> Response:
+    api.delete_run(id, store, caller)
+    return RedirectResponse("/runs", 303)

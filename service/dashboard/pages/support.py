@@ -11,7 +11,6 @@ from opblame.service.dashboard.rendering import PageNumber, chosen, render, wind
 from opblame.service.dashboard.sign_in import Reader, signed_in_router
 from opblame.service.presenters import sweeps as sweep_presenter
 from opblame.store import access
-from opblame.store.access import DEFAULT_PROJECT
 from opblame.store.sweeps import queries as sweep_queries
 from opblame.store.sweeps import support
 from opblame.store.sweeps.support import WORST_FIRST, Cell, Scope
@@ -32,15 +31,20 @@ VersionId = Annotated[int, Query(ge=0, le=2**31 - 1)]
 
 
 def _scope(request: Request, store: TheStore, caller: Reader) -> Scope:
-    """The matrix is of one project. For the admin, that is by default the project of the latest sweep."""
+    """The matrix is of one project. For the admin, that is by default `default`, or else the first to have a sweep."""
     wanted = chosen(request, "project", "sweep", "suite", "q")
     project = caller.project or wanted["project"]  # `Reader` has checked that.
     with store.database.read() as session:
         if wanted["sweep"]:
             project = sweep_queries.sweep(session, caller, wanted["sweep"]).project
         elif not project:
-            project = next((sweep.project for sweep in sweep_queries.sweeps(session, caller, limit=1)), None)
-    return Scope(project or DEFAULT_PROJECT, wanted["sweep"], wanted["suite"], wanted["q"])
+            project = sweep_queries.usual_project(session)
+    return Scope(project, wanted["sweep"], wanted["suite"], wanted["q"] and _without_overload(wanted["q"]))
+
+
+def _without_overload(op: str) -> str:
+    """A report says `aten.avg_pool2d.default`, and a sweep `aten.avg_pool2d`."""
+    return ".".join(op.replace("::", ".").removeprefix("torch.ops.").split(".")[:2])
 
 
 TheScope = Annotated[Scope, Depends(_scope)]
@@ -67,6 +71,10 @@ def matrix_page(request: Request, store: TheStore, caller: Reader, scope: TheSco
             shown=support.families(columns),
             matrix=matrix,
             earlier={after.id: before for before, after in support.successive(columns)},
+            compared={
+                after.id: support.any_on_both(session, scope, before, after)
+                for before, after in support.successive(columns)
+            },
             ops=rows[offset:][:limit],
             op_count=len(rows),
             chosen=wanted,
@@ -81,7 +89,7 @@ def cases_page(
     op: str, column: VersionId, request: Request, store: TheStore, scope: TheScope, page: PageNumber = 1
 ) -> Response:
     """Beside each case stands its outcome on the target's other versions."""
-    scope = replace(scope, search=None)
+    scope, op = replace(scope, search=None), _without_overload(op)
     limit, offset = window(page, CASE_ROWS)
     with store.database.read() as session:
         here = support.version(session, scope, column)
@@ -109,6 +117,7 @@ def cases_page(
 def changes_page(
     request: Request,
     store: TheStore,
+    caller: Reader,
     scope: TheScope,
     before: VersionId = 0,
     after: VersionId = 0,
@@ -116,12 +125,12 @@ def changes_page(
 ) -> Response:
     """By default, between the two newest versions of the first target that has two."""
     with store.database.read() as session:
-        columns = support.versions(session, scope)
+        columns, projects = support.versions(session, scope), access.projects(session, caller)
         pairs = [family[-2:] for family in support.families(columns).values() if len(family) > 1]
         if before and after:
             pairs = [[support.version(session, scope, each) for each in (before, after)]]
         if not pairs:
-            return render(request, "support_changes.html", scope=scope, columns=columns, pair=None)
+            return render(request, "support_changes.html", scope=scope, projects=projects, columns=columns, pair=None)
         old, new = pairs[0]
         changes = support.changes(session, scope, old, new)
         limit, offset = window(page, CASE_ROWS)
@@ -132,6 +141,7 @@ def changes_page(
             "support_changes.html",
             scope=scope,
             columns=columns,
+            projects=projects,
             pair=(old, new),
             counts=Counter(case.change for case in changes),
             compared=support.checked_on_both(session, scope, old, new),

@@ -9,10 +9,11 @@ from pydantic import BaseModel, ValidationError
 from opblame.service.api import sweeps as api
 from opblame.service.api.auth import project_for
 from opblame.service.context import TheStore
-from opblame.service.dashboard.rendering import PageNumber, chosen, render, window
+from opblame.service.dashboard.rendering import Once, PageNumber, chosen, render, window
 from opblame.service.dashboard.sign_in import Reader, Writer, signed_in_router
 from opblame.service.presenters import sweeps as sweep_presenter
 from opblame.service.presenters.runs import offered_targets
+from opblame.service.schemas.problems import explain
 from opblame.service.schemas.sweeps import SweepRequest
 from opblame.store import access
 from opblame.store.access import Caller
@@ -41,7 +42,7 @@ class SweepForm(BaseModel):
             return SweepRequest.model_validate(lists | {"project": self.project.strip() or None})
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(f"{first['loc'][0]} {str(first['input'])[:80]!r}: {first['msg']}.") from None
+            raise InputError(f"{first['loc'][0]} {str(first['input'])[:80]!r}: {explain(first)}.") from None
 
 
 @router.get("/sweeps")
@@ -67,11 +68,13 @@ def sweep_form(request: Request, store: TheStore, caller: Reader, project: str =
 
 
 @router.post("/sweeps/new")
-def start(request: Request, store: TheStore, caller: Writer, form: Annotated[SweepForm, Form()]) -> Response:
+def start(
+    request: Request, store: TheStore, caller: Writer, form: Annotated[SweepForm, Form()], once: Once
+) -> Response:
     try:
         wanted = form.request()
         with store.database.write() as session:
-            sweep = sweep_steps.start(store, session, project_for(caller, wanted.project), wanted.options)
+            sweep = sweep_steps.start(store, session, project_for(caller, wanted.project), wanted.options, once)
     except (InputError, QueueFullError) as error:
         return _form(request, store, caller, form, str(error))
     return RedirectResponse(f"/sweeps/{sweep.id}", 303)

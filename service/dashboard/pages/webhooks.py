@@ -12,6 +12,7 @@ from opblame.service.dashboard import shown_once
 from opblame.service.dashboard.rendering import render
 from opblame.service.dashboard.sign_in import Reader, Writer, signed_in_router
 from opblame.service.schemas import webhooks as schemas
+from opblame.service.schemas.problems import explain
 from opblame.store.access import Caller
 from opblame.store.core import Store
 from opblame.store.webhooks import queries as webhook_queries
@@ -124,7 +125,7 @@ def _refuse(
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         name = next((part for part in reversed(first["loc"]) if isinstance(part, str)), "base_url")
-        message = f"{name}: {first['msg'].removeprefix('Value error, ')}."
+        message = f"{name}: {explain(first)}."
     typed = {key: value for key, value in fields.items() if key not in ("token", "secret")}
     return _overview(request, store, caller, refused={form: typed | {"message": message}})
 

@@ -1,6 +1,7 @@
 "use strict";
 
 const REFRESH_MS = 1500;
+const PATIENCE_MS = 10000;
 const TYPING_MS = 250;
 const FOCUSABLE = "a, button, input, select, summary";
 
@@ -14,13 +15,17 @@ function signInFromLink() {
   }
 }
 
-// Swap in the server's latest rendering of one part of the page. Says whether the server gave one.
+// Swap in the server's latest rendering of one part of the page.
 // Where the part's `data-layout` has changed, so has the rest of the page.
 async function refresh(id) {
   const { search } = location;
-  const response = await fetch(location.href).catch(() => null);
-  if (!response?.ok) return false;
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+  const text = await response?.text().catch(() => null);
+  const isLost = !text || response.status >= 500;
+  document.getElementById("lost").hidden = !isLost;
+  if (isLost) return;
+  const page = new DOMParser().parseFromString(text, "text/html");
+  for (const field of page.querySelectorAll("[name=once]")) field.value = document.querySelector("[name=once]")?.value ?? field.value;
   const [old, fresh] = [document, page].map((each) => each.getElementById(id));
   if (!fresh || fresh.dataset.layout !== old.dataset.layout) {
     location.reload();
@@ -34,7 +39,6 @@ async function refresh(id) {
     const successor = fresh.querySelectorAll(FOCUSABLE)[focused];
     if (successor?.textContent === label) successor.focus({ preventScroll: true });
   }
-  return true;
 }
 
 async function keepFresh() {
@@ -46,7 +50,7 @@ async function keepFresh() {
 async function applyFilters(form) {
   const chosen = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
   history.replaceState(null, "", `?${chosen}${form.getAttribute("action") ?? ""}`);
-  if (!(await refresh(form.dataset.results))) location.reload();
+  await refresh(form.dataset.results);
 }
 
 let typing;
@@ -57,10 +61,28 @@ document.addEventListener("input", ({ target }) => {
   typing = setTimeout(applyFilters, target.tagName === "SELECT" ? 0 : TYPING_MS, target.form);
 });
 
+// The question to ask before a form is sent. A field with `data-new` asks for a value that its list lacks.
+function questionOf(form) {
+  const isNew = ({ list, value }) => ![...list.options].some((option) => option.value === value);
+  return form.dataset.confirm || [...form.querySelectorAll("[data-new]")].find(isNew)?.dataset.new;
+}
+
+// A form that is on its way takes no second click.
 document.addEventListener("submit", (event) => {
-  const { results, confirm: question } = event.target.dataset;
-  if (results || (question && !confirm(question))) event.preventDefault();
-  if (results) applyFilters(event.target);
+  const form = event.target;
+  const question = !form.ariaBusy && questionOf(form);
+  if (form.dataset.results || form.ariaBusy || (question && !confirm(question))) event.preventDefault();
+  if (form.dataset.results) applyFilters(form);
+  if (!event.defaultPrevented && form.method === "post") {
+    form.ariaBusy = "true";
+    setTimeout(() => (form.ariaBusy = null), PATIENCE_MS);
+  }
+});
+
+// Through the history, a form keeps what was typed.
+document.querySelector("[data-back]")?.addEventListener("click", (event) => {
+  event.preventDefault();
+  history.back();
 });
 
 addEventListener("hashchange", signInFromLink);

@@ -1,16 +1,29 @@
 "use strict";
 
-const MODEL = /\.(onnx|pt2|ts|jit|torchscript|pdmodel|zip|tar|tgz|tar\.(gz|bz2|xz))$/i;
-const INPUTS = /\.(npz|npy|safetensors|pt|pth|pb|json)$/i;
-const INPUTS_OR_MODEL = /^(?!input).*\.(pt|pth|json)$/i;
+const FILES_LISTED = 12;
+const LITTER = /(^|\/)(\.|__MACOSX\/)/;
 
-// A .json may be Paddle's model and a .pt may be TorchScript, so the other files decide.
-function isModel(name, names) {
-  if (MODEL.test(name)) return true;
-  if (!INPUTS_OR_MODEL.test(name)) return false;
-  const hasWeights = (other) => /\.json$/i.test(other) && names.includes(other.replace(/json$/i, "pdiparams"));
-  if (/\.json$/i.test(name)) return hasWeights(name) || names.length === 1;
-  return !names.some((other) => MODEL.test(other) || hasWeights(other));
+// A dropped folder gives its files, each named by its path.
+async function filesIn(entry) {
+  if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((resolve, reject) => entry.file(resolve, reject))]];
+  const [reader, found] = [entry.createReader(), []];
+  for (;;) {
+    const batch = await new Promise((resolve, reject) => reader.readEntries(resolve, reject));
+    if (!batch.length) return found;
+    for (const inner of batch) found.push(...(await filesIn(inner)));
+  }
+}
+
+async function dropped({ items, files }) {
+  const entries = [...items].map((item) => item.webkitGetAsEntry());
+  if (!entries.some((entry) => entry?.isDirectory)) return [...files].map((file) => [file.name, file]);
+  return (await Promise.all(entries.filter(Boolean).map(filesIn))).flat();
+}
+
+// A folder that holds a model stands for its content. Any other is a data set, and keeps its name.
+function withoutWrapping(found) {
+  const top = found.find(([name]) => /^[^/]+\/[^/]+$/.test(name) && (ONNX.test(name) || PROGRAM.test(name)))?.[0].split("/")[0];
+  return found.map(([name, file]) => [top && name.startsWith(`${top}/`) ? name.slice(top.length + 1) : name, file]);
 }
 
 function megabytes(bytes) {
@@ -22,37 +35,52 @@ function setUp(form) {
     (selector) => form.querySelector(selector),
   );
   const button = form.elements.verify;
-  const chosen = new Map(); // From each file to the select that holds its role.
-  const withRole = (role) => [...chosen].filter(([, select]) => select.value === role).map(([file]) => file);
+  const chosen = new Map(); // From each file's name to the file.
+  const settled = new Map(); // From a name to the role that the user gave it.
+  let roles = new Map();
+  const withRole = (role) => [...roles.keys()].filter((name) => roles.get(name) === role);
 
-  function guessRole({ name }, names) {
-    if (isModel(name, names) && !withRole("model").length) return "model";
-    if (MODEL.test(name)) return "converted";
-    if (INPUTS.test(name)) return "inputs";
-    const ofConverted = withRole("converted").some((file) => name.startsWith(file.name));
-    return ofConverted ? "converted_data" : "model_data";
+  function add(found) {
+    const sorted = withoutWrapping(found).sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }));
+    for (const [name, file] of sorted) if (!LITTER.test(name)) chosen.set(name, file);
+    show();
   }
 
-  function add(files) {
-    // Of a program and an ONNX file, the program is the source. Data finds its model once that is listed.
-    const names = [...chosen.keys(), ...files].map(({ name }) => name);
-    const rank = ({ name }) => (!isModel(name, names) ? 2 : /\.onnx$/i.test(name) ? 1 : 0);
-    for (const file of [...files].sort((a, b) => rank(a) - rank(b))) {
-      const row = form.querySelector("template").content.firstElementChild.cloneNode(true);
-      const [name, size, role, remove] = row.children;
-      name.textContent = file.name;
-      size.textContent = megabytes(file.size);
-      role.value = guessRole(file, names);
-      role.ariaLabel = `Role of ${file.name}`;
-      remove.onclick = () => {
-        chosen.delete(file);
-        row.remove();
-        picker.focus();
-      };
-      chosen.set(file, role);
-      list.append(row);
+  // A row for each file, or for all that share a folder and a role, or for many inputs.
+  function show(focused) {
+    roles = guessRoles([...chosen.keys()], settled);
+    const isCrowd = (role) => role !== "" && withRole(role).length > FILES_LISTED;
+    const crowds = new Set([...new Set(roles.values())].filter(isCrowd));
+    const groups = new Map();
+    for (const [name, role] of roles) {
+      const key = name.includes("/") ? `${role}/${name.split("/")[0]}` : crowds.has(role) ? `${role}/` : name;
+      if (!groups.has(key)) groups.set(key, []);
+      groups.get(key).push(name);
     }
+    list.replaceChildren(...[...groups.values()].map(rowOf));
+    [...list.querySelectorAll("select")].find((select) => select.ariaLabel === focused)?.focus();
     settle("");
+  }
+
+  function rowOf(names) {
+    const row = form.querySelector("template").content.firstElementChild.cloneNode(true);
+    const [title, size, role, remove, meaning] = row.children;
+    title.textContent = names.length > 1 ? `${names[0]} and ${names.length - 1} more` : names[0];
+    size.textContent = megabytes(names.reduce((sum, name) => sum + chosen.get(name).size, 0));
+    role.value = roles.get(names[0]);
+    role.ariaLabel = `Role of ${title.textContent}`;
+    meaning.textContent = role.selectedOptions[0].dataset.meaning;
+    meaning.className = role.value ? "quiet" : "caution";
+    role.onchange = () => {
+      for (const name of names) settled.set(name, role.value);
+      show(role.ariaLabel);
+    };
+    remove.onclick = () => {
+      for (const name of names) for (const map of [chosen, settled]) map.delete(name);
+      show();
+      picker.focus();
+    };
+    return row;
   }
 
   function settle(message) {
@@ -63,15 +91,16 @@ function setUp(form) {
   }
 
   function send() {
+    if (withRole("").length) return settle(`Say what ${withRole("")[0]} is, or remove it.`);
     if (withRole("model").length !== 1) return settle("Exactly one file must have the role of model.");
-    const bytes = [...chosen.keys()].reduce((sum, file) => sum + file.size, 0);
+    const bytes = [...chosen.values()].reduce((sum, file) => sum + file.size, 0);
     if (bytes > form.dataset.mostBytes) return settle(`The files hold ${megabytes(bytes)}, which is over the limit.`);
     const body = new FormData(form);
     for (const { name, value } of form.querySelectorAll("textarea")) {
       body.delete(name); // Each line is one value of a field that repeats.
       for (const line of value.split("\n")) body.append(name, line.trim());
     }
-    for (const [file, role] of chosen) body.append(role.value, file);
+    for (const [name, role] of roles) body.append(role, chosen.get(name), name);
 
     const request = new XMLHttpRequest(); // fetch can't report an upload's progress.
     request.open("POST", "/upload");
@@ -81,7 +110,7 @@ function setUp(form) {
       bar.value = loaded / total;
       status.textContent = `${megabytes(loaded)} of ${megabytes(total)}`;
     };
-    request.onerror = () => settle("The upload broke off. Check the connection, and that no file is a folder.");
+    request.onerror = () => settle("The upload broke off. Check the connection.");
     request.onload = () => {
       if (request.status === 202) return location.assign(`/runs/${request.response.id}`);
       if (request.responseURL.includes("/sign-in")) return settle("You were signed out. Reload the page.");
@@ -93,20 +122,22 @@ function setUp(form) {
     request.send(body);
   }
 
-  picker.onchange = () => {
-    add(picker.files);
-    picker.value = "";
-  };
+  for (const input of form.querySelectorAll("[type=file]")) {
+    input.onchange = () => {
+      add([...input.files].map((file) => [file.webkitRelativePath || file.name, file]));
+      input.value = "";
+    };
+  }
   form.onsubmit = (event) => {
     event.preventDefault();
-    send();
+    if (bar.hidden) send();
   };
   // The whole page takes a drop, or a near miss would open the file in place of the page.
   for (const name of ["dragover", "dragleave", "drop"]) {
     document.addEventListener(name, (event) => {
       event.preventDefault();
       form.classList.toggle("dragging", name === "dragover");
-      if (name === "drop" && bar.hidden) add(event.dataTransfer.files);
+      if (name === "drop" && bar.hidden) dropped(event.dataTransfer).then(add, () => settle("A dropped folder can't be read."));
     });
   }
 }
