@@ -73,9 +73,9 @@ def _page(request: Request, status: int, detail: str) -> Response:
         else ""
     )
     name = request.url.path.split("/")[1]
-    section = (f"/{name}", f"See the {name}") if name in SECTIONS else ("/", "Go to the front page")
+    onward = (f"/{name}", f"See the {name}") if name in SECTIONS else ("/", "Go to the front page")
     return render(
-        request, "problem.html", status, status=status, detail=BARE.get(detail, detail), back=back, section=section
+        request, "problem.html", status, status=status, detail=BARE.get(detail, detail), back=back, onward=onward
     )
 
 

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import onnx
 import pytest
 
 from opblame.cli import main
 from tests.ci.reports import finding, report
 from tests.integrations.server import Reply, Server
+from tests.models import normal, parse
 
 CONFIG = """[[models]]
 path = "a.onnx"
@@ -97,6 +99,18 @@ def test_a_baseline_that_is_also_the_output_outlives_a_crash(monkeypatch):
     monkeypatch.setattr("opblame.verifier.pipeline.verify_files", crash)
     assert main(["verify", "a.onnx", "--baseline=out.json", "--json=out.json"]) == 3
     assert left()["out.json"] == baseline
+
+
+@pytest.mark.parametrize("name", ["out.engine", "weights.bin", "samples/x.npz"])
+def test_no_output_overwrites_an_input(name, capsys):
+    model = parse("g (float[4] x) => (float[4] y) { y = Add(x, w) }", w=normal(4))
+    onnx.save(model, "a.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    Path("samples").mkdir()
+    Path("samples/x.npz").write_text("a sample")
+    before = Path(name).read_bytes()
+    for flag in ("--save-engine", "--json"):
+        assert main(["verify", "a.onnx", "--loadEngine=out.engine", "--inputs=samples", flag, name]) == 2
+        assert ("would overwrite" in capsys.readouterr().err, Path(name).read_bytes()) == (True, before)
 
 
 def test_a_link_is_kept_and_its_file_emptied(monkeypatch):

@@ -38,7 +38,7 @@ def test_github(trigger, ref, head, event, expected, tmp_path):
     variables = {"ACTIONS": "true", "REPOSITORY": "acme/net", "SHA": "sha", "REF": ref, "HEAD_REF": head}
     variables |= {"EVENT_NAME": trigger, "EVENT_PATH": str(tmp_path / "event.json")}
     origin = read_origin({f"GITHUB_{name}": value for name, value in variables.items()})
-    assert astuple(origin) == ("acme/net", *expected)
+    assert astuple(origin)[:5] == ("acme/net", *expected)
 
 
 MERGE_REQUEST = {"CI_MERGE_REQUEST_IID": "7", "CI_MERGE_REQUEST_SOURCE_BRANCH_NAME": "fix"}
@@ -55,8 +55,19 @@ MERGE_REQUEST = {"CI_MERGE_REQUEST_IID": "7", "CI_MERGE_REQUEST_SOURCE_BRANCH_NA
 )
 def test_gitlab(variables, expected):
     always = {"GITLAB_CI": "true", "CI_PROJECT_PATH": "acme/net", "CI_COMMIT_SHA": "sha", "CI_DEFAULT_BRANCH": "main"}
-    assert astuple(read_origin(always | variables)) == ("acme/net", *expected, "main")
+    assert astuple(read_origin(always | variables))[:5] == ("acme/net", *expected, "main")
 
 
 def test_elsewhere_nothing_is_guessed():
     assert read_origin({"CI": "true", "GITHUB_SHA": "sha"}) == Origin()
+
+
+@pytest.mark.parametrize(("source", "is_fork"), [("acme/net", False), ("stranger/net", True), (None, True)])
+def test_a_fork_is_known(source, is_fork, tmp_path):
+    (event := tmp_path / "event").write_text(
+        json.dumps({"pull_request": {"head": {"repo": source and {"full_name": source}}}})
+    )
+    github = {"GITHUB_ACTIONS": "true", "GITHUB_REPOSITORY": "acme/net", "GITHUB_EVENT_PATH": str(event)}
+    gitlab = {"GITLAB_CI": "true", "CI_MERGE_REQUEST_PROJECT_PATH": "acme/net"}
+    assert read_origin(github).from_fork == is_fork
+    assert not source or read_origin(gitlab | {"CI_MERGE_REQUEST_SOURCE_PROJECT_PATH": source}).from_fork == is_fork

@@ -64,7 +64,9 @@ def test_what_was_stored_is_served_as_it_was(upgraded):
 
     for path, then in THEN["answers"].items():
         assert as_far_as(then, get(path).json()) == then, path
-    assert [(it["op"], it["findings"]) for it in get("/ops").json()] == [("Sin", 2)]
+    assert [(it["op"], it["findings"], it["failing_now"]) for it in get("/ops").json()] == [("Sin", 2, 1)]
+    [failing] = get("/models?result=fail").json()
+    assert {state["latest"]["run"] for state in failing["states"]} == {THEN["failed"]}
     sweep = f"/sweeps/{THEN['sweep']}"
     reproducer = THEN["answers"][f"{sweep}/report"]["findings"][0]["reproducer"]
     for path in (f"/runs/{THEN['failed']}/reproducers", f"{sweep}/reproducers/{reproducer}"):

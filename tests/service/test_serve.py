@@ -133,6 +133,38 @@ def test_inputs_may_be_an_archive_and_stray_model_data_is_named(service, tmp_pat
     assert report["notes"][-1].startswith("Not used: labels.txt.")
 
 
+def test_an_engine_is_opened_and_can_not_pass_with_no_gpu(service, tmp_path):
+    (engine := tmp_path / "model.plan").write_bytes(b"ftrt" + bytes(100))
+    model = models.healthy(tmp_path)
+    done = service.command("submit", model, "--engine", engine, "--target=onnxruntime")
+    assert done.returncode in (2, 3), done.stdout + done.stderr
+    assert "engine" in done.stdout + done.stderr
+    as_data = service.api.post("/runs", files={"model": ("m.onnx", b"m"), "model_data": ("m.engine", b"e")})
+    assert (as_data.status_code, "is an engine" in as_data.text) == (422, True)
+
+
+def test_a_converted_files_weights_are_found_under_either_role(service, tmp_path):
+    converted = with_external_data(tmp_path)
+    onnx.save(onnx.load(converted), model := tmp_path / "source.onnx")
+    files = {"model": model, "converted": converted, "model_data": tmp_path / "weights.bin"}
+    sent = {role: (path.name, path.read_bytes()) for role, path in files.items()}
+    report = service.report(service.api.post("/runs", files=sent, data={"target": "onnxruntime"}).json()["id"])
+    assert (report["verdict"], [note for note in report["notes"] if "weights.bin" in note]) == ("pass", [])
+
+
+def test_submit_and_the_server_agree_on_waivers(service, tmp_path):
+    def submit(*flags):
+        done = service.command("submit", models.planted(tmp_path), "--target=planted", "--name=waived", *flags)
+        return done.returncode, service.api.get("/runs").json()[0]["result"]
+
+    (config := tmp_path / "opblame.toml").write_text('[[waivers]]\nops = "Softsign"\nreason = "Reported"')
+    assert [submit("--config", config), submit("--config", config, "--from-fork")] == [(0, "accepted"), (1, "fail")]
+    [finding] = service.api.get("/findings", params={"limit": 1}).json()
+    waiver = {key: finding[key] for key in ("run", "fingerprint")} | {"reason": "Known", "author": "Kim"}
+    service.api.post("/waivers", json=waiver | {"expires": "2999-01-01"}).raise_for_status()
+    assert submit() == (0, "accepted")
+
+
 def state_dict(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("model/data.pkl", b"\x80\x02}.")

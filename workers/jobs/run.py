@@ -113,9 +113,10 @@ class RunJob(Job[Run]):
 def _share_data(run: Run, job_folder: JobFolder) -> None:
     """Weights that were sent for one of two models are there for the other too: a name seldom says whose they are."""
     folders = {"model_data": ("model", "converted"), "converted_data": ("converted", "model")}
-    for file in run.files if any(file.role == "converted" for file in run.files) else ():
+    roles = {file.role for file in run.files}
+    for file in run.files if "converted" in roles and not roles >= folders.keys() else ():
         if file.role in folders:
             own, other = (job_folder.given / folder / file.name for folder in folders[file.role])
             with suppress(FileExistsError, NotADirectoryError):
                 other.parent.mkdir(parents=True, exist_ok=True)
-                other.symlink_to(own)
+                other.hardlink_to(own)

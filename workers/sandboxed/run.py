@@ -89,12 +89,12 @@ def _unused(request: RunRequest, source: Contents, converted: Contents | None) -
         yield f"Not used from {request.converted.name}: {_some(others)}. Send inputs with the model, or as inputs."
     if request.data:
         first, second = (
-            {path.resolve() for path in weights_of(it.model)} if it else set() for it in (source, converted)
+            {it.stat().st_ino for it in weights_of(each.model)} if each else set() for each in (source, converted)
         )
-        if shared := sorted(path.name for path in first & second):
+        if shared := [path.name for path in request.data if path.stat().st_ino in first & second]:
             yield f"Both models read their weights from the one {_some(shared)} that was sent."
         named = first | second
-        if others := [path.name for path in request.data if path.resolve() not in named]:
+        if others := [path.name for path in request.data if path.stat().st_ino not in named]:
             yield f"Not used: {_some(others)}. No model names it as its weights. If it holds inputs, send it as inputs."
 
 
