@@ -38,6 +38,8 @@ class Result:
     """Node and a warning that it made the runtime give one of the model's inputs another name."""
     rejected: list[str] = field(default_factory=list)
     """The skipped outputs whose op the runtime knows, but failed at on these values."""
+    unfit: list[tuple[str, str, str]] = field(default_factory=list)
+    """An end of the range that it was built for (`min` or `max`), a node, and why it will not run there."""
 
 
 class RefusedError(Exception):
@@ -62,4 +64,7 @@ class Backend(Protocol):
         """Versions and hardware, by name. Raises UnavailableError where the runtime can't run here."""
 
     def build(self, model: Path, feeds: Feeds, settings: Settings) -> Program:
-        """Convert an ONNX file. The program is called with these feeds, and others of the same shapes."""
+        """Convert an ONNX file. The program is called with these feeds, and others of the same shapes.
+
+        With the setting `profile`, it is called with any that its method `accepts` does.
+        """

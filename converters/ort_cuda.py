@@ -11,6 +11,7 @@ import onnxruntime
 
 from opblame.converters import ort
 from opblame.converters.backend import Feeds, Program, RefusedError, Result, Settings, UnavailableError
+from opblame.converters.tensorrt.gpu import gpu_name
 
 CUDA = "CUDAExecutionProvider"
 MACHINE_FAULTS = {
@@ -33,7 +34,7 @@ def describe() -> dict[str, str]:
     from onnxruntime.datasets import get_example
 
     _open(Path(get_example("sigmoid.onnx")), {})
-    return {"onnxruntime-gpu": onnxruntime.__version__}
+    return {"onnxruntime-gpu": onnxruntime.__version__, "gpu": gpu_name() or "unknown"}
 
 
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:

@@ -18,6 +18,8 @@ ENTRY_POINTS = "opblame.targets"
 NAME = r"[a-z][a-z0-9_-]{0,31}"
 RESERVED = ("onnx", "pt2", "paddle")
 """Reports and workers use these for other things than targets."""
+USER_ENGINE = "tensorrt-engine"
+"""The target of an engine that the user gives. It is not asked for by name."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ class Spec:
     """The simulated target that shares its conversion, and needs no GPU."""
     builds_engine: bool = False
     """It can save an engine. That takes longest, so it is started first."""
+    ranges: bool = False
+    """It builds once for a range of shapes, and takes the settings `profile`, `strict`, `kept` and `build_only`."""
+    runs_code: bool = False
+    """What it loads can run code, so its child is confined."""
+    controls: str = ""
+    """Where it takes a program and a GPU: the module that runs the models of its self-check."""
     optimiser: bool = False
     """It takes the settings `level` and `disabled`, so its optimiser can be turned off, or one pass of it."""
     spares_edges: bool = False
@@ -154,9 +162,18 @@ SPECS = {
             extra="tensorrt",
             twin="tensorrt-network",
             builds_engine=True,
+            ranges=True,
             **_ON_GPU,
         ),
-        _tensorrt("tensorrt-network", "TensorRT's network", "tensorrt.network", extra="tensorrt-rtx", simulated=True),
+        _tensorrt(
+            "tensorrt-network",
+            "TensorRT's network",
+            "tensorrt.network",
+            extra="tensorrt-rtx",
+            simulated=True,
+            ranges=True,
+        ),
+        _tensorrt(USER_ENGINE, "Your engine", "tensorrt.user_engine", extra="tensorrt", runs_code=True, **_ON_GPU),
         _ort("onnxruntime-cuda", "ONNX Runtime on CUDA", "ort_cuda", repro="onnxruntime_cuda", **_ON_GPU),
         Spec(
             "torch-cuda",
@@ -167,13 +184,16 @@ SPECS = {
             "torch",
             takes="program",
             eager=True,
+            controls="pytorch.controls",
             **_ON_GPU,
         ),
-        _torch_trt("torch-tensorrt", "Torch-TensorRT", twin="torch-tensorrt-network", **_ON_GPU),
+        _torch_trt(
+            "torch-tensorrt", "Torch-TensorRT", twin="torch-tensorrt-network", controls="torch_trt.controls", **_ON_GPU
+        ),
         _torch_trt("torch-tensorrt-network", "Torch-TensorRT's network", simulated=True),
     )
 }
-BUILT_IN = tuple(name for name, spec in SPECS.items() if not spec.reference_only)
+BUILT_IN = tuple(name for name, spec in SPECS.items() if not spec.reference_only and name != USER_ENGINE)
 
 
 def declared(target: str) -> Spec:

@@ -2,10 +2,10 @@
 
 import os
 import platform
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from opblame import __version__
@@ -20,9 +20,8 @@ from opblame.verifier.inputs.given import Given
 from opblame.verifier.inputs.workload import Workload
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.repro.reproducers import write_reproducer
-from opblame.verifier.results.obligations import Obligations
 from opblame.verifier.schema.options import Options
-from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.schema.report import ONNX, Finding, ModelInfo, Report, TargetResult
 from opblame.verifier.schema.report import Sample as SampleRow
 from opblame.verifier.schema.upgrades import upgrades
@@ -31,7 +30,9 @@ from opblame.verifier.sources.formats import model_format
 from opblame.verifier.stages.batches import with_remaining_rows
 from opblame.verifier.stages.data_sets import DataSet
 from opblame.verifier.stages.eager import Module
+from opblame.verifier.stages.engine_stage import check_file
 from opblame.verifier.stages.free_running import FreeRunning
+from opblame.verifier.stages.ranges import Ranges
 from opblame.verifier.stages.sampling import choose_samples
 from opblame.verifier.stages.stage import Progress
 from opblame.verifier.stages.stepping import Stepping
@@ -40,6 +41,7 @@ from opblame.verifier.stages.verification import Verification
 PROBE_NOTE = (
     "What only a probe shows is a warning. If your data holds such values, give them as --inputs to fail on it."
 )
+NOT_SAVED = "No engine was saved: that takes a pass on the target tensorrt, and in every stage before it."
 STEPS_NOTE = "This is a decoder. --steps 3 feeds its cache back, and so reaches the ops that a first step does not."
 
 
@@ -73,10 +75,12 @@ def verify_files(
     started = time.monotonic()
     progress = progress or (lambda _: None)
     kind = model_format(model)
+    if engine:
+        check_file(engine)
     with Workspace(targets.runtime_settings(options), verbose, confine) as space:
-        chosen = targets.choose(space, options, is_program=kind == "pt2")
+        chosen = targets.choose(space, options, is_program=kind == "pt2", has_engine=bool(engine))
         _wake(space, [name for name in chosen if not declared(name).eager])
-        to_onnx = any(declared(name).takes == "onnx" for name in chosen)
+        to_onnx = bool(engine) or any(declared(name).takes == "onnx" for name in chosen)
         progress(f"{'Loading and exporting' if to_onnx and kind != 'onnx' else 'Loading'} {model.name}")
         conversions = make_conversions(
             space,
@@ -127,16 +131,16 @@ def verify_conversions(
     _wake(space, REFERENCES[:2] if conversions.deployment else [])
     notes = list(conversions.notes)
     stepping = Stepping.of(conversions, options, bool(inputs))
-    verification = Verification(conversions, chosen, options, progress, module)
-    if engine:
-        gap = Gap(Reason.UNAVAILABLE, f"{engine.name} was not run")
-        verification.builder.add_stage("engine", Obligations(obstacles=[gap]))
+    verification = Verification(conversions, chosen, options, progress, module, engine)
+    ranges = Ranges(verification, stepping, model.name, saves=bool(save_engine))
     data_set = DataSet(verification)
-    inputs = data_set.sift(inputs, notes) if inputs and stepping.steps == 1 else inputs
+    if inputs and stepping.steps == 1:
+        ranges.scan(inputs)
+        inputs = data_set.sift(inputs, notes)
     unsound: list[Sample] = []
-    firsts = choose_samples(conversions, inputs, options, stepping, notes, module, unsound)
-    workload = Workload(with_remaining_rows(conversions, firsts), stepping.following)
-    verification.engine = saved = save_engine and space.folder / "model.engine"
+    firsts, probes = choose_samples(conversions, inputs, options, stepping, notes, module, unsound, ranges.inputs())
+    ranges.plan(firsts, are_given=bool(inputs) and not options.shapes)
+    workload = Workload(with_remaining_rows(conversions, chain(firsts, probes)), stepping.following)
     free_running = stepping.feedback and FreeRunning(verification, stepping.feedback)
     samples: list[SampleRow] = []
     kept: list[Sample] = []
@@ -154,6 +158,7 @@ def verify_conversions(
     workload.run(check)
     Workload(data_set.further_samples()).run(check)
     Workload(verification.sizes.further_samples(bool(inputs), unsound)).run(check)
+    Workload(ranges.further_samples()).run(check)
     verification.finish()
     builder = verification.builder
     notes += data_set.conclude()
@@ -164,11 +169,11 @@ def verify_conversions(
     for result in results:
         result.version = space.version_of(result.name)
         result.notes += free_running.notes(result.name) if free_running else []
-    notes += stepping.notes
+    notes += [*stepping.notes, *ranges.notes]
     if stepping.decoder and stepping.decoder.caches and stepping.steps == 1 and builder.verdict() == "incomplete":
         notes.append(STEPS_NOTE)
-    if save_engine and saved:
-        notes.append(_keep_engine(saved, save_engine, results, samples[0].name))
+    if save_engine:
+        notes.append((_may_keep_engine(results) and ranges.keep_engine(save_engine)) or NOT_SAVED)
     report = Report(
         verdict=builder.verdict(),
         findings=_findings(verification, repro, progress),
@@ -196,15 +201,11 @@ def verify_conversions(
     return Checked(report, verification, kept)
 
 
-def _keep_engine(saved: Path, destination: Path, results: Sequence[TargetResult], sample: str) -> str:
-    """Returns a note. An engine that is right for a wrong export is no engine of the user's model."""
+def _may_keep_engine(results: Sequence[TargetResult]) -> bool:
+    """An engine that is right for a wrong export is no engine of the user's model."""
     builders = [result for result in results if declared(result.name).builds_engine]
     stages = [*builders[:1], *(result for result in results if result.name == ONNX)]
-    if not (saved.exists() and all(result.verdict == "pass" for result in stages)):
-        return "No engine was saved: that takes a pass on the target tensorrt, and in every stage before it."
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    shutil.move(saved, destination)
-    return f"The saved engine was built for the shapes of {sample}."
+    return all(result.verdict == "pass" for result in stages)
 
 
 def _wake(space: Workspace, names: Sequence[str]) -> None:

@@ -37,7 +37,7 @@ class Host(RuntimeCommands):
             _return_memory()
 
     def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> Ran | NotRun:
-        key = _build_key(model, feeds, settings)
+        key = _build_key(model, {} if getattr(self.backend, "ANY_SHAPE", False) else feeds, settings)
         program = self.builds.pop(key)[0] if key in self.builds else None
         if program and not _accepts(program, feeds):
             program = None
@@ -68,6 +68,7 @@ class Host(RuntimeCommands):
             "narrowed": result.narrowed,
             "renamed": result.renamed,
             "rejected": result.rejected,
+            "unfit": result.unfit,
         }
 
     def _make_room(self) -> None:
@@ -86,6 +87,8 @@ class PluginHost(Host, PluginCommands):
 
 def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:
     """A build may depend on the inputs' shapes, and on the values of those small enough to be shapes themselves."""
+    if "profile" in settings:
+        return json.dumps([model, settings])
     shapes = {
         name: [
             layout_of(array) or array.shape,

@@ -53,6 +53,7 @@ class Ran(TypedDict):
     narrowed: dict[str, str]
     renamed: list[tuple[str, str]]
     rejected: list[str]
+    unfit: list[tuple[str, str, str]]
 
 
 @final
@@ -80,6 +81,18 @@ class Traits(TypedDict):
 
 class PluginCommands(RuntimeCommands, Protocol):
     def traits(self) -> Traits: ...
+
+
+class EngineInterface(TypedDict):
+    profiles: list[dict[str, list[list[int]]]]
+    """For each input, its least, best and greatest shape."""
+    by_value: list[str]
+    """The inputs that hold a shape, and for which the profiles give values."""
+    outputs: list[str]
+
+
+class EngineCommands(RuntimeCommands, Protocol):
+    def interface(self, settings: Mapping[str, Any]) -> EngineInterface: ...
 
 
 class DeviceCommands(Commands, Protocol):
@@ -172,3 +185,8 @@ class SourceCommands(Commands, Protocol):
 
     def excerpt(self, model: str, nodes: list[str], traced: Stored) -> str | None:
         """The folder that holds a model of these nodes, or None where they make none."""
+
+
+class ControlCommands(Commands, Protocol):
+    def control(self, ops: list[str], given: Stored, gpu: bool) -> Traced | Failed:
+        """`y`, from `x` through a chain of ONNX ops. An op's second operand is given under its name."""

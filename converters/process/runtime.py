@@ -10,7 +10,7 @@ from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process import tensors
 from opblame.converters.process.host import RUNNING
 from opblame.converters.process.messages import PluginCommands, RuntimeCommands
-from opblame.converters.process.parent import START_SECONDS, Child, CrashError, OutgrownError
+from opblame.converters.process.parent import START_SECONDS, Child, Confine, CrashError, OutgrownError
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import Spec, as_described
 from opblame.converters.toolchains import Toolchain
@@ -29,6 +29,7 @@ class Run:
     narrowed: dict[str, str] = field(default_factory=dict)
     renamed: list[tuple[str, str]] = field(default_factory=list)
     rejected: list[str] = field(default_factory=list)
+    unfit: list[tuple[str, str, str]] = field(default_factory=list)
     helpers: list[str] = field(default_factory=list)
     """The nodes outside a piece of a program that were compiled with it, since they compute its sizes."""
     outgrown: bool = False
@@ -58,12 +59,14 @@ class Runtime:
         verbose: bool = False,
         settings: Settings | None = None,
         toolchain: Toolchain | None = None,
+        confine: Confine | None = None,
     ) -> None:
         self.spec = spec
         self.toolchain = toolchain
         self.settings = {**spec.settings, **(settings or {})}
-        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, toolchain=toolchain)
+        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, confine, toolchain)
         self.builds = 0
+        self._holds_builds = False
         if spec.plugin:
             with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
                 traits = self.child.ask(PluginCommands, START_SECONDS).traits()
@@ -103,9 +106,12 @@ class Runtime:
             marker.unlink(missing_ok=True)
             return Failure("hang" if error.hung else "crash", f"{error} while {doing} it", built=doing == "running")
         except UnavailableError as error:
-            if self.spec.gpu:  # Its kept builds may be what fills the GPU's memory.
-                self.child.restart()
             (self.child.folder / RUNNING).unlink(missing_ok=True)
+            if self.spec.gpu:
+                self.child.restart()
+                if self._holds_builds:  # They may be what fills the GPU's memory.
+                    self._holds_builds = False
+                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory)
             why = f"{self.spec.title} could not be run: {error}"
             return Run({}, unavailable=why, outgrown=isinstance(error, OutgrownError))
         self.builds += reply["built"]
@@ -114,6 +120,7 @@ class Runtime:
             if reply["spoilt"] or (self.spec.gpu and reply["failed"] == "run"):
                 self.child.restart()
             return Failure(reply["failed"], reply["message"], reply["nodes"], built=reply["failed"] == "run")
+        self._holds_builds |= keep
         outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
         return Run(
             outputs,
@@ -124,4 +131,5 @@ class Runtime:
             narrowed=reply["narrowed"],
             renamed=[(node, text) for node, text in reply["renamed"]],
             rejected=reply["rejected"],
+            unfit=[(end, node, text) for end, node, text in reply["unfit"]],
         )

@@ -2,43 +2,57 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..backend import Feeds, RefusedError, Settings, UnavailableError
+from .gpu import gpu_name
 from .library import ERRORS
-from .messages import is_out_of_memory, join, readable
+from .messages import is_machine_trouble, is_out_of_memory, join, readable, unfit_end
 from .parsing import Parsed
 
 # The builder names a fused region after its first and last layer, which are no more suspect than the others.
 _REGION = re.compile(r"\{ForeignNode\[.*?\]\}")
 
 
+Ranges = dict[str, list[list[int]]]
+"""By binding name: the least, the best and the greatest."""
+
+
 def configure(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
-    """A builder configuration for exactly the shapes of these feeds."""
+    """A builder configuration for the setting `profile`, and where that says nothing, for exactly these feeds."""
     trt, builder = parsed.library.trt, parsed.library.builder
     config = builder.create_builder_config()
-    config.set_flag(trt.BuilderFlag.STRICT_NANS)
+    if settings.get("strict", True):
+        config.set_flag(trt.BuilderFlag.STRICT_NANS)
     (config.set_flag if settings.get("tf32") else config.clear_flag)(trt.BuilderFlag.TF32)
     profile = builder.create_optimization_profile()
-    for name, value in parsed.bind(feeds).items():
-        tensor = parsed.inputs[name]
-        if -1 in tuple(tensor.shape):
-            profile.set_shape(tensor.name, value.shape, value.shape, value.shape)
-    for name, values in shape_inputs(parsed, feeds).items():
-        profile.set_shape_input(name, values, values, values)
+    shapes, values = ranges(parsed, feeds, settings)
+    for name, ends in shapes.items():
+        profile.set_shape(name, *ends)
+    for name, ends in values.items():
+        profile.set_shape_input(name, *ends)
     config.add_optimization_profile(profile)
     return config
 
 
-def shape_inputs(parsed: Parsed, feeds: Feeds) -> dict[str, list[int]]:
-    """The values of the inputs that TensorRT computes shapes from, by binding name. An engine takes no others."""
-    return {
-        parsed.inputs[name].name: [int(element) for element in value.flat]
-        for name, value in parsed.bind(feeds).items()
-        if parsed.inputs[name].is_shape_tensor and value.dtype.kind in "ib"
-    }
+def ranges(parsed: Parsed, feeds: Feeds, settings: Settings) -> tuple[Ranges, Ranges]:
+    """Of the shapes of dynamic inputs, and of the values of those that TensorRT computes shapes from."""
+    profile = settings.get("profile") or {"opt": {}, "by_value": ()}
+    shapes, values = {}, {}
+
+    def ends(name: str, own: list[int], by_value: bool) -> list[list[int]]:
+        is_given = name in profile["opt"] and (name in profile["by_value"]) == by_value
+        return [list(profile[end][name]) if is_given else own for end in ("min", "opt", "max")]
+
+    for name, value in parsed.bind(feeds).items():
+        tensor = parsed.inputs[name]
+        if -1 in tuple(tensor.shape):
+            shapes[tensor.name] = ends(name, list(value.shape), False)
+        if tensor.is_shape_tensor and value.dtype.kind in "ib":
+            values[tensor.name] = ends(name, [int(element) for element in value.flat], True)
+    return shapes, values
 
 
 def compile_plan(parsed: Parsed, config: Any, settings: Settings) -> Any:
@@ -54,9 +68,12 @@ def compile_plan(parsed: Parsed, config: Any, settings: Settings) -> Any:
         raise refusal(parsed, "builder refuses", messages)
     if cache:
         write_atomically(cache, timings.serialize())
-    for message in (readable(message) for severity, message in messages if severity == "WARNING"):
-        if message:
-            parsed.warnings += [(key, message) for key in named_nodes(parsed, message) or [""]]
+    for message in (message for severity, message in messages if severity == "WARNING"):
+        for key in (named_nodes(parsed, text) or [""]) if (text := readable(message)) else ():
+            if end := unfit_end(message):
+                parsed.unfit.append((end, key, text))
+            else:
+                parsed.warnings.append((key, text))
     return plan
 
 
@@ -64,14 +81,23 @@ def refusal(parsed: Parsed, what: str, messages: Iterable[tuple[str, str]]) -> E
     """The exception for a step that failed with these log messages. `what` reads like "builder refuses"."""
     errors = [message for severity, message in messages if severity in ERRORS]
     subject = f"{parsed.library.flavour}'s {what}"
-    if any(map(is_out_of_memory, errors)):
-        return UnavailableError(f"{parsed.library.flavour} ran out of memory on this machine.")
+    if trouble := machine_trouble(parsed.library.flavour, errors):
+        return trouble
     reasons = [readable(error) for error in errors]
     nodes: dict[str, str] = {}
     for reason in reasons:
         for key in named_nodes(parsed, reason) or _implied_nodes(parsed, reason):
             nodes.setdefault(key, f"{subject} it: {reason}")
     return RefusedError(f"{subject} the model: {join(reasons) or 'it gives no reason.'}", nodes)
+
+
+def machine_trouble(flavour: str, errors: Sequence[str]) -> UnavailableError | None:
+    if any(map(is_out_of_memory, errors)):
+        return UnavailableError(f"{flavour} ran out of memory on this machine.")
+    said = [error for error in errors if is_machine_trouble(error)]
+    if said and gpu_name():
+        return UnavailableError(f"{flavour} can't use this {gpu_name()} or its driver. {join(said)}")
+    return None
 
 
 def named_nodes(parsed: Parsed, message: str) -> list[str]:

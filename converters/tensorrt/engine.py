@@ -1,23 +1,25 @@
 """The `tensorrt` target: builds an engine and runs it on the GPU, through Polygraphy's TrtRunner.
 
-Settings: `tf32`, `plugins`, `timing_cache` and `save_engine`.
+Settings: `profile`, `tf32`, `strict` (False leaves STRICT_NANS off), `weakly_typed`, `plugins`, `timing_cache`, `kept`,
+`build_only` (it gives no outputs) and `save_engine` (where the first engine goes).
 """
 
 import importlib
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ..backend import Array, Feeds, Program, Result, Settings, UnavailableError
 from . import dtypes, library
-from .building import compile_plan, configure, refusal, shape_inputs, write_atomically
+from .building import compile_plan, configure, machine_trouble, refusal, write_atomically
 from .failures import owning_failures
-from .gpu import gpu_name
-from .library import ERRORS
+from .gpu import gpu_name, has_gpu
+from .keeping import Ranged, build_once
+from .library import ERRORS, Library
 from .messages import join
 from .parsing import Parsed, parse
 
@@ -26,10 +28,12 @@ def describe() -> dict[str, str]:
     versions = library.load().versions()
     gpu = gpu_name()
     if gpu is None:
-        raise UnavailableError(
-            "NVIDIA's driver shows no GPU, so no engine can run here. "
-            "The target tensorrt-network checks the conversion without one."
+        cure = (
+            "See that nvidia-smi works"
+            if has_gpu()
+            else "The target tensorrt-network checks the conversion without one"
         )
+        raise UnavailableError(f"NVIDIA's driver shows no GPU, so no engine can run here. {cure}.")
     load_cuda_runtime()
     if (problem := why_nothing_builds(aimed=True)) and why_nothing_builds(aimed=False):
         raise UnavailableError(
@@ -42,10 +46,19 @@ def describe() -> dict[str, str]:
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     describe()
     parsed = parse(library.load(), model, settings)
-    plan = plan_for_this_gpu(parsed, feeds, settings)
-    if path := settings.get("save_engine"):
+    plan = build_once(parsed, feeds, settings, partial(plan_for_this_gpu, parsed, feeds, settings), with_plan=True)
+    if settings.get("build_only"):
+        return lambda _: parsed.result({})
+    if (path := settings.get("save_engine")) and not Path(path).exists():
         write_atomically(Path(path), plan)
-    return _Engine(parsed, plan, feeds)
+    engine = Engine(parsed.library, plan, lambda what, errors: refusal(parsed, what, [("ERROR", e) for e in errors]))
+    engine.start()
+
+    @owning_failures()
+    def run(feeds: Feeds) -> Result:
+        return parsed.result(engine.run(bindings(parsed, feeds)))
+
+    return Ranged(run, parsed, feeds, settings)
 
 
 @cache
@@ -118,12 +131,14 @@ def _errors(messages: Iterable[tuple[str, str]]) -> str:
     return join(message for severity, message in messages if severity in ERRORS)
 
 
-def raw_feeds(parsed: Parsed, feeds: Feeds) -> dict[str, Any]:
-    """The feeds by binding name, as bytes with a shape: Polygraphy knows no numpy type for bf16, fp8 or four bits."""
-    return {
-        parsed.inputs[name].name: polygraphy().common.FormattedArray(dtypes.to_bytes(value), value.shape)
-        for name, value in parsed.bind(feeds).items()
-    }
+def bindings(parsed: Parsed, feeds: Feeds) -> dict[str, Array]:
+    return {parsed.inputs[name].name: value for name, value in parsed.bind(feeds).items()}
+
+
+def raw_feeds(bound: Feeds) -> dict[str, Any]:
+    """As bytes with a shape: Polygraphy knows no numpy type for bf16, fp8 or four bits."""
+    formatted = polygraphy().common.FormattedArray
+    return {name: formatted(dtypes.to_bytes(value), value.shape) for name, value in bound.items()}
 
 
 def typed_outputs(raw: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Array]:
@@ -134,54 +149,55 @@ def typed_outputs(raw: Mapping[str, Any], types: Mapping[str, str]) -> dict[str,
     }
 
 
-class _Engine:
-    def __init__(self, parsed: Parsed, plan: Any, feeds: Feeds) -> None:
-        self._parsed = parsed
-        self._shape_inputs = shape_inputs(parsed, feeds)
-        trt, flavour = parsed.library.trt, parsed.library.flavour
-        runtime = trt.Runtime(parsed.library.logger)
-        with parsed.library.recording() as messages:
-            engine = runtime.deserialize_cuda_engine(plan)
-            if engine is None:
-                reason = _errors(messages)
-                raise UnavailableError(f"{flavour} built an engine that it cannot load on this {gpu_name()}. {reason}")
-            context = engine.create_execution_context()  # RTX compiles its kernels here.
-            if context is None:
-                raise refusal(parsed, "runtime refuses", messages)
-        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-        self._types = {
+class Engine:
+    """A plan, loaded. `refusal` makes the exception for a step that failed, of what it is called and the errors."""
+
+    def __init__(
+        self, loaded: Library, plan: Any, refusal: Callable[[str, list[str]], Exception], host_code: bool = False
+    ) -> None:
+        self.library, self._refusal, trt = loaded, refusal, loaded.trt
+        self._runtime = trt.Runtime(loaded.logger)
+        self._runtime.engine_host_code_allowed = host_code  # A version-compatible engine brings its own runtime.
+        with loaded.recording() as messages:
+            self.engine = engine = self._runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            here = f"{loaded.flavour} {trt.__version__} on this {gpu_name()}"
+            raise UnavailableError(f"{here} can't load the engine. {_errors(messages)}".strip())
+        types = {
             name: engine.get_tensor_dtype(name).name
-            for name in names
-            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
         }
-        self._runner = polygraphy().backend.trt.TrtRunner(context)
+        self.outputs = {n: kind for n, kind in types.items() if engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT}
+        self.inputs = {name: dtypes.to_numpy(kind) for name, kind in types.items() if name not in self.outputs}
+
+    def start(self, profile: int = 0) -> None:
+        with self.library.recording() as messages:
+            context = self.engine.create_execution_context()  # RTX compiles its kernels here.
+        if context is None:
+            raise self._failure("runtime refuses", messages)
+        self._runner = polygraphy().backend.trt.TrtRunner(context, optimization_profile=profile or None)
         try:
             self._runner.activate()
             # TensorRT takes a null address for a failed allocation, so even an empty output starts with one byte.
-            self._runner.output_allocator.buffers.update({n: polygraphy().cuda.DeviceArray.raw() for n in self._types})
+            self._runner.output_allocator.buffers.update({n: polygraphy().cuda.DeviceArray.raw() for n in self.outputs})
         except polygraphy().exception.PolygraphyException as error:
             raise UnavailableError(f"Polygraphy could not set up the GPU: {error}") from error
-        weakref.finalize(self, _close, self._runner, engine, runtime)
+        weakref.finalize(self, _close, self._runner, self.engine, self._runtime)
 
-    def accepts(self, feeds: Feeds) -> bool:
-        """Whether feeds of the shapes that it was built for also lie in its profile."""
-        return shape_inputs(self._parsed, feeds) == self._shape_inputs
-
-    @owning_failures()
-    def __call__(self, feeds: Feeds) -> Result:
-        inputs = raw_feeds(self._parsed, feeds)
-        with self._parsed.library.recording() as messages:
+    def run(self, bound: Feeds) -> dict[str, Array]:
+        with self.library.recording() as messages:
             try:
-                raw = self._runner.infer(inputs, check_inputs=False, return_raw_buffers=True)
-                outputs = typed_outputs(raw, self._types)
+                raw = self._runner.infer(raw_feeds(bound), check_inputs=False, return_raw_buffers=True)
+                return typed_outputs(raw, self.outputs)
             except polygraphy().exception.PolygraphyException as error:
                 if str(error).startswith("CUDA Error: 2."):  # cudaErrorMemoryAllocation
                     raise UnavailableError("The GPU ran out of memory.") from error
                 reported = any(severity in ERRORS for severity, _ in messages)
-                raise refusal(
-                    self._parsed, "engine stops on", messages if reported else [("ERROR", str(error))]
-                ) from error
-        return self._parsed.result(outputs)
+                raise self._failure("engine stops on", messages if reported else [("ERROR", str(error))]) from error
+
+    def _failure(self, what: str, messages: Iterable[tuple[str, str]]) -> Exception:
+        errors = [message for severity, message in messages if severity in ERRORS]
+        return machine_trouble(self.library.flavour, errors) or self._refusal(what, errors)
 
 
 def _close(runner: Any, *outliving: Any) -> None:

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -48,7 +48,10 @@ class Library:
     def versions(self) -> dict[str, str]:
         return {self.package: self.trt.__version__}
 
-    def new_network(self) -> Any:
+    def new_network(self, weakly_typed: bool = False) -> Any:
+        """Only classic TensorRT 10 has weak typing, where it is trtexec's default."""
+        if weakly_typed and not self.is_rtx and self.trt.__version__.startswith("10."):
+            return self.builder.create_network(0)
         return self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def kind(self, layer: Any) -> str:
@@ -127,11 +130,14 @@ def _make_logger(trt: Any, listener: Listener) -> Any:
 
 @cache
 def load() -> Library:
-    """Classic TensorRT where it is installed, unless there is no GPU for it and RTX is installed too."""
+    """Classic TensorRT where it is installed, unless it has no GPU or does not start, and RTX is installed too."""
     installed = [module for module in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(module)]
     if not installed:
         raise UnavailableError(
             "TensorRT is not installed. In a clone, run pip install '.[tensorrt]' on a machine with a GPU, "
             "or pip install '.[tensorrt-rtx]' on any machine."
         )
-    return Library(installed[0] if gpu_name() else installed[-1])
+    if len(installed) > 1 and gpu_name():
+        with suppress(UnavailableError):
+            return Library(installed[0])
+    return Library(installed[-1])

@@ -15,6 +15,13 @@ _ROUTINE = re.compile(
     r"|logger passed into .* differs from one already"
 )
 
+_MACHINE_TROUBLE = re.compile(
+    r"(?:cudaError|CUDA Error:) (?:3|35|46|100|209|214|222|802|803|804|999)\b|driver version is insufficient"
+    r"|busy or unavailable|no kernel image is available|uncorrectable ECC|unsupported display driver"
+    r"|SM \d+ is not supported|Unsupported SM",
+    re.IGNORECASE,
+)
+
 _CLUTTER = [
     r"^Invalid Node - .*",
     r"^\w+\.[ch]pp:\d+: ",
@@ -26,6 +33,10 @@ _CLUTTER = [
     r"Parameter check failed, condition: .*?\. (?=[A-Z])",
     r"\s*\bIn \S+ at /\S+?:\d+",
     r"\s*\(See https?://[^)]*\)",
+    r"^Profile kM(?:IN|AX) values are not self-consistent\. ",
+    r"kOPT values for profile \d+ violate shape constraints: ",
+    r"\s*\bInstruction: [A-Z_]+.*",
+    r"\s*Condition '\S+' violated: -?\d+ \S+ -?\d+\.",
 ]
 
 _PLAINER = {
@@ -42,7 +53,18 @@ def is_routine(message: str) -> bool:
 
 
 def is_out_of_memory(message: str) -> bool:
-    return re.search(r"out ?of ?memory|bad_alloc", message, re.IGNORECASE) is not None
+    return re.search(r"out ?of ?memory|bad_alloc|insufficient (?:workspace|memory)", message, re.IGNORECASE) is not None
+
+
+def is_machine_trouble(message: str) -> bool:
+    """What CUDA says of its driver or device, and never of a kernel. With no GPU, TensorRT logs it all the time."""
+    return _MACHINE_TROUBLE.search(message) is not None
+
+
+def unfit_end(message: str) -> str:
+    """`min` or `max`, for a warning that the network can't run at that end of its profile."""
+    found = re.match(r"Profile k(MIN|MAX) values are not self-consistent", message)
+    return found[1].lower() if found else ""
 
 
 def readable(message: str) -> str:

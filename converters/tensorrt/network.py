@@ -1,7 +1,6 @@
 """The `tensorrt-network` target: NVIDIA's parser and builder, then the parsed network evaluated on the CPU.
 
-Settings: `compile` (False skips the builder), `float64` (False where the model has none), `tf32`,
-`plugins` and `timing_cache`.
+Settings: `compile` (False skips the builder), `float64` (False where the model has none), and those of `engine.py`.
 """
 
 from dataclasses import replace
@@ -18,6 +17,7 @@ from .evaluator import Missing, evaluate
 from .failures import owning_failures
 from .fusions import fuse
 from .graph import Graph
+from .keeping import Ranged, build_once
 from .kernels import explain
 from .parsing import NeedsGpuError, Parsed, parse
 from .reading import read
@@ -29,18 +29,25 @@ def describe() -> dict[str, str]:
 
 @owning_failures()
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
+    settings = {**settings, "weakly_typed": False}  # The evaluator takes each tensor's type from the network.
     parsed = _parse_without_gpu(model, settings)
     if isinstance(parsed, Result):
         return lambda _: parsed
     if settings.get("compile", True):
-        compile_plan(parsed, configure(parsed, feeds, settings), settings)
+        build_once(parsed, feeds, settings, partial(_compile, parsed, feeds, settings), with_plan=False)
+    if settings.get("build_only"):
+        return lambda _: parsed.result({})
     try:
         graph = read(parsed)
         fuse(graph)
     except Exception as error:
         skipped = _nothing_checked(parsed, error)
         return lambda _: skipped
-    return partial(_run, parsed, graph, settings)
+    return Ranged(partial(_run, parsed, graph, settings), parsed, feeds, settings)
+
+
+def _compile(parsed: Parsed, feeds: Feeds, settings: Settings) -> Any:
+    return compile_plan(parsed, configure(parsed, feeds, settings), settings)
 
 
 def _parse_without_gpu(model: Path, settings: Settings) -> Parsed | Result:
@@ -66,7 +73,7 @@ def _run(parsed: Parsed, graph: Graph, settings: Settings, feeds: Feeds) -> Resu
         return _nothing_checked(parsed, error)
     if any(isinstance(value, Missing) and value.stop for value in values.values()):
         # What looks impossible to us may follow from a mistake of ours, so only the builder may refuse it.
-        compile_plan(parsed, configure(parsed, feeds, settings), settings)
+        _compile(parsed, feeds, {**settings, "profile": None})
     result = parsed.result({})
     result.warnings += warnings
     for name, value in values.items():

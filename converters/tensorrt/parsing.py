@@ -1,5 +1,6 @@
 """Runs NVIDIA's ONNX parser and explains its refusals."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,7 @@ class Parsed:
     narrowed: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     """The outputs that were taken out of the model before it was parsed, each with the reason."""
+    unfit: list[tuple[str, str, str]] = field(default_factory=list)
 
     def owner(self, layer: int) -> str:
         """The key of the node that the layer with this index belongs to, or ''."""
@@ -51,7 +53,15 @@ class Parsed:
 
     def result(self, outputs: dict[str, Array]) -> Result:
         warnings = list(dict.fromkeys(self.warnings))
-        return Result(outputs, dict(self.skipped), warnings, self.layers, narrowed=self.narrowed, renamed=self.renamed)
+        return Result(
+            outputs,
+            dict(self.skipped),
+            warnings,
+            self.layers,
+            narrowed=self.narrowed,
+            renamed=self.renamed,
+            unfit=self.unfit,
+        )
 
 
 class NeedsGpuError(UnavailableError):
@@ -65,7 +75,7 @@ class NeedsGpuError(UnavailableError):
 def parse(library: Library, model: Path, settings: Settings, edited: bytes | None = None) -> Parsed:
     """`edited` is a changed copy of the model, to parse in its place."""
     library.load_plugins(settings.get("plugins", ()))
-    network = library.new_network()
+    network = library.new_network(bool(settings.get("weakly_typed")))
     parser = library.trt.OnnxParser(network, library.logger)
     trace = Trace(network)
     with library.listening(trace):
@@ -149,6 +159,6 @@ def _reason(error: Any) -> str:
     op, said = error.node_operator(), readable(error.desc())
     if error.func() == "importInput":  # Such an error holds the input's name in place of a source file.
         return f"Input {error.file()}: {said}"
-    if "Plugin not found" in said:
+    if re.search(r"Plugin not found|plugin creator .*not found", said):
         return f"The op {op} is not supported, and no loaded plugin implements it."
     return said or f"The op {op} is not supported."

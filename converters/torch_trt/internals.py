@@ -26,7 +26,8 @@ from torch.utils import _pytree as pytree
 from ..backend import UnavailableError
 from ..tensorrt.library import Library
 
-TESTED = {"torch-tensorrt-rtx": ("2.13.0", "2.14.0")}
+TESTED = {"torch-tensorrt": ("2.14.0",), "torch-tensorrt-rtx": ("2.13.0", "2.14.0")}
+"""The two builds of a release have the same Python. The classic one starts only on a GPU."""
 DISTRIBUTIONS = ("torch-tensorrt-rtx", "torch-tensorrt")
 
 COMPILER = "torch_tensorrt.dynamo._compiler"
@@ -52,7 +53,7 @@ def release() -> tuple[str, str]:
     tested = [f"{name}=={version}" for name, versions in TESTED.items() for version in versions]
     raise UnavailableError(
         f"opblame uses private parts of Torch-TensorRT, and has not been tested with {' '.join(found)}. "
-        f"It has been with {' and '.join(tested)}. Run: opblame toolchain add NAME {tested[-1]}"
+        f"It takes {', '.join(tested)}. Run: opblame toolchain add NAME {tested[-1]}"
     )
 
 

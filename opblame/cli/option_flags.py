@@ -9,7 +9,9 @@ from opblame.verifier.schema.option_fields import OPTION_FIELDS, OptionField, re
 def add_option_flags(parser: ArgumentParser) -> None:
     """Each is None unless it is given, so that `opblame.toml` can set what the flags do not."""
     for option in OPTION_FIELDS.values():
-        parser.add_argument(option.flag, dest=option.field, default=None, help=_help(option), **_value(option))
+        parser.add_argument(
+            option.flag, *option.spelling.aliases, dest=option.field, default=None, help=_help(option), **_value(option)
+        )
 
 
 def option_flags(args: Namespace) -> dict[str, Any]:

@@ -38,8 +38,9 @@ def _add_report(suite: Element, outcome: Outcome, report: Report) -> None:
     for finding in outcome.findings():
         mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
         lines = [
-            f"{finding.severity}{mark}: {wording.subject(finding)}: {finding.message}",
+            f"{finding.severity}{mark}: {wording.subject(finding)}: {wording.headline(finding)}",
             *(f"{label}: {text}" for label, text in wording.details(finding).items()),
+            *wording.waiver(finding),
             *wording.wrong_outputs(report, finding.target),
         ]
         # CI servers follow a test by its name, so it holds no node's name, which an exporter may renumber.

@@ -43,7 +43,7 @@ def _blocks(summary: Summary) -> Iterator[str]:
 
 def _report(outcome: Outcome, report: Report) -> Iterator[str]:
     yield f"{ICONS['warning']} {_code(report.caution)}" if report.caution else ""
-    findings = outcome.findings()
+    findings = wording.shown(outcome)
     yield from (_finding(finding, outcome.is_blocking(finding)) for finding in findings[:FINDINGS_SHOWN])
     if len(findings) > FINDINGS_SHOWN:
         yield f"*{len(findings) - FINDINGS_SHOWN} more findings are in the full report (`--html` or `--json`).*"
@@ -86,7 +86,9 @@ def _finding(finding: Finding, is_blocking: bool) -> str:
     where = f"on {_code(finding.target)}, {finding.stage} stage"
     title = f"{icon} **{finding.severity.capitalize()}{mark}:** {_code(wording.subject(finding))} {where}"
     details = [f"- {label}: {_code(text)}" for label, text in wording.details(finding).items()]
-    return "\n".join([title, "", f"- {_code(finding.message)}", *details])
+    waiver = [f"  {_code(line)}  " for line in wording.waiver(finding)]
+    waiver = ["- waiver:  ", *waiver] if waiver else []
+    return "\n".join([title, "", f"- {_code(wording.headline(finding))}", *details, *waiver])
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:

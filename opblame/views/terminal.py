@@ -40,11 +40,12 @@ class Progress:
 def render(outcome: Outcome, colour: bool = False) -> str:
     lines = [_headline(outcome, colour)]
     lines += [for_terminal(outcome.report.caution)] if outcome.report and outcome.report.caution else []
-    findings = outcome.findings()
+    findings = wording.shown(outcome)
     for finding in findings[:FINDINGS_SHOWN]:
         mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
         title = for_terminal(f"{wording.subject(finding)}  [{wording.place(finding)}]")
-        details = [finding.message, *(f"{label}: {text}" for label, text in wording.details(finding).items())]
+        details = [wording.headline(finding), *(f"{label}: {text}" for label, text in wording.details(finding).items())]
+        details += [f"  {line}" for line in wording.waiver(finding)]
         lines += [
             "",
             f"{_badge(finding.severity, colour)}{mark}  {title}",

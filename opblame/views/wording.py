@@ -4,10 +4,12 @@ import math
 from collections import Counter
 
 from opblame.ci.gate import Outcome
+from opblame.verifier.schema.causes import Merged, by_cause, merged
 from opblame.verifier.schema.measures import by_output, figure, telling
 from opblame.verifier.schema.report import Finding, OutputResult, Report, Upgrade
 
 NAMES_SHOWN = 10
+ALIKE_SHOWN = 3
 NOISY_OPS_SHOWN = 5
 OUTPUTS_SHOWN = 3
 NO_CHANGE = "no finding differs"
@@ -18,9 +20,9 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def names(each: list[str]) -> str:
-    more = f" and {len(each) - NAMES_SHOWN} more" if len(each) > NAMES_SHOWN else ""
-    return ", ".join(each[:NAMES_SHOWN]) + more
+def names(each: list[str], most: int = NAMES_SHOWN) -> str:
+    more = f" and {len(each) - most} more" if len(each) > most else ""
+    return ", ".join(each[:most]) + more
 
 
 def tally(outcome: Outcome) -> str:
@@ -31,10 +33,20 @@ def tally(outcome: Outcome) -> str:
     for severity in ("error", "warning"):
         found = [finding for finding in report.findings if finding.severity == severity]
         marks = ", ".join(f"{number} {mark}" for mark, number in Counter(filter(None, map(standing, found))).items())
-        parts.append(count(len(found), severity) + (f" ({marks})" if marks else ""))
+        causes = f" with {count(number, 'cause')}" if (number := len(by_cause(found))) < len(found) else ""
+        parts.append(count(len(found), severity) + causes + (f" ({marks})" if marks else ""))
     if report.baseline and report.baseline.fixed:
         parts.append(f"{len(report.baseline.fixed)} fixed")
     return ", ".join(parts)
+
+
+def shown(outcome: Outcome) -> list[Finding]:
+    """The most pressing first, and those with one cause as one."""
+    return list(map(merged, by_cause(outcome.findings())))
+
+
+def headline(finding: Finding) -> str:
+    return finding.cause or finding.message
 
 
 def standing(finding: Finding) -> str:
@@ -48,7 +60,13 @@ def ops(finding: Finding) -> str:
 def subject(finding: Finding) -> str:
     if finding.onnx_nodes and not finding.nodes:
         return f"the converted graph at {names(finding.onnx_nodes)}"
-    return f"{ops(finding)} at {names(finding.paths)}" if finding.nodes else ops(finding)
+    return f"{ops(finding)} at {nodes(finding)}" if finding.nodes else ops(finding)
+
+
+def nodes(finding: Finding) -> str:
+    if not isinstance(finding, Merged):
+        return names(finding.paths)
+    return f"{len(finding.paths)} nodes: {names(finding.paths, ALIKE_SHOWN)}"
 
 
 def place(finding: Finding) -> str:
@@ -58,6 +76,8 @@ def place(finding: Finding) -> str:
 def details(finding: Finding) -> dict[str, str]:
     labelled = {
         "waived": finding.waived,
+        "said": finding.message if finding.cause else "",
+        "advice": "" if finding.waived else finding.advice,
         "module": finding.module,
         "source": finding.source,
         "onnx": names(finding.onnx_nodes),
@@ -65,9 +85,14 @@ def details(finding: Finding) -> dict[str, str]:
         "inputs": finding.sample,
         "remedy": finding.remedy,
         "repro": finding.reproducer,
-        "fingerprint": finding.fingerprint,
+        "fingerprint": names(finding.fingerprints, ALIKE_SHOWN) if isinstance(finding, Merged) else finding.fingerprint,
     }
     return {label: text for label, text in labelled.items() if text}
+
+
+def waiver(finding: Finding) -> list[str]:
+    """The lines to paste."""
+    return [] if finding.waived else finding.waiver.splitlines()
 
 
 def _telling(layers: list[str]) -> list[str]:

@@ -51,7 +51,7 @@ def test_shape_inputs_of_any_rank_and_length_are_known(tmp_path):
     }"""
     feeds = read_only({"x": normal(1, 1, 1, 1, 2), "pads": [0] * 9 + [2], "size": [[2, 2]], "ids": [3, 4]})
     parsed = parse(library.load(), save(tmp_path, model(text)), {})
-    assert building.shape_inputs(parsed, feeds) == {"pads": [0] * 9 + [2], "size": [2, 2]}
+    assert building.ranges(parsed, feeds, {})[1] == {"pads": [[0] * 9 + [2]] * 3, "size": [[2, 2]] * 3}
 
 
 def test_polygraphy_installs_nothing_and_uses_our_tensorrt():
@@ -102,7 +102,7 @@ def test_a_plan_is_built(text, feeds, tmp_path):
 def test_feeds_go_by_binding_name_and_type(tmp_path):
     proto = model("(double[2] x, bool c) => (double[2] x, bool d) { d = Not(c) }")
     parsed = parse(library.load(), save(tmp_path, proto), {})
-    raw = engine.raw_feeds(parsed, read_only({"x": [1.0, 2.0], "c": True, "dropped": [0]}))
+    raw = engine.raw_feeds(engine.bindings(parsed, read_only({"x": [1.0, 2.0], "c": True, "dropped": [0]})))
     assert {name: (value.array.tobytes(), value.shape) for name, value in raw.items()} == {
         parsed.network.get_input(0).name: (np.float32([1, 2]).tobytes(), (2,)),
         "c": (b"\x01", ()),

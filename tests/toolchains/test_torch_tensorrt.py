@@ -237,7 +237,7 @@ def test_an_untested_release_is_refused_by_name(monkeypatch):
 @pytest.fixture(scope="module")
 def gpu():
     problem = "NVIDIA's driver is not installed"
-    if targets.has_driver():
+    if targets.has_gpu():
         with Workspace(targets.runtime_settings(Options())) as space:
             problem = targets.state_of(space, "torch-tensorrt").problem
     if problem:

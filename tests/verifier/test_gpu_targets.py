@@ -22,6 +22,7 @@ PARSER_CASES = {name: case for name, case in CASES.items() if case.target == "te
 
 def test_a_fault_is_the_parsers_only_if_the_network_has_it(tmp_path, monkeypatch):
     """Other backends stand in for the engine, so this shows our reasoning and nothing about TensorRT's kernels."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setitem(SPECS, "tensorrt", replace(SPECS["tensorrt"], backend="tensorrt.network"))
     report = verify(trilu(tmp_path), {"x": normal(4, 4)}, "tensorrt")
     assert [(finding.nodes, finding.stage) for finding in report.findings] == [(["mask"], "convert")]

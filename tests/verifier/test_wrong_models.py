@@ -199,14 +199,15 @@ def test_a_row_agrees_only_where_something_was_measured(tmp_path):
 @pytest.mark.parametrize(("op", "saved"), [("Sin", True), ("Cos", False)])
 def test_no_engine_is_saved_of_a_wrong_conversion(op, saved, tmp_path, monkeypatch):
     """ONNX Runtime stands in for the engine, so this shows our reasoning and nothing about TensorRT."""
-    from opblame.verifier.stages.runtime_stage import RuntimeStage
+    from opblame.verifier.stages.range_stage import RangeStage
 
     def saving(stage, feeds, probe):
-        (stage.runner.space.folder / "model.engine").write_bytes(b"plan")
+        stage.saved.write_bytes(b"plan")
         return stage.runner.run_untouched(feeds)
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setitem(SPECS, "tensorrt", replace(SPECS["tensorrt"], backend="ort"))
-    monkeypatch.setattr(RuntimeStage, "run_untouched", saving)
+    monkeypatch.setattr(RangeStage, "run_untouched", saving)
     model, converted = (
         save(tmp_path, f"{role}.onnx", parse(f"g (float[3] x) => (float[3] y) {{ y = {each}(x) }}"))
         for role, each in (("model", "Sin"), ("converted", op))

@@ -85,6 +85,9 @@ class _GroupCheck:
         comparison = subject.compare(replace(piece, outputs=given), outcome)
         if comparison.gap:
             self._unproved.add(piece)
+        elif comparison.difference.agrees and not (comparison.masks or self.inquiry.builds):
+            for name in filter(subject.outputs.__contains__, given):
+                self.inquiry.right_apart.setdefault(name, (outcome.outputs[name], comparison.difference))
         if (
             comparison.gap
             or comparison.difference.agrees

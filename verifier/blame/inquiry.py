@@ -6,9 +6,11 @@ from functools import cached_property
 
 from opblame.converters.backend import Array
 from opblame.converters.process.runtime import Outcome, Run
+from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.search import Budget, Joiner
 from opblame.verifier.blame.subject import Subject
 from opblame.verifier.graph.structure import Node, Piece
+from opblame.verifier.numerics.compare import Difference
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import Proof
 from opblame.verifier.results.target_results import SampleResults
@@ -40,6 +42,8 @@ class Inquiry:
     """The nodes whose right results nobody knows, so that nothing behind them can be compared."""
     rest_doubt: Gap | None = None
     """Why the settled units were not shown to be right together, once that was tried."""
+    right_apart: dict[str, tuple[Tensor, Difference]] = field(default_factory=dict)
+    """The model's outputs that a part of it gave rightly."""
     wrong_outputs: set[str] = field(default_factory=set)
     within_tolerance: bool = False
     """The user has set one, and all outputs keep to it."""

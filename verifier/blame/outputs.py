@@ -10,7 +10,7 @@ from opblame.verifier.blame.inquiry import Inquiry
 from opblame.verifier.blame.replay import replay
 from opblame.verifier.blame.subject import Mismatch
 from opblame.verifier.graph import floats
-from opblame.verifier.graph.structure import Piece
+from opblame.verifier.graph.structure import Body, Piece
 from opblame.verifier.judging.ambiguity import is_all_open, overlay
 from opblame.verifier.numerics.compare import Difference, compare, largest_value, needed_tolerance
 from opblame.verifier.results.findings import REFUSALS, Finding
@@ -198,6 +198,20 @@ def explain_failure(inquiry: Inquiry, failure: Failure) -> None:
     gap = (inquiry.rest_doubt or AT_FAULT) if only_lacks_ops and not left_out else gap
     inquiry.wrong_outputs.update(subject.outputs if gap.effect != Effect.SETTLED else ())
     inquiry.results.proofs += [(Output(label), Proof(gap=gap)) for label in subject.outputs.values()]
+    if gap == AT_FAULT and not subject.composed:
+        _record_parts(inquiry, refusals)
+
+
+def _record_parts(inquiry: Inquiry, refusals: list[Finding]) -> None:
+    subject, results = inquiry.subject, inquiry.results
+    for name, (got, difference) in inquiry.right_apart.items():
+        label, want = subject.outputs[name], subject.values[name]
+        atol, rtol = needed_tolerance(want, got) if want.structure == got.structure else (None, None)
+        results.proofs.append((Output(label), Proof(difference)))
+        results.outputs.append(OutputResult(target="", name=label, agrees=True, atol_needed=atol, rtol_needed=rtol))
+    if inquiry.right_apart and not isinstance(subject.graph, Body):
+        ops = ", ".join(dict.fromkeys(node.op for finding in refusals for node in finding.nodes))
+        results.notes.append(f"Cut at {ops}, the rest was built, run on the reference's results there, and compared.")
 
 
 def _is_wiped_out(tensor: Tensor) -> bool:

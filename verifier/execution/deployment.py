@@ -2,12 +2,53 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from operator import le
 from typing import Literal
 
 from opblame.converters.backend import Settings
+from opblame.converters.process.tensors import Values
 from opblame.verifier.graph.structure import Graph, Node
 
 Level = Literal["ENABLE_EXTENDED", "ENABLE_BASIC", "DISABLE_ALL"]
+End = Literal["min", "opt", "max"]
+ENDS: tuple[End, ...] = ("min", "opt", "max")
+Sizes = dict[str, tuple[int, ...]]
+"""By input: its shape or, for one that itself holds a shape, its values."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A range of shapes, for the inputs that can have several."""
+
+    min: Sizes
+    opt: Sizes
+    max: Sizes
+    by_value: tuple[str, ...] = ()
+
+    @property
+    def ends(self) -> dict[End, Sizes]:
+        return {"min": self.min, "opt": self.opt, "max": self.max}
+
+    @property
+    def is_single(self) -> bool:
+        return self.min == self.max
+
+    def sizes_of(self, feeds: Values) -> Sizes:
+        return {
+            name: tuple(map(int, feeds[name].array().flat)) if name in self.by_value else feeds[name].shape
+            for name in self.opt
+        }
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(
+            len(sizes[name]) == len(low)
+            and all(map(le, low, sizes[name]))
+            and all(map(le, sizes[name], self.max[name]))
+            for name, low in self.min.items()
+        )
+
+    def only(self, sizes: Sizes) -> "Profile":
+        return Profile(sizes, sizes, sizes, self.by_value)
 
 
 @dataclass(frozen=True)
@@ -23,7 +64,18 @@ class BuildSettings:
     """False spares a simulated target its builder."""
     float64: bool | None = None
     """False spares a target the search for float64 tensors."""
+    profile: Profile | None = None
+    tf32: bool | None = None
+    strict: bool | None = None
+    weakly_typed: bool | None = None
+    build_only: bool | None = None
+    kept: str | None = None
+    """A folder for what was built."""
     save_engine: str | None = None
+    engine: str | None = None
+    """The user's own, to run in place of the graph."""
+    engine_profile: int | None = None
+    host_code: bool | None = None
 
     def message(self) -> Settings:
         return {name: value for name, value in asdict(self).items() if value is not None}

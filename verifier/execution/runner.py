@@ -50,6 +50,15 @@ class Runner:
     def title(self) -> str:
         return self.runtime.spec.brand or self.runtime.spec.title
 
+    @property
+    def kept_settings(self) -> dict[str, Any]:
+        """Those that change the runtime's results, which a reproducer must keep."""
+        settings = {**self.runtime.settings, **self.settings.message()}
+        changed = {
+            name: value for name in ("tf32", "plugins", "profile", "weakly_typed") if (value := settings.get(name))
+        }
+        return changed | ({"strict": False} if self.settings.strict is False else {})
+
     @cached_property
     def _has_loop(self) -> bool:
         return bool(loops_in(self.graph.nodes))
@@ -129,7 +138,8 @@ class Runner:
             seconds += limits.loop_seconds()
         else:
             seconds = (seconds + PATIENCE_SECONDS) * self.runtime.spec.patience
-        keep = keep or self.space.reuse_builds
+        is_the_engine = self.runtime.spec.gpu and self.settings.profile and not self.settings.build_only
+        keep = keep or self.space.reuse_builds or bool(is_the_engine)
         memory = limits.memory_for(size) if self.limited else None
         return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory)
 

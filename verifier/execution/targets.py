@@ -1,6 +1,5 @@
 """Which targets this machine can run, and on which runtime."""
 
-import ctypes
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from opblame.converters import specs, toolchains
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process.messages import DeviceCommands
-from opblame.converters.process.parent import START_SECONDS, CrashError
+from opblame.converters.process.parent import START_SECONDS, Confine, CrashError
+from opblame.converters.tensorrt.gpu import has_gpu
 from opblame.converters.toolchains import Toolchain, ToolchainError
+from opblame.verifier.execution.self_check import SelfCheck
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options, Target, base_of
@@ -25,16 +26,21 @@ class TargetState:
     versions: dict[str, str] = field(default_factory=dict)
     problem: str = ""
     """Why it can't run here, and what to do about it."""
+    self_check: str = ""
+    """The key of the one that it has passed, where it needs a GPU."""
 
 
-def survey(gpu: bool = True) -> list[TargetState]:
-    """Every target of this machine and its toolchains. Without `gpu`, those that need one are not even started."""
+def survey(gpu: bool = True, confine: Confine | None = None, fresh: bool = False) -> list[TargetState]:
+    """Every target of this machine and its toolchains. Without `gpu`, those that need one are not even started.
+
+    With `fresh`, each repeats a self-check that it has passed before.
+    """
 
     def state(name: Target) -> TargetState:
         if specs.declared(name).gpu and not gpu:
             return TargetState(name, problem="it has no GPU of its own.")
-        with Workspace(runtime_settings(Options())) as space:
-            return state_of(space, name)
+        with Workspace(runtime_settings(Options()), confine=confine) as space:
+            return state_of(space, name, fresh)
 
     names = {name: _in_full(name) for name in available()}
     distinct = list(dict.fromkeys(names.values()))
@@ -58,7 +64,7 @@ def available() -> list[Target]:
         raise InputError(str(error)) from None
 
 
-def state_of(space: Workspace, name: Target) -> TargetState:
+def state_of(space: Workspace, name: Target, fresh: bool = False) -> TargetState:
     if problem := not_installed(name):
         return TargetState(name, problem=problem)
     try:
@@ -67,9 +73,19 @@ def state_of(space: Workspace, name: Target) -> TargetState:
         versions = child.labelled_versions()
         if (spec := specs.declared(name)).takes == "program" and spec.gpu:
             versions |= child.ask(DeviceCommands, START_SECONDS).open_device("cuda", False)
-        return TargetState(name, versions)
     except (UnavailableError, CrashError) as error:
         return TargetState(name, problem=str(error))
+    if not spec.gpu:
+        return TargetState(name, versions)
+    check = SelfCheck(space, name, versions)
+    problem = check.problem(fresh)
+    return TargetState(name, versions, problem, "" if problem else check.key)
+
+
+def why_only_simulated(space: Workspace, options: Options, name: Target) -> str:
+    """Where the default fell back to this target though there is a GPU, whose owner expects an engine to be run."""
+    real = next((spec.name for spec in specs.SPECS.values() if spec.twin == name), "")
+    return state_of(space, real).problem if real and not options.targets and has_gpu() else ""
 
 
 def not_installed(name: Target) -> str:
@@ -77,7 +93,7 @@ def not_installed(name: Target) -> str:
     if specs.declared(name).eager and "@" in name:
         return "it runs in the model's own PyTorch. Choose that with --source-toolchain."
     try:
-        reference_only = specs.locate(name)[0].reference_only
+        reference_only = specs.locate(name)[0].reference_only or base_of(name) == specs.USER_ENGINE
     except ToolchainError as error:
         return str(error)
     return specs.no_such_target(name, available()) if reference_only else ""
@@ -98,19 +114,19 @@ def toolchain_with(modules: Sequence[str], named: str, what: str, requirement: s
         raise InputError(f"{what}, but {error}") from None
 
 
-def choose(space: Workspace, options: Options, is_program: bool) -> list[Target]:
-    """The targets asked for, or the default ones."""
+def choose(space: Workspace, options: Options, is_program: bool, has_engine: bool = False) -> list[Target]:
+    """The targets asked for, or the default ones. With an engine of the user's, there are none by default."""
     check(options.targets)
     for name in options.targets:
         if specs.declared(name).takes == "program" and not is_program:
             raise InputError(f"The target {name} runs exported PyTorch programs. Give a .pt2 file, or another target.")
-    if options.targets:
+    if options.targets or has_engine:
         return list(dict.fromkeys(options.targets))
     if not specs.SPECS["tensorrt"].installed:
         return ["onnxruntime"]
     return [
         "onnxruntime",
-        "tensorrt" if has_driver() and not state_of(space, "tensorrt").problem else "tensorrt-network",
+        "tensorrt" if has_gpu() and not state_of(space, "tensorrt").problem else "tensorrt-network",
     ]
 
 
@@ -122,12 +138,3 @@ def runtime_settings(options: Options) -> Settings:
         "plugins": [os.path.abspath(path) for path in plugins if path],  # noqa: PTH100
         "timing_cache": cache and os.path.abspath(cache),  # noqa: PTH100
     }
-
-
-def has_driver() -> bool:
-    """Spares the start of a child on the many machines with no GPU."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True

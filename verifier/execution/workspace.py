@@ -32,6 +32,8 @@ class Workspace(ExitStack):
         self.confine = confine
         self.runtimes: dict[str, Runtime] = {}
         self._program_children: dict[str, Child] = {}
+        self.self_checks: dict[str, str] = {}
+        """What each that was made here showed, by its key."""
         self.reuse_builds = False
         """Whether more samples of the same shapes are to come."""
         self.reference_seconds = 0.0
@@ -50,8 +52,9 @@ class Workspace(ExitStack):
                 spec, toolchain = locate(name)
                 # A bare name may stand for the only toolchain that has it, and then both names share a child.
                 twins = [r for r in self.runtimes.values() if (r.spec.name, r.toolchain) == (spec.name, toolchain)]
+                confine = self.confine if spec.runs_code else None
                 self.runtimes[name] = (
-                    twins[0] if twins else Runtime(spec, self.folder, self.verbose, self.settings, toolchain)
+                    twins[0] if twins else Runtime(spec, self.folder, self.verbose, self.settings, toolchain, confine)
                 )
                 self._children.callback(self.runtimes[name].child.close)
             return self.runtimes[name]

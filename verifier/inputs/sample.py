@@ -18,6 +18,10 @@ class Sample:
     """By the model's input names, in the model's exact dtypes. A sequence or a map is a `Container`."""
     step: int = 0
     """Its place in a run of steps, from 1. 0 where no step follows from it."""
+    is_end: bool = False
+    """It lies at an end of a range of shapes, and is only for the targets that build for one."""
+    screened: bool = False
+    """Its ops are checked only if its outputs differ."""
 
 
 def fingerprint(arrays: Mapping[str, Array]) -> bytes:

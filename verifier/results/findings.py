@@ -69,6 +69,9 @@ class Finding:
     """What the nodes became, for a fault between two graphs."""
     layers: list[str] = field(default_factory=list)
     remedy: Remedy | None = None
+    cause: str = ""
+    advice: str = ""
+    waiver: str = ""
     sample: str = ""
     requirement: str = ""
     eager: Values | None = None

@@ -100,6 +100,9 @@ class ReportBuilder:
             paths=[node.path for node in nodes],
             holders=[[report.Holder(path=each.path, op=each.op) for each in node.holders] for node in nodes],
             message=finding.message,
+            cause=finding.cause,
+            advice=finding.advice,
+            waiver=finding.waiver,
             requirement=finding.requirement,
             sample=finding.sample,
             worst=finding.worst,
@@ -130,6 +133,7 @@ class ReportBuilder:
             not_checked=[gap.message for gap in gaps],
             gaps=gaps,
             notes=list(dict.fromkeys(note for stage in stages for note in stage.notes)),
+            profiles=[profile for stage in stages for profile in stage.profiles],
         )
 
     def outputs(self, target: str) -> list[OutputResult]:

@@ -10,7 +10,7 @@ from opblame.verifier.numerics.compare import largest_error
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import About, Obligations, Proof
 from opblame.verifier.schema.reasons import Caveat, Gap
-from opblame.verifier.schema.report import OutputResult
+from opblame.verifier.schema.report import Build, OutputResult
 
 
 @dataclass
@@ -48,6 +48,7 @@ class TargetResults:
     headroom: dict[Node, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     builds: int = 0
+    profiles: list[Build] = field(default_factory=list)
     taken: set[Node] = field(default_factory=set)
 
     def known(self, probe: bool) -> list[Finding]:

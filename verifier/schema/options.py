@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import PydanticCustomError
 
 from opblame.converters import specs, toolchains
+from opblame.verifier.schema import trtexec
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.metrics import Requirement, parse_row_axis
 
@@ -95,13 +96,17 @@ def write_feeds(feeds: dict[str, str]) -> list[str]:
     return [f"{output}={name}" for output, name in feeds.items()]
 
 
-def _feeds_from_texts(value: object) -> object:
-    """Python may write them as the flag does."""
-    texts = [value] if isinstance(value, str) else value
-    try:
-        return parse_feeds(list(map(str, texts))) if isinstance(texts, list | tuple) else value
-    except InputError as error:
-        raise PydanticCustomError("feed", "{why}", {"why": str(error).removesuffix(".")}) from None
+def _from_texts(parse: Callable[[list[str]], object]) -> BeforeValidator:
+    """Python may write a value as its flag does."""
+
+    def read(value: object) -> object:
+        texts = [value] if isinstance(value, str) else value
+        try:
+            return parse(list(map(str, texts))) if isinstance(texts, list | tuple) else value
+        except InputError as error:
+            raise PydanticCustomError("syntax", "{why}", {"why": str(error).removesuffix(".")}) from None
+
+    return BeforeValidator(read)
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,16 @@ class Spelling:
     """For a value that is written as a list of texts. Raises InputError."""
     write: Callable[[Any], list[str]] | None = None
     """The reverse of `parse`."""
+    aliases: tuple[str, ...] = ()
+    """Other spellings of the flag."""
+
+
+def _range_end(end: str, example: str) -> Spelling:
+    parse, write = trtexec.parse_shapes, trtexec.write_shapes
+    return Spelling("", "NAME:DIMS,...", examples=(example,), parse=parse, write=write, aliases=(f"--{end}Shapes",))
+
+
+RangeEnd = Annotated[dict[str, list[int]], _from_texts(trtexec.parse_shapes)]
 
 
 class Options(BaseModel):
@@ -137,12 +152,20 @@ class Options(BaseModel):
         Spelling("shape", "NAME=DIMS", examples=("input_ids=2x32",), parse=parse_shapes, write=write_shapes),
     ] = {}
     """The shape, or shapes, at which to generate an input, by its name."""
+    min_shapes: Annotated[RangeEnd, _range_end("min", "ids:1x1,mask:1x1")] = {}
+    """The least shapes that TensorRT builds for. By default what the program declares, or the samples' least."""
+    opt_shapes: Annotated[RangeEnd, _range_end("opt", "ids:4x64,mask:4x64")] = {}
+    """The shapes that TensorRT tunes for. By default the first sample's."""
+    max_shapes: Annotated[RangeEnd, _range_end("max", "ids:8x512,mask:8x512")] = {}
+    """The greatest shapes that TensorRT builds for. By default what the program declares, or the samples' greatest."""
+    no_tf32: Annotated[bool, Spelling(label="Build with TF32 off", aliases=("--noTF32",))] = False
+    """Build TensorRT's engine of the untouched model with TF32 off, which trtexec leaves on."""
     steps: Annotated[int | None, Spelling(metavar="N")] = Field(default=None, ge=1)
     """The number of steps to run from each set of inputs, feeding outputs back. By default 1, or 3 with a feed and for
     a decoder that is given no inputs."""
     feed: Annotated[
         dict[str, str],
-        BeforeValidator(_feeds_from_texts),
+        _from_texts(parse_feeds),
         Spelling("feed", "OUTPUT=INPUT", examples=("state_out=state",), parse=parse_feeds, write=write_feeds),
     ] = {}
     """The input that an output is fed to in the next step. A decoder's cache and token need none."""

@@ -131,6 +131,7 @@ class Caveat(StrEnum):
     SIZE_LIMIT = auto()
     HEADROOM = auto()
     SATURATES = auto()
+    RANGE = auto()
 
 
 class Remedy(BaseModel, frozen=True):

@@ -61,6 +61,12 @@ class Finding(BaseModel):
     holders: list[list[Holder]] = []
     """For each of `nodes`, those that it is inside of, outermost first."""
     message: str
+    cause: str = ""
+    """Why it is refused, in plain words. Views show the findings with one cause as one."""
+    advice: str = ""
+    """What to do about it. Unlike `remedy`, it was not tried."""
+    waiver: str = ""
+    """Lines for `opblame.toml`, where the refusal may not hold for the user's own build of the target."""
     requirement: str = ""
     """`OUTPUT:METRIC`, where it is the mean of that which misses its bound."""
     sample: str = ""
@@ -165,6 +171,21 @@ class NotChecked(BaseModel):
     outputs: list[str] = []
 
 
+class Build(BaseModel):
+    """How the untouched model was built for a range of shapes, or what a profile of the user's engine is."""
+
+    min_shapes: dict[str, list[int]]
+    opt_shapes: dict[str, list[int]]
+    max_shapes: dict[str, list[int]]
+    declared: bool
+    """Whether the user gave all of the range, as options, in a program or in an engine."""
+    run_at: list[Literal["min", "opt", "max"]] = []
+    flags: list[str] = []
+    """trtexec's."""
+    command: str = ""
+    """Builds the same engine with trtexec."""
+
+
 class TargetResult(BaseModel):
     name: str
     verdict: Verdict
@@ -176,6 +197,7 @@ class TargetResult(BaseModel):
     gaps: list[NotChecked] = []
     """The same, for a program to read."""
     notes: list[str] = []
+    profiles: list[Build] = []
 
 
 class Sample(BaseModel):

@@ -9,6 +9,7 @@ from opblame.converters.process.runtime import Run
 from opblame.converters.process.tensors import Values
 from opblame.converters.specs import declared
 from opblame.verifier.execution.aten_runner import AtenRunner
+from opblame.verifier.execution.targets import state_of
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Node
 from opblame.verifier.judging.aten_comparator import AtenComparator
@@ -41,6 +42,8 @@ class AtenStage(Stage):
             return
         try:
             if spec.gpu:
+                if problem := state_of(self.runner.space, self.results.name).problem:
+                    raise UnavailableError(problem)
                 self.runner.open_gpu()
         except (UnavailableError, CrashError) as error:
             obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine: {error}"))

@@ -13,6 +13,7 @@ from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.execution.tracing import trace
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Piece
+from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import References
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.target_results import SampleResults
@@ -30,12 +31,23 @@ class RuntimeStage(Stage):
     def deployment(self) -> Deployment:
         return Deployment(self.runner.graph, self.runner.settings)
 
+    @property
+    def has_tf32(self) -> bool:
+        """Whether the untouched model is built with TF32 on, whatever the precision."""
+        return False
+
+    def takes(self, sample: Sample, feeds: Values) -> bool:
+        return not sample.is_end
+
     def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
+        return self._run_whole(self.runner, feeds, probe)
+
+    def _run_whole(self, runner: Runner, feeds: Values, probe: bool) -> Outcome:
         fed = [value.name for value in self.runner.graph.inputs if value.default]
         if fed and self.runner.runtime.spec.freezes_defaults:
             why = f"{self.runner.title} makes a constant of the input {fed[0]}, which has a default"
             return Run({}, unavailable=f"{why}. To feed it, remove its initializer from the model")
-        return (without_builder(self.runner) if probe else self.runner).run_untouched(feeds)
+        return (without_builder(runner) if probe else runner).run_untouched(feeds)
 
     def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
         """Run the units while the references are still being asked."""

@@ -43,6 +43,8 @@ class RuntimeSubject(Subject):
     """The reference's tensors may hold NaN or infinity that the model is not meant to see."""
     found_in: dict[Finding, "RuntimeSubject"] = field(default_factory=dict)
     """Filled in with the subject of each finding: this one, or that of a body."""
+    deployed: Runner | None = None
+    """What ran the untouched model, where that has other settings than its pieces."""
 
     def __post_init__(self) -> None:
         references, self.spec = self.references, self.runner.runtime.spec
@@ -111,7 +113,10 @@ class RuntimeSubject(Subject):
     def compare_outputs(
         self, piece: Piece, run: Run, expected: Mapping[str, Tensor], patient: bool
     ) -> dict[str, Difference]:
-        return self._joined_comparator.differences(piece, expected, run.outputs, patient=patient)
+        comparator = self._joined_comparator
+        if self.spec.gpu and self.deployed and self.deployed.settings.tf32:
+            comparator = replace(comparator, noise=replace(comparator.noise, tf32=True))
+        return comparator.differences(piece, expected, run.outputs, patient=patient)
 
     def consult(self, suspects: Sequence[Piece]) -> None:
         self.references.consult(suspects)
@@ -212,6 +217,7 @@ class RuntimeSubject(Subject):
             untouched=whole,
             tolerance=None if visit.taken else self.tolerance,
             ready={},
+            deployed=None,
             after_fault=self.after_fault or not visit.taken,
         )
 
@@ -241,7 +247,7 @@ class RuntimeSubject(Subject):
     def evidence_of_whole(self) -> Evidence:
         piece = Piece(tuple(self.graph.nodes), tuple(self.graph.outputs))
         evidence = self._evidence(piece, self.values)
-        return replace(evidence, runner=self.runner, feeds=self.references.feeds, untouched=True)
+        return replace(evidence, runner=self.deployed or self.runner, feeds=self.references.feeds, untouched=True)
 
     @cached_property
     def _joined_comparator(self) -> Comparator:

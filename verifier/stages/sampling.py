@@ -30,9 +30,11 @@ def choose_samples(
     notes: list[str],
     module: Module | None,
     unsound: list[Sample],
-) -> Iterator[Sample]:
-    """The user's files are read at once, so that a bad one is refused before any work. Probes are made as needed.
+    narrowed: list[Input],
+) -> tuple[list[Sample], Iterator[Sample]]:
+    """The samples, and the probes. The user's files are read at once, so that a bad one is refused before any work.
 
+    Samples are generated for the `narrowed` inputs.
     `unsound` gets those that take a branch which no other does, and were left out since the model fails on them.
     """
     space, takes, hints = conversions.space, conversions.inputs, conversions.as_onnx
@@ -40,7 +42,10 @@ def choose_samples(
     probing = not given or options.edges
     space.reuse_builds = probing or len(given) > 1 or stepping.steps > 1
     wrapping = Wrapping(takes, hints, space.folder)
-    samples = [*given, *(_generated(conversions, wrapping, options, module) if not given or options.shapes else ())]
+    samples = [
+        *given,
+        *(_generated(conversions, narrowed, wrapping, options, module) if not given or options.shapes else ()),
+    ]
     captured = [each for each in samples if not module or module.is_captured(_flat(conversions, each.arrays))]
     base = next(filter(None, map(wrapping.unwrapped, captured or samples)), None)
     if not given:
@@ -49,12 +54,11 @@ def choose_samples(
         base = base if any(each is samples[0] for each in chosen) else wrapping.unwrapped(chosen[0])
         samples = [*chosen, *others]
 
-    def with_probes() -> Iterator[Sample]:
-        yield from samples
+    def probing_samples() -> Iterator[Sample]:
         if probing and base:
             yield from map(wrapping.wrapped, probes(base, takes, hints, space.folder, options))
 
-    return with_probes()
+    return samples, probing_samples()
 
 
 def _given(
@@ -120,14 +124,16 @@ def _first_steps(conversions: Conversions, inputs: Given, decoder: Decoder, note
     return [replace(each, arrays=decoder.completed(each.arrays)) if each.name in names else each for each in samples]
 
 
-def _generated(conversions: Conversions, wrapping: Wrapping, options: Options, module: Module | None) -> list[Sample]:
+def _generated(
+    conversions: Conversions, takes: list[Input], wrapping: Wrapping, options: Options, module: Module | None
+) -> list[Sample]:
     space, example = conversions.space, conversions.program.example if conversions.program else None
 
     def rejection(arrays: Arrays) -> str:
         return screening.rejection(conversions, space.store(wrapping.wrap(arrays)))
 
     try:
-        generated = generate(conversions.inputs, conversions.as_onnx, space.folder, options, rejection, example)
+        generated = generate(takes, conversions.as_onnx, space.folder, options, rejection, example)
     except InputError:
         if not module:
             raise

@@ -74,7 +74,7 @@ class SizeChecks:
 
     def note(self, sample: Sample, traces: Iterable[tuple[Graph, Values]]) -> None:
         """Of a sample that the model took, with each graph's tensors."""
-        axes = self._axes(sample.arrays)
+        axes = self.axes(sample.arrays)
         for axis in axes:
             for symbol in axis.symbols:
                 self._seen[symbol].add(axis.value)
@@ -91,7 +91,7 @@ class SizeChecks:
     def explains(self, sample: Sample) -> bool:
         """Whether a baked size is why the ONNX model fails on a sample. It is then reported."""
         inputs, runner = self.conversions.inputs, self._runner(self.conversions.model)
-        if not (axes := self._axes(sample.arrays)) or not self._refuses(runner, sample.arrays):
+        if not (axes := self.axes(sample.arrays)) or not self._refuses(runner, sample.arrays):
             return False
         if not any(self._is_baked_against(axis) for axis in axes):
             self.progress(f"Checking for a baked size on {sample.name}")
@@ -129,8 +129,8 @@ class SizeChecks:
             yield from self._try_ends(base, axis)
 
     def _check_against(self, working: Arrays, refused: Sample) -> None:
-        asked = {symbol: axis.value for axis in self._axes(refused.arrays) for symbol in axis.symbols}
-        for axis in self._axes(working):
+        asked = {symbol: axis.value for axis in self.axes(refused.arrays) for symbol in axis.symbols}
+        for axis in self.axes(working):
             if asked.get(axis.symbols[0], axis.value) != axis.value:
                 self._check_fixed(working, axis, asked[axis.symbols[0]], refused.name)
 
@@ -314,7 +314,7 @@ class SizeChecks:
         assert self.step
         return feeds_across(self.conversions.space, self.step, self.conversions.space.store(arrays))
 
-    def _axes(self, arrays: Arrays) -> list[FreeAxis]:
+    def axes(self, arrays: Arrays) -> list[FreeAxis]:
         conversions = self.conversions
         has_graph = conversions.model.is_onnx or self.step
         return free_axes(conversions.inputs, arrays, self._flow) if has_graph and conversions.model.is_dynamic else []

@@ -8,16 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from opblame.converters.backend import UnavailableError
 from opblame.converters.process.runtime import Outcome
-from opblame.converters.process.tensors import Values
-from opblame.converters.specs import declared
+from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.specs import USER_ENGINE, declared
+from opblame.converters.tensorrt.gpu import has_gpu
 from opblame.verifier.execution.aten_runner import AtenRunner
 from opblame.verifier.execution.runner import Runner, outputs_of
-from opblame.verifier.execution.targets import state_of
+from opblame.verifier.execution.self_check import SelfCheck
+from opblame.verifier.execution.targets import state_of, why_only_simulated
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Graph
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import REFERENCES, References
+from opblame.verifier.numerics.compare import relative_noise
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import Obligations
 from opblame.verifier.results.report_builder import ReportBuilder
@@ -26,13 +30,15 @@ from opblame.verifier.schema.options import Options, Target
 from opblame.verifier.schema.reasons import Gap, Reason
 from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversions import Conversions
-from opblame.verifier.sources.program import Program, TorchSource
-from opblame.verifier.stages import screening
+from opblame.verifier.sources.program import Program, TorchSource, torch_toolchain
+from opblame.verifier.stages import engine_stage, screening
 from opblame.verifier.stages.aten_stage import AtenStage
 from opblame.verifier.stages.conversions import ConversionStages
 from opblame.verifier.stages.eager import DeviceSubject, Module
+from opblame.verifier.stages.engine_stage import EngineStage
 from opblame.verifier.stages.labels import output_labels, relabel
 from opblame.verifier.stages.measuring import Measuring
+from opblame.verifier.stages.range_stage import RangeStage
 from opblame.verifier.stages.runtime_stage import RuntimeStage
 from opblame.verifier.stages.sizes import SizeChecks
 from opblame.verifier.stages.stage import Progress, Stage
@@ -46,6 +52,11 @@ SCREEN_BYTES = 16 * 2**20
 """Of weights and activations. A larger model's probes are judged by their outputs first."""
 SERIAL_BYTES = 2**29
 """Likewise. A larger model is in one runtime's memory at a time."""
+TF32_NOISE = 4 * floats.TF32_EPS
+"""Outputs that are further off than this, from an engine that may use TF32, call for the check of each op."""
+REBUILDER = "tensorrt"
+"""The target that builds what a user's engine was built of, and whose self-check speaks for that engine."""
+NO_GRAPH = Gap(Reason.UNAVAILABLE, "there is no ONNX graph to run")
 
 
 class Verification:
@@ -56,6 +67,7 @@ class Verification:
         options: Options,
         progress: Progress,
         module: Module | None = None,
+        engine: Path | None = None,
     ) -> None:
         self.conversions, self.space, self.options, self.progress = conversions, conversions.space, options, progress
         self.builder = ReportBuilder(conversions.model)
@@ -63,10 +75,14 @@ class Verification:
         self.runtimes: list[RuntimeStage] = []
         self.compilers: list[AtenStage] = []
         self.devices: list[Stage] = []
+        self._self_checks: list[SelfCheck] = []
         for name in targets:
-            (self._add_runtime if declared(name).takes == "onnx" else self._add_program_target)(name)
-        self.engine: Path | None = None
-        """Where the next engine for the untouched model is to be saved."""
+            if declared(name).takes != "onnx":
+                self._add_program_target(name)
+            elif stage := self._runtime_stage(name):
+                self.runtimes.append(stage)
+        if engine:
+            self._add_engine(engine)
         self.rejected: dict[str, str] = {}
         """Why the reference would not take a sample, by its name."""
         self.measuring = Measuring(conversions, options)
@@ -82,17 +98,21 @@ class Verification:
             message = f"The exporter could not reach opset {options.opset}, and left the model at opset {opset}"
             self.builder.add_stage(ONNX).findings.append(Finding("export", "unsupported", (), message))
 
-    def _add_runtime(self, name: Target) -> None:
+    def _runtime_stage(self, name: Target) -> RuntimeStage | None:
         if not (deployment := self.conversions.deployment):
-            self.builder.add_stage(
-                name, Obligations(obstacles=[Gap(Reason.UNAVAILABLE, "there is no ONNX graph to run")])
-            )
-            return
+            self.builder.add_stage(name, Obligations(obstacles=[NO_GRAPH]))
+            return None
         graph, runtime = deployment.graph, self.space.runtime(name)
         results = self.builder.add_stage(name, Obligations.of_graph(graph))
-        if runtime.spec.twin and (problem := state_of(self.space, name).problem):
-            results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine: {problem}"))
+        obstacles = results.obligations.obstacles
+        if declared(name).gpu and (problem := self._problem_of(name)):
+            if not runtime.spec.twin:
+                obstacles.append(Gap(Reason.UNAVAILABLE, f"{runtime.spec.title} could not be run: {problem}"))
+                return None
+            obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine: {problem}"))
             runtime = self.space.runtime(runtime.sibling(runtime.spec.twin))
+        elif problem := why_only_simulated(self.space, self.options, name):
+            obstacles.append(Gap(Reason.UNAVAILABLE, f"the engine, though this machine has a GPU: {problem}"))
         types = set(graph.dtypes)
         wide = runtime.spec.lacks_bf16 and floats.HALVES["bf16"] in types
         results.notes += [runtime.spec.note] if runtime.spec.note else []
@@ -104,14 +124,48 @@ class Verification:
         runner = Runner(
             self.space, runtime, graph, wide, settings=replace(deployment.settings, float64=may_hold_doubles)
         )
-        self.runtimes.append(RuntimeStage(results, self.options, runner))
+        return (RangeStage if runtime.spec.ranges else RuntimeStage)(results, self.options, runner)
+
+    def _problem_of(self, name: Target) -> str:
+        state = state_of(self.space, name)
+        self._self_checks += [SelfCheck(self.space, name, state.versions)] if state.self_check else []
+        return state.problem
+
+    def _add_engine(self, path: Path) -> None:
+        """Raises InputError."""
+        header = engine_stage.check_file(path)
+        if not (deployment := self.conversions.deployment) or self.conversions.has_holes:
+            self.builder.add_stage(USER_ENGINE, Obligations(obstacles=[NO_GRAPH]))
+            return
+        results = self.builder.add_stage(USER_ENGINE, engine_stage.obligations_of(deployment.graph))
+        results.notes.append(f"{path.name} was built by {header.builder}.")
+        self.progress(f"Loading {path.name}")
+        try:
+            if problem := self._problem_of(REBUILDER):
+                raise UnavailableError(problem)
+            stage = EngineStage(
+                results, self.options, Runner(self.space, self.space.runtime(USER_ENGINE), deployment.graph)
+            )
+            stage.open(path)
+            self.runtimes.append(stage)
+        except UnavailableError as error:
+            results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"{path.name} was not run: {error}"))
 
     def _add_program_target(self, name: Target) -> None:
         graph, precision = self.conversions.model, self.options.precision
         results = self.builder.add_stage(name, Obligations.of_graph(graph))
         if not declared(name).eager:
             self.compilers.append(AtenStage(results, self.options, AtenRunner(self.space, name, graph)))
+            if self.compilers[-1].runner.gpu:
+                self._problem_of(name)
             return
+        if has_gpu() and isinstance(program := self.conversions.program, Program):
+            assert graph.path
+            toolchain = torch_toolchain(graph.path, self.options.source_toolchain, "onnxscript")
+            self._self_checks.append(SelfCheck(self.space, name, program.versions, toolchain))
+            if problem := self._self_checks[-1].problem():
+                results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"{declared(name).title}: {problem}"))
+                return
         self.devices.append(Stage(results, self.options))
         if precision in floats.HALVES:
             results.obligations.obstacles.append(
@@ -125,12 +179,14 @@ class Verification:
             return self._reject(sample, "its values do not fit in float16")
         values = self.space.store(sample.arrays)
         wholes: Wholes = {}
-        if probe and self._size > SCREEN_BYTES and not conversions.has_holes and not self.devices:
+        is_screened = sample.screened or (probe and self._size > SCREEN_BYTES and not self.devices)
+        if is_screened and not conversions.has_holes:
             self.progress(f"Running {sample.name}")
-            if isinstance(reference := screening.reference_outputs(conversions, values), str):
+            if not isinstance(reference := screening.reference_outputs(conversions, values), str):
+                if self._passes_screening(sample, values, reference, wholes):
+                    return reference
+            elif probe:
                 return self._reject(sample, reference)
-            if self._passes_screening(values, reference, wholes):
-                return reference
 
         self.progress(f"Running the reference on {sample.name}")
         if program:
@@ -144,7 +200,7 @@ class Verification:
             values = traced
         feeds = conversions.feeds(values)
         if not probe:  # A build takes longest. The others wait until the activations are known to leave them room.
-            self._start_runtimes(feeds, probe, wholes, only_builders=True)
+            self._start_runtimes(sample, feeds, wholes, only_builders=True)
         references: dict[Graph, References] = {}
         if not program:
             own = references[conversions.model] = self.before_targets.references(
@@ -163,17 +219,18 @@ class Verification:
             weights = max(weights, conversions.model.path.stat().st_size)
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
-        self._start_runtimes(feeds, probe, wholes)
+        self._start_runtimes(sample, feeds, wholes)
         after_fault = self.before_targets.check(sample, values, feeds, references)
-        if not probe and (program or not references[conversions.model].trace.refusals):
+        is_ordinary = not (probe or sample.is_end)
+        if is_ordinary and (program or not references[conversions.model].trace.refusals):
             self.sizes.note(sample, [(conversions.model, values), *((g, r.values) for g, r in references.items())])
-        if not probe:
+        if is_ordinary:
             self._check_state(sample, feeds[conversions.model])
-        if self.runtimes:
+        if wholes:
             self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, after_fault)
-        program_outputs = self._check_program_targets(sample, values)
+        program_outputs = {} if sample.is_end else self._check_program_targets(sample, values)
         self._origin = self._origin or sample.origin
-        if self.measures and not probe and sample.origin == self._origin:
+        if self.measures and is_ordinary and sample.origin == self._origin:
             self._measure(sample, values, references, wholes, program_outputs)
         return values
 
@@ -196,6 +253,7 @@ class Verification:
 
     def finish(self) -> None:
         self.uncaptured.check_axes()
+        self._spare_the_model()
         for stage in self.runtimes:
             stage.results.builds = stage.runner.runtime.builds
         for compiler in self.compilers:
@@ -204,6 +262,15 @@ class Verification:
         theirs = [stage.results for stage in self.runtimes] if self.conversions.converted else []
         for results in self.builder.stages:
             relabel(results, {} if any(results is each for each in theirs) else labels)
+
+    def _spare_the_model(self) -> None:
+        """A GPU can fail in the middle of a run. What it showed counts only if it still passes its self-check."""
+        for check in {each.target: each for each in self._self_checks}.values():
+            names = (check.target, USER_ENGINE if check.target == REBUILDER else "")
+            accusing = [stage for stage in self.builder.stages if stage.name in names and stage.known(probe=False)]
+            for results in accusing if accusing and (problem := check.problem(fresh=True)) else ():
+                results.findings.clear()
+                results.obligations.obstacles.append(Gap(Reason.UNAVAILABLE, f"after the run, {problem}"))
 
     def _check_state(self, sample: Sample, feeds: Values) -> None:
         """A program keeps its buffers, but an ONNX graph does not. Neither keeps a module's other attributes."""
@@ -225,34 +292,60 @@ class Verification:
         self.rejected[sample.name] = why
         return None
 
-    def _passes_screening(self, values: Values, reference: Values, wholes: Wholes) -> bool:
+    def _passes_screening(self, sample: Sample, values: Values, reference: Values, wholes: Wholes) -> bool:
         feeds, family = self.conversions.feeds(values), declared(REFERENCES[0]).family
-        self._start_runtimes(feeds, True, wholes)
-        witness = bool(self.conversions.program) or any(s.runner.runtime.spec.family != family for s in self.runtimes)
-        outcomes = [whole.result() for whole in wholes.values()]
-        return screening.all_agree(self.conversions, feeds, reference, outcomes, witness) and all(
-            compiler.comes_close(values, reference) for compiler in self.compilers
+        self._start_runtimes(sample, feeds, wholes)
+        stages = {stage.results.name: stage for stage in self.runtimes if stage.results.name in wholes}
+        witness = bool(self.conversions.program) or any(s.runner.runtime.spec.family != family for s in stages.values())
+        outcomes = [wholes[name].result() for name, stage in stages.items() if not stage.has_tf32]
+        rounded = [
+            self.measuring.across(reference, outputs_of(wholes[n].result())) for n, s in stages.items() if s.has_tf32
+        ]
+        return (
+            all(
+                pairs.keys() >= self.measuring.labels.keys() and all(map(_is_near, pairs.values())) for pairs in rounded
+            )
+            and screening.all_agree(self.conversions, feeds, reference, outcomes, witness)
+            and (sample.is_end or all(compiler.comes_close(values, reference) for compiler in self.compilers))
         )
 
     def _check_runtimes(self, sample: Sample, references: References, wholes: Wholes, after_fault: bool) -> None:
+        stages = [stage for stage in self.runtimes if stage.results.name in wholes]
         ahead = {
             stage.results.name: self.space.start(
                 partial(
                     stage.run_ahead, wholes[stage.results.name], references.units_for(stage.runner), references.values
                 )
             )
-            for stage in self.runtimes
+            for stage in stages
             if self._size < SERIAL_BYTES and not stage.runner.runtime.spec.gpu
         }
         self.progress(f"Asking a second reference about each op, on {sample.name}")
         if references.audit():  # The reference was outvoted somewhere, so the units behind that have new inputs.
             ahead = {}
-        for stage in self.runtimes:
+        for stage in stages:
             name = stage.results.name
             self.progress(f"Checking each op on {name}, on {sample.name}")
             subject = stage.on(references, wholes[name].result())
             subject.ready, subject.after_fault = ahead.pop(name).result() if name in ahead else {}, after_fault
-            stage.results.enter(stage.check(subject), sample.name, references.probe)
+            found = stage.check(subject)
+            if isinstance(stage, EngineStage) and found.errors and not (references.probe or stage.results.known(False)):
+                found.errors[0].message += f". {self._rebuild(stage, sample, references, wholes)}"
+            stage.results.enter(found, sample.name, references.probe)
+
+    def _rebuild(self, own: EngineStage, sample: Sample, references: References, wholes: Wholes) -> str:
+        """Builds the model for the range of the user's engine, to find the op. Returns what that showed."""
+        stage = next((each for each in self.runtimes if each.results.name == REBUILDER), None)
+        if stage and REBUILDER in wholes:
+            whole = wholes[REBUILDER].result()
+        else:
+            self.progress(f"Building the model again, to find the op, on {sample.name}")
+            stage = self._runtime_stage(REBUILDER)
+            assert isinstance(stage, RangeStage)
+            stage.ranges = [own.range_for(references.feeds)]
+            whole = stage.run_untouched(references.feeds, probe=False)
+            stage.results.enter(stage.check(stage.on(references, whole)), sample.name, probe=False)
+        return engine_stage.compare_with_rebuilt(wholes[USER_ENGINE].result(), stage, whole, references.values)
 
     def _check_program_targets(self, sample: Sample, values: Values) -> dict[str, Outcome]:
         """Returns what each gave untouched."""
@@ -270,17 +363,23 @@ class Verification:
         return wholes
 
     def _start_runtimes(
-        self, feeds: dict[Graph, Values], probe: bool, wholes: Wholes, only_builders: bool = False
+        self, sample: Sample, feeds: dict[Graph, Values], wholes: Wholes, only_builders: bool = False
     ) -> None:
         """Start the untouched model on each runtime that has not got it yet."""
         for stage in self.runtimes:
             name, runner, spec = stage.results.name, stage.runner, stage.runner.runtime.spec
-            if name not in wholes and (spec.builds_engine or spec.simulated or not only_builders):
-                if self.engine and spec.builds_engine:
-                    stage, self.engine = replace(stage, runner=runner.using(save_engine=str(self.engine))), None
-                wholes[name] = self.space.start(partial(stage.run_untouched, feeds[runner.graph], probe))
+            is_due = name not in wholes and (spec.builds_engine or spec.simulated or not only_builders)
+            if is_due and stage.takes(sample, feeds[runner.graph]):
+                wholes[name] = self.space.start(
+                    partial(stage.run_untouched, feeds[runner.graph], sample.origin == "probe")
+                )
                 if max(self._size, runner.graph.weight_bytes) > SERIAL_BYTES:
                     wholes[name].result()
+
+
+def _is_near(pair: tuple[Tensor, Tensor]) -> bool:
+    expected, actual = pair
+    return expected.structure == actual.structure and relative_noise(expected, actual) <= TF32_NOISE
 
 
 def _is_out_of_range(conversions: Conversions, sample: Sample) -> bool:
