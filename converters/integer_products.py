@@ -16,3 +16,5 @@ PRODUCTS = {
     "DynamicQuantizeMatMul": Operands(None, 1, 3),
     **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), Operands(2, 3, 5)),
 }
+WEIGHT_OPERANDS = {"DequantizeLinear": (0, 2)} | {op: at[1:] for op, at in PRODUCTS.items()}
+"""Where an op may have the codes of weights, and their zero point."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnxruntime import quantization
 
+import opblame
 from opblame.verifier.numerics.saturation import product_db
 from tests.models import normal, parse, save
 from tests.verifier.checks import blamed, verify
@@ -27,7 +28,7 @@ class Reader:
         return next(self.samples, None)
 
 
-def check(folder, op, form, **settings):
+def pair(folder, op, form, **settings):
     text, shape = TEXTS[op]
     weights = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
     source, converted = save(folder, "m.onnx", parse(text, w=weights)), folder / "int8.onnx"
@@ -36,7 +37,23 @@ def check(folder, op, form, **settings):
     else:
         settings["activation_type"] = quantization.QuantType.QUInt8
         quantization.quantize_static(source, converted, Reader(), quantization.QuantFormat[form], **settings)
+    return source, converted
+
+
+def check(folder, op, form, **settings):
+    source, converted = pair(folder, op, form, **settings)
     return verify(source, SAMPLE, converted=converted)
+
+
+@pytest.fixture
+def without_vnni(tmp_path, monkeypatch):
+    """Each child process runs on the emulated CPU."""
+    if platform.machine() != "x86_64":
+        pytest.skip("The emulator runs this machine's Python")
+    emulated = tmp_path / "python"
+    emulated.write_text(f'#!/bin/sh\nexec qemu-x86_64 -cpu Haswell "{sys.executable}" "$@"\n')
+    emulated.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(emulated))
 
 
 def test_only_neighbours_whose_sum_passes_16_bits_lose_anything():
@@ -61,14 +78,16 @@ def test_weights_that_can_not_saturate_get_no_warning(settings, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="The emulator runs this machine's Python")
 @pytest.mark.parametrize(("op", "form"), CASES)
-def test_it_is_an_error_of_the_target_where_the_cpu_shows_it(op, form, tmp_path, monkeypatch):
-    emulated = tmp_path / "python"
-    emulated.write_text(f'#!/bin/sh\nexec qemu-x86_64 -cpu Haswell "{sys.executable}" "$@"\n')
-    emulated.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(emulated))
+def test_it_is_an_error_of_the_target_where_the_cpu_shows_it(op, form, tmp_path, without_vnni):
     report = check(tmp_path, op, form)
     assert blamed(report) == [["y"]]
     assert (report.findings[0].target, report.findings[0].rewrite.action) == ("onnxruntime", "session_option")
     assert all(row.noise_db > 30 for row in report.ops if row.target == "onnx")
+
+
+@pytest.mark.slow
+def test_fix_stores_the_weights_as_uint8(tmp_path, without_vnni):
+    source, converted = pair(tmp_path, "Conv", "QDQ")
+    fixed = opblame.fix(source, SAMPLE, ["onnxruntime"], converted=converted, output=tmp_path / "fixed.onnx")
+    assert (fixed.verdict, [each.rewrites for each in fixed.changes]) == ("pass", [["unsigned_weights"]])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opblame.converters.backend import Array
-from opblame.converters.integer_products import PRODUCTS
+from opblame.converters.integer_products import WEIGHT_OPERANDS
 from opblame.converters.process.runtime import Run
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.graph import floats, ops
@@ -15,8 +15,7 @@ from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.numerics.compare import Difference
 from opblame.verifier.numerics.fidelity import FEW
 
-OPERANDS = {"DequantizeLinear": (0, 2), "ConvInteger": (1, 3)} | {op: at[1:] for op, at in PRODUCTS.items()}
-"""The positions of the codes and of their zero point."""
+OPERANDS = WEIGHT_OPERANDS | {"ConvInteger": (1, 3)}
 KEEP_WEIGHTS = ops.RESHAPING | ops.READS_SHAPE_ONLY | {"Add", "Relu", "Clip"}
 """Any other op beside the product may have been folded into its weights."""
 LOOKED_AT = 2**14

@@ -4,9 +4,11 @@ import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx
 from onnx import helper
 
+from opblame.converters.integer_products import WEIGHT_OPERANDS
 from opblame.converters.onnx_nodes import reads
 from opblame.converters.ort_quantiser import QuantiserCommands, Style
 from opblame.converters.process import tensors
@@ -18,6 +20,7 @@ from opblame.verifier.graph import floats
 from opblame.verifier.graph.onnx_files import read_model
 from opblame.verifier.graph.onnx_graph import make_graph
 from opblame.verifier.graph.structure import Graph, Node, with_inner
+from opblame.verifier.graph.weights import as_weight, weight_array
 from opblame.verifier.rewrites.whole_models import upgraded, whole_model
 from opblame.verifier.schema.reasons import Remedy
 
@@ -118,6 +121,26 @@ def _origins(source: Graph, derived: Graph) -> dict[Node, tuple[Node, ...]]:
         readers = (origins[each] for name in node.outputs for each in derived.consumers[name] if each in origins)
         origins.setdefault(node, next(readers, ()))
     return {node: sources for node, sources in origins.items() if sources}
+
+
+def unsigned(space: Workspace, graph: Graph) -> Graph | None:
+    """With 128 added to the int8 weights of its products, and to their zero points. None where it has no such."""
+    model, changed = whole_model(graph), dict[str, onnx.TensorProto]()
+    for node, proto in zip(graph.nodes, model.graph.node, strict=True):
+        codes, zero = WEIGHT_OPERANDS.get(node.op, (0, 0))
+        if (
+            zero
+            and graph.dtype(node.operand(codes)) == np.int8
+            and graph.weights.keys() >= set(map(node.operand, (codes, zero)))
+        ):
+            for at in (codes, zero):
+                values = weight_array(graph.weights[proto.input[at]], space.folder).view(np.uint8) ^ np.uint8(128)
+                name = proto.input[at] = f"{proto.input[at]}:unsigned"
+                changed[name] = as_weight(name, tensors.store(space.folder, {"": np.asarray(values)})[""], space.folder)
+    read = {*graph.outputs, *(name for node in model.graph.node for name in reads(node))}
+    model.graph.ClearField("initializer")
+    model.graph.initializer.extend(weight for name, weight in (graph.weights | changed).items() if name in read)
+    return make_graph(model, space.write_model(model.SerializeToString())) if changed else None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opblame.converters.ort_quantiser import Style
 from opblame.converters.process.runtime import Failure
@@ -21,7 +21,14 @@ from opblame.verifier.graph import ops
 from opblame.verifier.graph.structure import Node, Piece, in_order
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.numerics.fidelity import Grade
-from opblame.verifier.rewrites.quantising import CALIBRATION_SAMPLES, SYMMETRIC, Quantise, QuantiserError, products
+from opblame.verifier.rewrites.quantising import (
+    CALIBRATION_SAMPLES,
+    SYMMETRIC,
+    Quantise,
+    QuantiserError,
+    products,
+    unsigned,
+)
 from opblame.verifier.rewrites.whole_models import whole_model
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.fix import Change
@@ -34,6 +41,7 @@ KEPT_SHARE = 0.85
 """With nothing required: of the classes, or detections."""
 COSINE_LOSS = 0.002
 """What a sound file may lose by being brought into another form."""
+SAME_NOISE = 0.9
 ENOUGH_TO_CALIBRATE = 8
 """On fewer samples, ranges are only found anew where there is no other way."""
 
@@ -63,7 +71,7 @@ class Quantising:
 
     def repair(self) -> Repair | None:
         tried = []
-        for start in self._starts():
+        for start in map(self._unsaturated, self._starts()):
             if self._is_good(start.score):
                 return Repair(whole_model(start.conversion.derived), list(start.changes)) if start.changes else None
             tried.append(start)
@@ -95,6 +103,19 @@ class Quantising:
             ranges = "" if style["form"] == "dynamic" else " and ranges from your samples"
             with suppress(InputError):
                 yield self._quantised(nodes, style, f"quantised again, with a scale for each channel{ranges}")
+
+    def _unsaturated(self, start: Start) -> Start:
+        """With uint8 weights, if the target then gives other results, which can only be for the better."""
+        task, old = self.task, start.conversion
+        if not all(declared(name).optimiser for name in task.targets) or not (
+            graph := unsigned(task.space, old.derived)
+        ):
+            return start
+        score = self.scorer.score(graph, old.outputs if start.is_theirs else None)
+        if score.noise > start.score.noise * SAME_NOISE:
+            return start
+        made = change("unsigned_weights", "stored the weights as uint8, whose products do not saturate", [], exact=True)
+        return Start(replace(old, derived=graph, origins={}), score, (*start.changes, made), start.is_theirs)
 
     def _refuses(self, target: str) -> bool:
         """For the form of its quantisation."""
