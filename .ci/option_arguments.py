@@ -17,7 +17,7 @@ class OptionArguments(TypedDict, total=False):'''
 
 def written_type(option: OptionField) -> str:
     if option.spelling.parse:
-        return f"{option.declared.annotation} | list[str] | None"
+        return f"{option.declared.annotation} | list[str] | str | None"
     item = repr(Literal[option.choices]).removeprefix("typing.") if option.choices else option.kind.__name__
     return f"{f'list[{item}]' if option.repeats else item} | None".replace("'", '"')
 

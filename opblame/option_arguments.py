@@ -8,18 +8,18 @@ class OptionArguments(TypedDict, total=False):
     """The precision to convert to and check at. int8 is calibrated on the inputs."""
     keep_fp32: list[str] | None
     """A node, or an op, that fp16, bf16 and int8 leave in float32."""
-    min_shapes: dict[str, list[int]] | list[str] | None
+    min_shapes: dict[str, list[int]] | list[str] | str | None
     """The least shapes that TensorRT builds for. By default what the program declares, or the samples' least."""
-    opt_shapes: dict[str, list[int]] | list[str] | None
+    opt_shapes: dict[str, list[int]] | list[str] | str | None
     """The shapes that TensorRT tunes for. By default the first sample's."""
-    max_shapes: dict[str, list[int]] | list[str] | None
+    max_shapes: dict[str, list[int]] | list[str] | str | None
     """The greatest shapes that TensorRT builds for. By default what the program declares, or the samples' greatest."""
     no_tf32: bool | None
     """Build TensorRT's engine of the untouched model with TF32 off, which trtexec leaves on."""
     steps: int | None
     """The number of steps to run from each set of inputs, feeding outputs back. By default 1, or 3 with a feed and for
     a decoder that is given no inputs."""
-    feed: dict[str, str] | list[str] | None
+    feed: dict[str, str] | list[str] | str | None
     """The input that an output is fed to in the next step. A decoder's cache and token need none."""
     edges: bool | None
     """Probe edge values even though inputs are given."""

@@ -22,7 +22,7 @@ from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversion import has_halves
 from opblame.verifier.stages import screening, wholes
 from opblame.verifier.stages.stage import user_tolerance
-from opblame.verifier.stages.verification import Verification
+from opblame.verifier.stages.verification import TF32_NOISE, Verification
 
 Order = tuple[object, str]
 """What is compared, and one of the `ORDERS`."""
@@ -155,7 +155,7 @@ class DataSet:
         for name, tensor in (source | feeds).items() if self._is_lossy else ():
             if floats.is_float(tensor.dtype) and (name in feeds or name in measuring.labels):
                 self._keep((name in feeds, "large"), sample, largest_value(tensor), 1)
-        is_plain = True
+        is_plain, with_tf32 = True, {stage.results.name for stage in verification.runtimes if stage.has_tf32}
         for target, pairs in measured.items():
             measuring.add(target, sample.name, pairs)
             is_plain &= pairs.keys() >= measuring.labels.keys()
@@ -163,7 +163,7 @@ class DataSet:
             if tolerance := user_tolerance(verification.options):
                 is_plain &= all(compare(name, *pair, tolerance).agrees for name, pair in self._fixed(pairs).items())
             else:
-                is_plain &= noise <= screening.NOISE or self._is_lossy
+                is_plain &= noise <= (TF32_NOISE if target in with_tf32 else screening.NOISE) or self._is_lossy
             if target in graphs and target != ONNX and ONNX in measured:
                 own = {
                     name: (measured[ONNX][name][1], got) for name, (_, got) in pairs.items() if name in measured[ONNX]
