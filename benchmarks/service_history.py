@@ -14,8 +14,8 @@ from sqlalchemy.orm import Session
 
 from opblame.store.access import lock_project
 from opblame.store.core import Store
-from opblame.store.runs import reports
-from opblame.store.runs.tables import FindingOp, FindingRow, Run, StoredReport
+from opblame.store.runs import models, reports
+from opblame.store.runs.tables import FindingOp, FindingRow, Run, StoredReport, TargetRow, model_id
 from opblame.store.stats.steps import Tallies, contribution_of
 from opblame.store.tables import Base, now
 from opblame.verifier.schema.options import Options
@@ -35,6 +35,7 @@ def fill(store: Store, runs: int) -> None:
     random, today = Random(0), now()
     for first in range(PROJECTS):
         tallies, rows = Tallies(), dict[type[Base], list[Sequence[Any]]]()
+        registered = []
         for model in range(first, MODELS, PROJECTS):
             ops = sorted(OPS, key=lambda op: random.random() * (1 + int(op[2:])))[:OPS_PER_MODEL]
             targets = random.sample(TARGETS, 2)
@@ -48,13 +49,17 @@ def fill(store: Store, runs: int) -> None:
                     tallies.add(run, summary)
                     if turn == release * each:
                         derived = reports.rows(report) | {FindingOp: reports.named_ops(run, report)}
-                    _collect(rows, run, derived)
+                    _collect(rows, run, derived | {TargetRow: models.rows(run, report)})
+            registered.append(run)
         with store.database.write() as session:
             lock_project(session, f"project-{first}")
             for table, values in rows.items():
                 _load(session, table, values)
             for table, totals in tallies.rows():
                 _load(session, table, totals)
+            for run in registered:
+                models.register(session, run)
+                models.refresh(session, run.model_id)
 
 
 def deep_report(nodes: int) -> Report:
@@ -116,6 +121,11 @@ def _run(random: Random, model: int, turn: int, moment: datetime) -> Run:
         precision=precision,
         options=Options(precision=precision).model_dump_json(),
         needs="[]",
+        waivers="[]",
+        from_fork=False,
+        model_id=model_id(f"project-{model % PROJECTS}", None, f"model-{model}.onnx"),
+        as_of=moment,
+        commit=identity[-40:],
         save_engine=False,
         crashed=False,
         branch="main" if turn % 2 else f"change-{model}-{turn // (2 * RUNS_PER_BRANCH)}",
@@ -135,7 +145,7 @@ def _collect(rows: dict[type[Base], list[Sequence[Any]]], run: Run, derived: dic
     own = {"run_id": run.id, "created_at": run.created_at, "branch": run.branch}
     rows.setdefault(Run, []).append([getattr(run, column.name) for column in Run.__table__.columns])
     rows.setdefault(StoredReport, []).append([run.id, "", ""])
-    for table in (FindingRow, FindingOp):
+    for table in (FindingRow, FindingOp, TargetRow):
         names = table.__table__.columns.keys()
         rows.setdefault(table, []).extend([own.get(name, row.get(name)) for name in names] for row in derived[table])
 
@@ -143,8 +153,7 @@ def _collect(rows: dict[type[Base], list[Sequence[Any]]], run: Run, derived: dic
 def _load(session: Session, table: type[Base], rows: Iterable[Sequence[Any]]) -> None:
     names = ", ".join(f'"{column.name}"' for column in table.__table__.columns)
     driver: Any = session.connection().connection.driver_connection
-    if table is FindingRow:
-        rows = ([*row[:-1], json.dumps(row[-1])] for row in rows)
+    rows = ([json.dumps(each) if isinstance(each, dict) else each for each in row] for row in rows)
     if isinstance(driver, sqlite3.Connection):
         sqlite3.register_adapter(datetime, lambda moment: moment.isoformat(" ", "microseconds")[:-6])
         sqlite3.register_adapter(date, date.isoformat)

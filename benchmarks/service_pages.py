@@ -22,7 +22,7 @@ from benchmarks.service_load import TOKEN, serving
 from opblame.service.dashboard.rendering import COOKIE
 from opblame.store.core import Store
 from opblame.store.runs import steps as run_steps
-from opblame.store.runs.tables import Run
+from opblame.store.runs.tables import Run, model_id
 from opblame.store.settings import read_settings
 
 RUNS, NODES = 100_000, 10_000
@@ -44,7 +44,15 @@ LISTS = [
     "/runs?project=project-3&status=done&branch=main",
     "/runs?verdict=pass",
     "/runs?name=model-7.onnx",
+    "/runs?name=model",
+    "/runs?name=del-12",
+    "/runs?name=abcdef1",
+    "/models",
+    "/models?project=project-3&result=fail&name=3",
+    f"/models/{model_id('project-7', None, 'model-7.onnx')}",
     "/workers",
+    "/api/v1/models",
+    "/api/v1/waivers",
     "/api/v1/ops",
     "/api/v1/ops?days=90&branch=main",
     "/api/v1/ops?project=project-3&stage=execute&days=7",

@@ -11,12 +11,31 @@ from pydantic import AwareDatetime, BaseModel, TypeAdapter
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
 
 from opblame.integrations.errors import RefusedError
-from opblame.integrations.provider import Artifact, Commit, Id, Name, Number, Pipeline, Provider, State, Status, shorten
+from opblame.integrations.provider import (
+    UNDER_WAY,
+    Artifact,
+    Commit,
+    Id,
+    Name,
+    Number,
+    Pipeline,
+    Provider,
+    State,
+    Status,
+    shorten,
+)
 
 DESCRIPTION_CHARACTERS = 255
 STATES: dict[State, str] = {"pending": "pending", "success": "success", "failure": "failed", "error": "failed"}
-SOURCES_WITHOUT_STATUS = ("external", "parent_pipeline")
-"""The first has only statuses, and no jobs. A status for the second, a child, would start a new pipeline."""
+SOURCES_WITHOUT_STATUS = (
+    *("external", "parent_pipeline", "webide", "ondemand_dast_scan", "ondemand_dast_validation", "duo_workflow"),
+    *("security_orchestration_policy", "container_registry_push", "pipeline_execution_policy_schedule"),
+    "dependency_management_security_update",
+)
+"""The first has only statuses, and no jobs. The others stay out of a branch's status, and GitLab's source calls them
+dangling. A status for one of those would start a new pipeline."""
+BUSY = ("pending", "preparing", "running", "canceling", "waiting_for_resource", "waiting_for_callback")
+PAUSED = ("manual", "scheduled")
 
 
 class _File(BaseModel):
@@ -67,6 +86,22 @@ class _Event(BaseModel):
     builds: list[_Job] = []
 
 
+def _attempt(jobs: list[_Job]) -> int:
+    """Our status becomes a part of the pipeline, which then ends again. So the jobs tell whether anything is new."""
+    return max((job.id for job in jobs if job.has_archive), default=0)
+
+
+def _has_failed(jobs: list[_Job]) -> bool:
+    return any(job.status in ("failed", "canceled") and not job.allow_failure for job in jobs)
+
+
+def _succeeded(status: str, jobs: list[_Job]) -> bool | None:
+    """A YAML error leaves no job. Where none failed, our status may have, or a trigger job, which no event lists."""
+    if _has_failed(jobs) or status == "canceled" or (status == "failed" and not jobs):
+        return False
+    return None if status == "failed" else True
+
+
 class GitLab(Provider):
     title = "GitLab"
     home = "https://gitlab.com"
@@ -90,16 +125,20 @@ class GitLab(Provider):
             return None
         event = _Event.model_validate_json(body)
         pipeline, request = event.object_attributes, event.merge_request
-        if pipeline.status not in ("success", "failed") or pipeline.source in SOURCES_WITHOUT_STATUS:
+        # Our own pending status reopens a pipeline too, but with no job at work.
+        is_under_way = pipeline.status in BUSY and any(job.status in BUSY for job in event.builds)
+        has_ended = pipeline.status in ("success", "failed", "canceled") or (
+            pipeline.status in PAUSED and _attempt(event.builds)
+        )
+        if not (is_under_way or has_ended) or pipeline.source in SOURCES_WITHOUT_STATUS:
             return None
         from_fork = bool(request and request.source_project_id != request.target_project_id)
         branch = request.source_branch if request else None if pipeline.tag else pipeline.ref
         return Pipeline(
             id=pipeline.id,
-            # Our status becomes a part of the pipeline, which then ends again, as failed if we say so. So the jobs
-            # tell whether anything is new, a retried one having a new id, and whether the pipeline itself succeeded.
-            attempt=max((job.id for job in event.builds if job.has_archive), default=0),
-            succeeded=not any(job.status in ("failed", "canceled") and not job.allow_failure for job in event.builds),
+            attempt=UNDER_WAY if is_under_way else _attempt(event.builds),
+            succeeded=None if is_under_way else _succeeded(pipeline.status, event.builds),
+            is_paused=pipeline.status in PAUSED,
             repository=event.project.path_with_namespace,
             workflow=pipeline.name or "",
             context="opblame",
@@ -111,8 +150,24 @@ class GitLab(Provider):
             from_fork=from_fork,
         )
 
+    async def ended(self, pipeline: Pipeline) -> Pipeline | None:
+        """By its jobs, since our pending status keeps the pipeline itself running, and so from sending an event."""
+        jobs = [*await self._jobs(pipeline, "jobs"), *await self._jobs(pipeline, "bridges")]
+        is_paused = any(job.status == "scheduled" or (job.status == "manual" and not job.allow_failure) for job in jobs)
+        if any(job.status in BUSY or (job.status == "created" and not is_paused) for job in jobs):
+            return None
+        attempt = _attempt(jobs) if pipeline.attempt == UNDER_WAY else pipeline.attempt
+        return pipeline.model_copy(
+            update={"attempt": attempt, "succeeded": not _has_failed(jobs), "is_paused": is_paused}
+        )
+
+    async def _jobs(self, pipeline: Pipeline, kind: str) -> list[_Job]:
+        return await self._pages(
+            f"{self._project}/pipelines/{pipeline.id}/{kind}", TypeAdapter(list[_Job]).validate_json
+        )
+
     async def artifacts(self, pipeline: Pipeline) -> list[Artifact]:
-        jobs = await self._pages(f"{self._project}/pipelines/{pipeline.id}/jobs", TypeAdapter(list[_Job]).validate_json)
+        jobs = await self._jobs(pipeline, "jobs")
         found = []
         for job in sorted(jobs, key=lambda job: job.id):
             # The latest artifacts of a branch are kept past their date, so that counts only once the file is gone.

@@ -22,6 +22,8 @@ Number = Annotated[int, Field(ge=1, lt=2**31)]
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 Name = Annotated[str, StringConstraints(max_length=1000)]
 
+UNDER_WAY = -1
+"""The `attempt` of a pipeline that has not ended."""
 CALL_SECONDS = 30
 DOWNLOAD_SECONDS = 2 * 3600
 MAX_REDIRECTS = 5
@@ -33,7 +35,7 @@ RATE_LIMIT_SECONDS = 60
 
 
 class Pipeline(BaseModel):
-    """A GitHub workflow run or a GitLab pipeline that has ended."""
+    """A GitHub workflow run or a GitLab pipeline that has ended, or one of GitLab's that is under way."""
 
     id: int
     attempt: int
@@ -49,7 +51,10 @@ class Pipeline(BaseModel):
     default_branch: str | None
     pull_request: int | None
     from_fork: bool
-    succeeded: bool
+    succeeded: bool | None
+    """None where only `Provider.ended` can tell."""
+    is_paused: bool = False
+    """It rests at a manual or delayed job, and may go on."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,10 @@ class Provider(ABC):
     @abstractmethod
     def read_event(headers: Mapping[str, str], body: bytes) -> Pipeline | None:
         """None for an event of any other kind. Raises ValidationError."""
+
+    async def ended(self, pipeline: Pipeline) -> Pipeline | None:
+        """The pipeline with its attempt and whether it succeeded, or None while it goes on."""
+        return pipeline
 
     @abstractmethod
     async def artifacts(self, pipeline: Pipeline) -> list[Artifact]: ...

@@ -7,18 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opblame.api import verify
+    from opblame.api import Fix, fix, verify
     from opblame.report import Report
     from opblame.verifier.schema.errors import InputError
     from opblame.verifier.schema.report import Finding
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "InputError", "Report", "verify"]
+__all__ = ["Finding", "Fix", "InputError", "Report", "fix", "verify"]
 
 _HOMES = {
     "Finding": "verifier.schema.report",
+    "Fix": "api",
     "InputError": "verifier.schema.errors",
     "Report": "report",
+    "fix": "api",
     "verify": "api",
 }
 

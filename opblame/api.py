@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -22,11 +23,13 @@ from opblame.verifier.inputs.given import POSITIONAL
 from opblame.verifier.inputs.lookahead import later_steps
 from opblame.verifier.inputs.spool import Spool
 from opblame.verifier.pipeline import verify_files
+from opblame.verifier.schema import fix as schema
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options, make_options
 from opblame.verifier.sources.formats import locate
 from opblame.verifier.stages.eager import Module
+from opblame.views.fix import render
 from opblame.workers.sandbox.local import confiner
 
 PathLike = str | os.PathLike[str]
@@ -67,13 +70,67 @@ def verify(
     Raises:
         InputError: For bad usage, or a model or inputs that can't be read. A faulty model is a report, not an error.
     """
+    chosen = _options("verify", targets, shapes, options)
+    own_engine = None if engine is None else Path(engine)
+    with _as_files(model, inputs, converted, chosen, dynamic_shapes, own_engine) as (path, given):
+        report = verify_files(path, chosen, engine=own_engine, repro=None if repro is None else Path(repro), **given)
+    return Report(**dict(report))
+
+
+class Fix(schema.Fix):
+    """What a fix did. `str(fix)` is the text that `opblame fix` prints."""
+
+    def __str__(self) -> str:
+        return render(self)
+
+
+def fix(
+    model: object,
+    inputs: object = None,
+    targets: str | Sequence[str] | None = None,
+    *,
+    output: PathLike,
+    converted: PathLike | onnx.ModelProto | None = None,
+    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    dynamic_shapes: object = None,
+    **options: Unpack[OptionArguments],
+) -> Fix:
+    """Rewrite what is wrong in a model's conversion, and write an ONNX file that passes.
+
+    `output` is written only where the result's `verdict` is `pass`. The other arguments are those of `verify`.
+
+    Raises:
+        InputError: For bad usage, or a model or inputs that can't be read. A fault that remains is no error.
+    """
+    from opblame.verifier.fixing.loop import fix_files
+
+    chosen = _options("fix", targets, shapes, options)
+    with _as_files(model, inputs, converted, chosen, dynamic_shapes) as (path, given):
+        return Fix(**dict(fix_files(path, chosen, Path(output), **given)))
+
+
+def _options(
+    function: str, targets: object, shapes: Mapping[str, object] | None, options: Mapping[str, object]
+) -> Options:
     if unknown := sorted(options.keys() - OPTION_FIELDS.keys()):
-        raise TypeError(f"verify() got an unexpected keyword argument {unknown[0]!r}")
-    chosen = make_options(
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
+    return make_options(
         targets=[targets] if isinstance(targets, str) else targets,
         shapes=shapes and {name: _shape_list(given) for name, given in shapes.items()},
         **options,
     )
+
+
+@contextmanager
+def _as_files(
+    model: object,
+    inputs: object,
+    converted: object,
+    chosen: Options,
+    dynamic_shapes: object,
+    engine: Path | None = None,
+) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The model's file, and the arguments that go with it."""
     if dynamic_shapes is not None and not _is_plain_module(model):
         raise InputError("dynamic_shapes is for an nn.Module. Any other model has its axes already.")
     with tempfile.TemporaryDirectory(prefix="opblame-") as temporary:
@@ -86,21 +143,14 @@ def verify(
         else:
             path = folder / "model.pt2"
             sets, module = _save_torch(model, list(sets), chosen, dynamic_shapes, path)
-        own_engine = None if engine is None else Path(engine)
-        report = verify_files(
-            locate(path),
-            chosen,
-            inputs=sets if isinstance(sets, Spool) else list(map(_as_set, sets)),
-            converted=None if converted is None else _as_file(converted, folder / "converted.onnx"),
-            repro=None if repro is None else Path(repro),
-            engine=own_engine,
-            module=module,
+        given = {
+            "inputs": sets if isinstance(sets, Spool) else list(map(_as_set, sets)),
+            "converted": None if converted is None else _as_file(converted, folder / "converted.onnx"),
+            "module": module,
             # The code of a model in memory is the caller's own, and has run already.
-            confine=confiner([locate(path), own_engine])
-            if own_engine or isinstance(model, str | os.PathLike)
-            else None,
-        )
-    return Report(**dict(report))
+            "confine": confiner([locate(path), engine]) if engine or isinstance(model, str | os.PathLike) else None,
+        }
+        yield locate(path), given
 
 
 def _list_options(docstring: str) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -145,6 +146,15 @@ class Client:
 
         self.progress(f"Downloading {output['name']}")
         self._send(fetch)
+
+    def save(self, run_id: str, output: dict[str, Any], path: Path) -> None:
+        """The file is replaced only by a whole one."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            with draft.open("wb") as file:
+                self.download(run_id, output, file)
+            draft.replace(path)
 
     def _store(self, path: Path, step: str) -> str:
         """Upload the file unless the project has it, and return its hash."""

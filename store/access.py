@@ -23,8 +23,8 @@ class Caller:
     project: str | None
     """None for the admin, who sees every project."""
     writes: bool
-    token: str | None = None
-    """The id of its token, unless that is the admin's."""
+    token: str = "admin"
+    """The id of its token."""
 
     def sees(self, project: InstrumentedAttribute[str]) -> ColumnElement[bool]:
         """The condition that every query on this caller's behalf puts on a row's project."""
@@ -71,11 +71,16 @@ def tokens(session: Session) -> Sequence[Token]:
     return session.scalars(select(Token).order_by(Token.created_at)).all()
 
 
-def revoke_token(session: Session, token_id: str) -> None:
-    token = session.get(Token, token_id)
-    if not token:
+def find_token(session: Session, token_id: str) -> Token:
+    if not (token := session.get(Token, token_id)):
         raise NotFoundError("There is no such token.")
+    return token
+
+
+def revoke_token(session: Session, token_id: str) -> Token:
+    token = find_token(session, token_id)
     token.revoked_at = token.revoked_at or now()
+    return token
 
 
 def identify(session: Session, token_digest: str, admin_digest: str) -> Caller | None:

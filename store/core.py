@@ -6,7 +6,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from dbos import DBOS
-from sqlalchemy import Connection
+from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
 
 from opblame.store.database import Database
@@ -44,6 +44,7 @@ class Store:
     def _migrate(self) -> None:
         with self.database.migrating():
             with self.database.write() as session:
+                self.is_new = not inspect(session.connection()).has_table("alembic_version")
                 config = alembic_config(session.connection())
                 config.attributes["secrets"] = self.secrets
                 command.upgrade(config, "head")

@@ -34,6 +34,8 @@ class Database:
         )
         event.listen(self.engine, "connect", self._prepare)
         self._writer = Lock()
+        self.shared: dict[str, object] = {}
+        """What each write transaction has in its `info`."""
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -43,7 +45,7 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Session]:
         """A transaction, committed unless the block raises. Rows read `with_for_update` stay as they were read."""
-        with Session(self.engine, expire_on_commit=False) as session:
+        with Session(self.engine, expire_on_commit=False, info=self.shared) as session:
             if self.file:
                 # SQLite has one lock, and its waiters poll. Threads that queue here get their turns sooner.
                 with self._writer, session.begin():

@@ -16,6 +16,7 @@ from opblame.store.database import Database
 from opblame.store.runs.tables import Run
 from opblame.store.sweeps.tables import SweepPart
 from opblame.store.tables import ACTIVE, Work, Worker
+from opblame.store.webhooks.tables import Check, Delivery, Task
 
 APPLICATION = "opblame"
 APPLICATION_VERSION = "1"
@@ -24,6 +25,11 @@ WORKFLOWS: dict[type[Work], str] = {Run: "verify", SweepPart: "sweep"}
 POLL_SECONDS = 0.1
 FIRST, IN_TURN, BEHIND_RUNS = 1, 2, 3
 """Priorities. What lost its worker has already waited. Of two sweeps, the one that has had fewer turns goes first."""
+TASK_WORKFLOWS: dict[type[Task], str] = {Check: "check", Delivery: "deliver"}
+STATUSES, ARTIFACTS, DELIVERIES = "statuses", "artifacts", "deliveries"
+TASK_QUEUES = {STATUSES: (16, 1), ARTIFACTS: (2, 1), DELIVERIES: (64, 4)}
+"""How many of webhooks' jobs a worker does at once: in all, and for one project, which so can't hold up the others."""
+TASK_POLL_SECONDS = 0.5
 
 
 def queue_of(worker: Worker) -> str:
@@ -37,6 +43,7 @@ def able(workers: Iterable[Worker], work: Work) -> list[Worker]:
 class Queues:
     def __init__(self, database: Database) -> None:
         self._database = database
+        database.shared["queues"] = self
         self.client = DBOSClient(
             system_database_engine=database.engine,
             serializer=DBOSPortableJSONSerializer(),
@@ -45,7 +52,20 @@ class Queues:
             retry_connection_errors=False,
         )
 
+    @staticmethod
+    def of(session: Session) -> "Queues":
+        """Those of the store whose write transaction this is."""
+        queues: Queues = session.info["queues"]
+        return queues
+
     def open(self, worker: Worker) -> None:
+        for name, (in_all, of_one) in TASK_QUEUES.items():
+            self.client.register_queue(
+                name,
+                worker_concurrency=in_all,
+                partition_worker_concurrency=of_one,
+                polling_interval_sec=TASK_POLL_SECONDS,
+            )
         self.client.register_queue(queue_of(worker), worker_concurrency=1, polling_interval_sec=POLL_SECONDS)
 
     def live_workers(self, session: Session) -> Sequence[Worker]:
@@ -65,6 +85,19 @@ class Queues:
                 priority=_priority(work),
             )
             self.client.enqueue_in_transaction(session, options, work.id, work.job)
+
+    def dispatch_task(self, session: Session, task: Task, queue: str, project: str, seconds: float) -> None:
+        assert task.lease
+        options = EnqueueOptions(
+            workflow_name=TASK_WORKFLOWS[type(task)],
+            queue_name=queue,
+            workflow_id=task.lease,
+            app_version=APPLICATION_VERSION,
+            queue_partition_key=project,
+        )
+        if seconds > 0:
+            options["delay_seconds"] = seconds
+        self.client.enqueue_in_transaction(session, options, task.id, task.lease)
 
     def misplaced_parts(self, session: Session) -> Iterator[SweepPart]:
         """Those that would start sooner on another queue, as when a worker of a new kind has joined."""

@@ -135,6 +135,7 @@ class Worker(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     host: Mapped[str]
+    pid: Mapped[int | None]
     abilities: Mapped[list[str]] = mapped_column(JSON)
     """The targets that it can complete, and `pt2` if it has PyTorch."""
     problems: Mapped[dict[str, str]] = mapped_column(JSON)

@@ -7,10 +7,11 @@ from datetime import timedelta
 from sqlalchemy import delete, exists, or_, select, update
 
 from opblame.store.core import Store
-from opblame.store.queues import WORKFLOWS, able, queue_of
+from opblame.store.queues import TASK_WORKFLOWS, WORKFLOWS, able, queue_of
 from opblame.store.runs.tables import Run, RunFile
 from opblame.store.sweeps.tables import Sweep, SweepCase, SweepReproducer
 from opblame.store.tables import ACTIVE, Blob, SignIn, Work, Worker, now
+from opblame.store.webhooks import checks, tasks
 from opblame.store.webhooks.tables import Check, Delivery
 from opblame.store.work import NOUNS, STEPS
 
@@ -40,6 +41,25 @@ def replace_failed_jobs(store: Store) -> None:
                 if job.input and (work := steps.held(session, job.input["args"][0], job.workflow_id)):
                     steps.retry(store, session, work, "Its job failed each time; the workers' logs say how.")
             client.delete_workflow(job.workflow_id)
+
+
+def queue_lost_tasks(store: Store) -> None:
+    """Give a job to each webhook's task whose own has failed, or that an earlier release left due."""
+    client = store.queues.client
+    for table, name in TASK_WORKFLOWS.items():
+        failed = [
+            job.workflow_id
+            for job in client.list_workflows(name=name, status="ERROR", load_input=False, load_output=False)
+        ]
+        lost = select(table).where(table.due_at.is_not(None), table.lease.is_(None) | table.lease.in_(failed))
+        with store.database.read() as session:
+            is_any = session.scalar(lost.limit(1)) is not None
+        if is_any:
+            with store.database.write() as session:
+                for task in session.scalars(lost.with_for_update(skip_locked=True)).all():
+                    tasks.schedule(session, task, ((task.due_at or now()) - now()).total_seconds())
+        if failed:
+            client.delete_workflows(failed)
 
 
 def place_waiting(store: Store) -> None:
@@ -85,8 +105,9 @@ def tidy(store: Store) -> None:
         session.execute(unlist.values(sha256=None, used_at=stale))
         session.execute(delete(SignIn).where(SignIn.expires_at < now()))
         session.execute(delete(Worker).where(Worker.alive_until < stale))
-        for log_table in (Check, Delivery):
-            session.execute(delete(log_table).where(log_table.due_at.is_(None), log_table.created_at < expired))
+        session.execute(delete(Check).where(Check.status.not_in(checks.OPEN), Check.created_at < expired))
+        session.execute(delete(Delivery).where(Delivery.due_at.is_(None), Delivery.created_at < expired))
+        checks.purge(session)
         keys = session.scalars(select(Blob.key).where(Blob.sha256.is_(None), Blob.used_at <= stale)).all()
     store.files.discard(keys)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 import sys
 from importlib.metadata import distributions, version
@@ -85,6 +86,7 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
     return Worker(
         id=worker_id,
         host=socket.gethostname(),
+        pid=os.getpid(),
         abilities=abilities,
         problems={name: problem for name, problem in problems.items() if problem},
         gpu=versions.get("gpu"),

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
-from functools import partial
 from secrets import token_hex
 from threading import Event, Thread, Timer
 from typing import Any
@@ -21,7 +20,7 @@ from opblame.store import upkeep
 from opblame.store.core import Store
 from opblame.store.database import UNAVAILABLE
 from opblame.store.logs import configure_logs
-from opblame.store.queues import APPLICATION, APPLICATION_VERSION, WORKFLOWS, queue_of
+from opblame.store.queues import APPLICATION, APPLICATION_VERSION, TASK_QUEUES, TASK_WORKFLOWS, WORKFLOWS, queue_of
 from opblame.store.settings import Settings
 from opblame.store.tables import Worker
 from opblame.workers.context import WorkerContext
@@ -31,19 +30,16 @@ from opblame.workers.jobs.sweep_part import SweepPartJob
 from opblame.workers.machine import choose_sandbox, describe
 from opblame.workers.sandbox.installed import Installed
 from opblame.workers.slot import take_slot
-from opblame.workers.webhooks.checks import ArtifactLoop, FinalStatusLoop, PendingStatusLoop
-from opblame.workers.webhooks.deliveries import DeliveryLoop
-from opblame.workers.webhooks.loop import TaskLoop
+from opblame.workers.webhooks.checks import CheckJob
+from opblame.workers.webhooks.deliveries import DeliveryJob
+from opblame.workers.webhooks.job import TaskJob
 
 log = logging.getLogger(__name__)
 
 BEATS_PER_TIMEOUT = 6
 TIDY_SECONDS = 3600
 HAND_BACK_SECONDS = 15
-LOOP_POLL_SECONDS = 1
 INSTALL_POLL_SECONDS = 1
-DELIVERY_LOOPS = 3
-"""So that one slow endpoint does not hold up the others."""
 
 
 class Shutdown:
@@ -94,6 +90,11 @@ def run_worker(settings: Settings, lifeline: bool = False, on_loopback: bool = F
     configure_logs(settings)
     shutdown, worker_id = Shutdown(lifeline), token_hex(6)
     with closing(Store(settings)) as store, take_slot(settings.data, worker_id) as slot:
+        if store.is_new and not lifeline:
+            advice = (
+                "To work for a server, give this worker the same --data, or OPBLAME_DATABASE_URL and OPBLAME_FILES_URL"
+            )
+            log.warning(f"Made a new, empty database. {advice}", extra={"database": str(store.database.url)})
         _sign_off(store, slot.dead_workers)
         sandbox = choose_sandbox(store, slot.folder, slot.gpu, on_loopback)
         installed = Installed()
@@ -119,6 +120,7 @@ def _work(context: WorkerContext, shutdown: Shutdown) -> None:
             upkeep.take_over(store)
             _recover_jobs(store)
             upkeep.replace_failed_jobs(store)
+            upkeep.queue_lost_tasks(store)
             upkeep.place_waiting(store)
 
     announced = worker.fingerprint
@@ -131,9 +133,6 @@ def _work(context: WorkerContext, shutdown: Shutdown) -> None:
             announced = fingerprint
 
     _repeat(watch_installs, INSTALL_POLL_SECONDS, shutdown.drain)
-    loops = [
-        _repeat(partial(loop.run_due, shutdown.drain), LOOP_POLL_SECONDS, shutdown.drain) for loop in _loops(context)
-    ]
     _repeat(lambda: upkeep.tidy(store), TIDY_SECONDS, shutdown.drain)
     _repeat(look_after_peers, heartbeat.interval, shutdown.drain).join()
 
@@ -142,20 +141,9 @@ def _work(context: WorkerContext, shutdown: Shutdown) -> None:
     deadline = Timer(settings.drain_seconds, shutdown.abort.set)
     deadline.start()
     DBOS.destroy(workflow_completion_timeout_sec=math.ceil(settings.drain_seconds) + HAND_BACK_SECONDS)
-    for loop in loops:
-        loop.join()
     deadline.cancel()
     stopped.set()
     beating.join()
-
-
-def _loops(context: WorkerContext) -> list[TaskLoop[Any]]:
-    return [
-        PendingStatusLoop(context),
-        ArtifactLoop(context),
-        FinalStatusLoop(context),
-        *(DeliveryLoop(context) for _ in range(DELIVERY_LOOPS)),
-    ]
 
 
 def _launch(context: WorkerContext) -> None:
@@ -172,15 +160,17 @@ def _launch(context: WorkerContext) -> None:
             log_level="WARNING",
         )
     )
-    _register(context, RunJob)
-    _register(context, SweepPartJob)
-    DBOS.listen_queues([queue_of(context.worker)])
+    for job in (RunJob, SweepPartJob):
+        _register(context, WORKFLOWS[job.table], job)
+    for step in (CheckJob, DeliveryJob):
+        _register(context, TASK_WORKFLOWS[step.table], step)
+    DBOS.listen_queues([queue_of(context.worker), *TASK_QUEUES])
     DBOS.launch()
 
 
-def _register(context: WorkerContext, kind: type[Job[Any]]) -> None:
-    name = WORKFLOWS[kind.table]
-
+def _register(
+    context: WorkerContext, name: str, kind: Callable[[WorkerContext, str, str], Job[Any] | TaskJob[Any]]
+) -> None:
     # The work's row counts the attempts and makes a repeat harmless, so DBOS need not limit them.
     @DBOS.workflow(name=name, max_recovery_attempts=None)
     def carry_out(work_id: str, job: str) -> None:

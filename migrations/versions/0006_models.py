@@ -1,4 +1,4 @@
-"""Models and their present states, waivers, runs that fix, and which token set a thing up."""
+"""Models and their present states, waivers, runs that fix, which token set a thing up, and webhooks on DBOS."""
 
 import hashlib
 import json
@@ -76,6 +76,10 @@ def upgrade() -> None:
     for table in ("integrations", "endpoints"):
         op.add_column(table, _text("made_by", nullable=True))
     op.add_column("integrations", sa.Column("enabled", sa.Boolean(), server_default=sa.true(), nullable=False))
+    op.add_column("integrations", sa.Column("deleted", sa.Boolean(), server_default=sa.false(), nullable=False))
+    op.add_column("workers", sa.Column("pid", sa.Integer()))
+    for table in ("checks", "deliveries"):  # A worker's upkeep queues each that is due and has no job.
+        op.execute(f"UPDATE {table} SET lease = NULL")
 
     _fill(models, targets, states)
     history = ["model_id", "tier", "precision", "target", "as_of", "created_at"]

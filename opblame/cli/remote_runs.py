@@ -15,6 +15,7 @@ from typing import Any
 from opblame.ci.gate import Verified
 from opblame.ci.origin import read_origin
 from opblame.ci.waivers import Waiver
+from opblame.cli import remote_fix
 from opblame.cli.batch import given_baselines, run_plan
 from opblame.cli.destinations import prepare
 from opblame.cli.plan import Check
@@ -33,6 +34,7 @@ from opblame.workers.sandboxed.archives import is_archive
 
 def run_remote(args: Namespace) -> int:
     plan = prepare(args)
+    to_fix = remote_fix.check_usage(plan, args) if args.fix or args.output else None
     if not (token := os.environ.get("OPBLAME_TOKEN", "").strip()):
         raise InputError("Set OPBLAME_TOKEN. `opblame serve` keeps its admin token in opblame-data/token.")
     if args.verbose:
@@ -49,6 +51,8 @@ def run_remote(args: Namespace) -> int:
     interrupt_on_signals()
     with closing(client):
         try:
+            if to_fix:
+                return remote_fix.fix_remotely(runs, to_fix, args)
             for check in plan.checks:
                 runs.start(check, plan.waivers)
             return run_plan(plan, args, runs.finish, baselines)
@@ -60,7 +64,7 @@ class Runs:
     """All are started before any is awaited, so that the server's workers can share them."""
 
     def __init__(self, client: Client, progress: Progress, origin: Fields) -> None:
-        self._client, self._progress, self._origin = client, progress, origin
+        self.client, self.progress, self._origin = client, progress, origin
         self._open: dict[str, dict[str, Any]] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
         self._refused: dict[str, Exception] = {}
@@ -72,18 +76,18 @@ class Runs:
         ]
         fields += [("fix", fix)] if fix else []
         try:
-            with self._progress:
+            with self.progress:
                 files = attachments(check.model, check.converted, check.inputs, self._notes[check.name])
                 if check.engine:
                     check_is_content(check.engine)
                     files.append(Attachment("engine", check.engine.name, check.engine))
-                self._open[check.name] = self._client.start(files, fields)
+                self._open[check.name] = self.client.start(files, fields)
         except Exception as error:  # Raised again in the model's turn, so that the others still start.
             self._refused[check.name] = error
 
     def finish(self, check: Check) -> Verified:
-        client = self._client
-        with self._progress:
+        client = self.client
+        with self.progress:
             run = self.wait(check)
             report, waivers = client.report(run["id"]), client.waivers(run["id"])
             report.notes += self._notes[check.name]
@@ -101,7 +105,7 @@ class Runs:
         """The run, once it has its report."""
         if check.name in self._refused:
             raise self._refused[check.name]
-        run = self._client.wait(self._open[check.name])
+        run = self.client.wait(self._open[check.name])
         del self._open[check.name]
         if run.get("crashed"):
             raise InternalError(f"{run['error']} The run is {self._link(run['id'])}")
@@ -116,10 +120,10 @@ class Runs:
 
     def cancel(self) -> None:
         for run in self._open.values():
-            self._client.cancel(run["id"])
+            self.client.cancel(run["id"])
 
     def _link(self, run_id: str) -> str:
-        return f"{self._client.server}/runs/{run_id}"
+        return f"{self.client.server}/runs/{run_id}"
 
 
 def form_fields(options: Options, save_engine: bool = False) -> Fields:
@@ -164,14 +168,4 @@ def _download(client: Client, run: dict[str, Any], repro: Path | None, engine: P
             except zipfile.BadZipFile as error:
                 raise InputError(f"The reproducers from {client.server} can't be unpacked: {error}.") from None
     if engine and "engine" in outputs:
-        save(client, run, outputs["engine"], engine)
-
-
-def save(client: Client, run: dict[str, Any], output: dict[str, Any], path: Path) -> None:
-    """The file is replaced only by a whole one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        with draft.open("wb") as file:
-            client.download(run["id"], output, file)
-        draft.replace(path)
+        client.save(run["id"], outputs["engine"], engine)

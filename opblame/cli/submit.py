@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from opblame.cli.arguments import DEFAULT_PORT, Commands, add_verification_arguments
 
@@ -20,6 +21,8 @@ def _add_arguments(parser: ArgumentParser) -> None:
         default=os.environ.get("OPBLAME_SERVER") or f"http://127.0.0.1:{DEFAULT_PORT}",
         help="default: OPBLAME_SERVER, or that of `opblame serve` on this machine",
     )
+    parser.add_argument("--fix", action="store_true", help="repair the model as `opblame fix` does")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="with --fix, the ONNX file to write")
     parser.add_argument("--project", metavar="NAME", help="for the admin token; any other has its own")
     parser.add_argument("-v", "--verbose", action="store_true", help="show each request")
     origin = parser.add_argument_group("origin", "Each defaults to what GitHub Actions or GitLab CI says.")

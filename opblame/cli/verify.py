@@ -22,9 +22,10 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 def _verify(args: Namespace) -> int:
-    from opblame.ci.gate import Verified
+    from opblame.ci.gate import STATUS, Verified
     from opblame.cli.batch import given_baselines, run_plan
     from opblame.cli.destinations import prepare
+    from opblame.cli.fix import suggest
     from opblame.cli.plan import Check
     from opblame.views.terminal import Progress
 
@@ -54,7 +55,9 @@ def _verify(args: Namespace) -> int:
             )
         return Verified(report)
 
-    return run_plan(plan, args, run, baselines)
+    if (status := run_plan(plan, args, run, baselines)) == STATUS["fail"] and not plan.checks[0].engine:
+        suggest(args, plan)
+    return status
 
 
 def _check_targets(plan: "Plan") -> None:

@@ -7,19 +7,23 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
+from sqlalchemy import select
 
 from opblame.integrations.addresses import PLAIN_HTTP, may_go_plain
 from opblame.integrations.http import parse_url
 from opblame.integrations.outgoing import new_secret
+from opblame.integrations.provider import UNDER_WAY
 from opblame.integrations.providers import PROVIDERS
 from opblame.service.api.auth import Lister, TheCaller, guarded_router, project_for
 from opblame.service.context import TheStore
+from opblame.service.presenters.checks import show_checks
 from opblame.service.schemas import webhooks as schemas
 from opblame.service.schemas.problems import documented
 from opblame.store.abilities import check_targets
 from opblame.store.access import lock_project
 from opblame.store.core import Store
-from opblame.store.webhooks import checks, deliveries, queries
+from opblame.store.runs import steps as run_steps
+from opblame.store.webhooks import checks, deliveries, integrations, queries
 from opblame.store.webhooks.tables import Check, Delivery, Endpoint, Integration
 from opblame.verifier.schema.errors import InputError
 
@@ -39,7 +43,7 @@ async def receive_event(id: str, request: Request, store: TheStore) -> schemas.R
 
     def find() -> Integration | None:
         with store.database.read() as session:
-            return session.get(Integration, id)
+            return session.scalar(select(Integration).filter_by(id=id, deleted=False))
 
     def accept(integration: Integration, body: bytes) -> schemas.Receipt:
         provider = PROVIDERS[integration.provider]
@@ -50,10 +54,11 @@ async def receive_event(id: str, request: Request, store: TheStore) -> schemas.R
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(f"This is no {provider.title} event, at {first['loc']}: {first['msg']}.") from None
-        if not pipeline:
+        if not pipeline or (pipeline.attempt == UNDER_WAY and not checks.is_worth_waiting_for(integration, pipeline)):
             return schemas.Receipt(check=None, detail="Ignored: the event is not the end of a pipeline.")
         with store.database.write() as session:
-            check, is_repeat = checks.receive(session, id, pipeline, _site(request, store))
+            check, is_repeat, unwanted = checks.receive(session, id, pipeline, _site(request, store))
+            run_steps.cancel_all(session, unwanted)
         detail = f"Ignored. {check.message}" if check.status == "ignored" else "Accepted."
         return schemas.Receipt(check=check.id, detail="Already received." if is_repeat else detail)
 
@@ -71,7 +76,7 @@ def add_integration(
     secret = wanted.secret or new_secret()
     made = None if wanted.secret else secret
     secrets = {"token": store.secrets.encrypt(wanted.token), "secret": store.secrets.encrypt(secret)}
-    chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project)}
+    chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project), "made_by": caller.token}
     integration = Integration(**wanted.model_dump(mode="json") | chosen | secrets)
     with store.database.write() as session:
         check_targets(session, wanted.options.targets, wanted.options.source_toolchain)
@@ -98,6 +103,8 @@ def change_integration(
         integration = queries.one(session, caller, Integration, id)
         if change.options:
             check_targets(session, change.options.targets, change.options.source_toolchain)
+        if change.enabled is False:
+            run_steps.cancel_all(session, integrations.disable(session, integration))
         for name, value in change.model_dump(mode="json").items():
             if value is not None:
                 setattr(integration, name, store.secrets.encrypt(value) if name in ("token", "secret") else value)
@@ -106,30 +113,31 @@ def change_integration(
 
 @router.delete("/integrations/{id}", status_code=204, responses=documented(404))
 def delete_integration(id: str, store: TheStore, caller: TheCaller) -> None:
-    """Its checks go with it. Their runs stay."""
+    """Its open checks end with a final status, and their runs are cancelled. Then its checks go; their runs stay."""
     with store.database.write() as session:
-        session.delete(queries.one(session, caller, Integration, id))
+        run_steps.cancel_all(session, integrations.remove(session, queries.one(session, caller, Integration, id)))
 
 
 @router.get("/checks", responses=documented(404))
 def list_checks(store: TheStore, caller: Lister, where: Annotated[schemas.CheckFilter, Query()]) -> list[schemas.Check]:
     """What became of each pipeline, newest first."""
     with store.database.read() as session:
-        return list(map(schemas.Check.model_validate, queries.newest(session, caller, Check, **where.model_dump())))
+        return show_checks(store, session, queries.newest(session, caller, Check, **where.model_dump()))
 
 
 @router.get("/checks/{id}", responses=documented(404))
 def get_check(id: str, store: TheStore, caller: TheCaller) -> schemas.Check:
     with store.database.read() as session:
-        return schemas.Check.model_validate(queries.one(session, caller, Check, id))
+        return show_checks(store, session, [queries.one(session, caller, Check, id)])[0]
 
 
 @router.post("/checks/{id}/retry", status_code=202, responses=documented(404, 409))
 def retry_check(id: str, store: TheStore, caller: TheCaller) -> schemas.Check:
-    """Start again from the artifacts, with the integration's present settings."""
+    """Start again from the artifacts, with the integration's present settings. A final status stays meanwhile."""
     with store.database.write() as session:
-        checks.retry(session, check := queries.one(session, caller, Check, id))
-        return schemas.Check.model_validate(check)
+        check = queries.one(session, caller, Check, id)
+        run_steps.cancel_all(session, checks.retry(session, check))
+        return show_checks(store, session, [check])[0]
 
 
 @router.post("/endpoints", status_code=201, max_body_size=MAX_SETTINGS_BYTES, responses=documented(400, 409, 413))
@@ -141,7 +149,7 @@ def add_endpoint(
         project = project_for(caller, wanted.project)
         encrypted = store.secrets.encrypt(secret := new_secret())
         endpoint = deliveries.add_endpoint(session, project, wanted.url, encrypted, _site(request, store))
-        endpoint.name = wanted.name
+        endpoint.name, endpoint.made_by = wanted.name, caller.token
     return schemas.NewEndpoint.model_validate(endpoint).model_copy(update={"secret": secret})
 
 
@@ -191,7 +199,7 @@ def redeliver(id: str, store: TheStore, caller: TheCaller) -> schemas.Delivery:
     with store.database.write() as session:
         delivery = queries.one(session, caller, Delivery, id)
         session.refresh(delivery, with_for_update=True)
-        deliveries.queue(delivery)
+        deliveries.queue(session, delivery)
     return schemas.Delivery.model_validate(delivery)
 
 

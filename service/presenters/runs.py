@@ -21,6 +21,7 @@ from opblame.verifier.schema.options import TARGETS, base_of
 
 BINARY = "application/octet-stream"
 OF_THE_RUN = ("project", "model", "name", "branch", "created_at")
+NO_WORKER = "No worker is ready; the dashboard's page /workers has the command that starts one."
 MODELS = {PT2: "PyTorch models", PADDLE: "Paddle models"}
 
 
@@ -81,11 +82,11 @@ def progress(work: Work, workers: Sequence[Worker]) -> str:
     wanted = " and ".join(map(ability_name, work.needs))
     taking = [worker for worker in workers if not worker.draining]
     if not taking:
-        return f"Waiting for {kind} that can run {wanted}. No worker is ready; `opblame worker` starts one."
+        return f"Waiting for {kind} that can run {wanted}. {NO_WORKER}"
     nearest = min(taking, key=lambda worker: len(set(work.needs) - set(worker.abilities)))
     lacks = next(need for need in work.needs if need not in nearest.abilities)
     why = nearest.problems.get(lacks, f"it has not announced {ability_name(lacks)}")
-    return f"Waiting for {kind} that can run {wanted}. The worker on {nearest.host} can't: {why}"
+    return f"Waiting for {kind} that can run {wanted}. The worker {nearest.id} on {nearest.host} can't: {why}"
 
 
 def by_toolchain(target: str) -> tuple[str, str]:

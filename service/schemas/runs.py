@@ -124,6 +124,7 @@ class Comparison(View):
 class Worker(View):
     id: str
     host: str
+    pid: int | None
     abilities: list[str]
     """The targets that it can complete, and `pt2` if it has PyTorch."""
     problems: dict[str, str]

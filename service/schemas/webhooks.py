@@ -18,7 +18,10 @@ from pydantic import (
 from opblame.integrations.http import parse_url
 from opblame.integrations.provider import Pipeline, State
 from opblame.integrations.providers import PROVIDERS, ProviderName
+from opblame.service.schemas import runs
+from opblame.service.schemas.models import Waiver
 from opblame.service.schemas.runs import Page, ProjectName, View
+from opblame.store.runs.results import Result
 from opblame.store.tables import RunStatus
 from opblame.store.webhooks.deliveries import Attempt
 from opblame.store.webhooks.tables import CheckStatus, DeliveryStatus
@@ -93,6 +96,7 @@ class IntegrationChange(RequestBody):
     allow_forks: bool | None = None
     require_model: bool | None = None
     options: Options | None = None
+    enabled: bool | None = None
 
 
 class Integration(View):
@@ -108,6 +112,7 @@ class Integration(View):
     allow_forks: bool
     require_model: bool
     options: Options
+    enabled: bool
     created_at: datetime
     url: str = ""
     """Where the provider should send its events."""
@@ -123,6 +128,7 @@ class CheckRun(View):
     name: str
     status: RunStatus
     verdict: Verdict | None
+    result: Result | None = None
 
 
 class Check(View):
@@ -134,6 +140,8 @@ class Check(View):
     posted: State | None
     """The last commit status that was posted."""
     message: str
+    progress: str = ""
+    """What an open check is doing, or what it waits for."""
     problems: list[str]
     """What could not be verified. Anything here rules out `success`."""
     notes: list[str]
@@ -191,6 +199,14 @@ class Delivery(View):
     due_at: datetime | None
     """When it will next be tried."""
     created_at: datetime
+
+
+class TokenWithSetUp(runs.Token):
+    integrations: list[Integration]
+    endpoints: list[Endpoint]
+    waivers: list[Waiver]
+    unknown: int
+    """How many of the project's other webhooks are older than the record of who set each up."""
 
 
 class ProjectFilter(Page):

@@ -8,7 +8,8 @@ given up for dead, or whose run was cancelled, can change nothing.
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import PurePosixPath
 from secrets import token_hex
@@ -26,7 +27,7 @@ from opblame.store.runs import models, origins, reports
 from opblame.store.runs.origins import Origin
 from opblame.store.runs.tables import OUTPUT_ROLES, Run, RunFile, StoredFix
 from opblame.store.tables import ACTIVE, Role, RunStatus, Worker, now
-from opblame.store.webhooks import deliveries
+from opblame.store.webhooks import checks, deliveries
 from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import Report
@@ -162,6 +163,13 @@ def cancel(session: Session, run: Run) -> None:
         raise ConflictError(f"The run has already ended, with status {run.status}.")
 
 
+def cancel_all(session: Session, runs: Iterable[Run]) -> None:
+    """Those that have ended meanwhile stay as they are."""
+    for run in runs:
+        with suppress(ConflictError):
+            cancel(session, run)
+
+
 def claim(session: Session, run_id: str, job: str, worker: Worker) -> Run | None:
     """Start the job, or return None where nothing is left for it to do."""
     run = held(session, run_id, job)
@@ -221,6 +229,7 @@ def _end(run: Run, status: RunStatus) -> None:
     session = object_session(run)
     assert session
     deliveries.announce(session, run)
+    checks.run_has_ended(session, run)
 
 
 def _attach(session: Session, run: Run, file: File) -> None:

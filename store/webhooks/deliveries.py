@@ -9,7 +9,6 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from opblame.store.access import lock_project
-from opblame.store.core import Store
 from opblame.store.errors import ConflictError
 from opblame.store.runs.tables import Run
 from opblame.store.webhooks import tasks
@@ -53,19 +52,19 @@ def announce(session: Session, run: Run) -> None:
 
 def add(session: Session, endpoint: Endpoint, run_id: str | None) -> Delivery:
     delivery = Delivery(id=f"msg_{token_hex(12)}", endpoint=endpoint, run_id=run_id)
-    queue(delivery)
+    queue(session, delivery)
     session.add(delivery)
     return delivery
 
 
-def queue(delivery: Delivery) -> None:
+def queue(session: Session, delivery: Delivery) -> None:
     if not delivery.endpoint.enabled:
         raise ConflictError("The endpoint is disabled. Enable it first.")
     delivery.status = "pending"
-    tasks.reset(delivery, due=True)
+    tasks.start_afresh(session, delivery)
 
 
-def record(store: Store, session: Session, delivery: Delivery, attempt: Attempt, wait: float | None) -> None:
+def record(session: Session, delivery: Delivery, attempt: Attempt, wait: float | None) -> None:
     """`wait` is the least pause before another attempt, or None where another can't help."""
     delivery.attempts = [*delivery.attempts, attempt.model_dump(mode="json")][-ATTEMPTS_KEPT:]
     if attempt.response and 200 <= attempt.response < 300:
@@ -73,10 +72,10 @@ def record(store: Store, session: Session, delivery: Delivery, attempt: Attempt,
     elif attempt.response == GONE:
         delivery.endpoint.enabled = False
         _end(delivery, "failed")
-    elif wait is None or not tasks.back_off(store, session, delivery, PAUSES, wait):
+    elif wait is None or not tasks.back_off(session, delivery, PAUSES, wait):
         _end(delivery, "failed")
 
 
 def _end(delivery: Delivery, status: DeliveryStatus) -> None:
     delivery.status = status
-    tasks.reset(delivery, due=False)
+    tasks.rest(delivery)

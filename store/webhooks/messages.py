@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from opblame.integrations.provider import Status, shorten
+from opblame.integrations.provider import UNDER_WAY, Status, shorten
 from opblame.store.runs.tables import FindingRow, Run, is_waived
 from opblame.store.webhooks.tables import Check, Delivery
 from opblame.verifier.schema.report import Finding
@@ -20,7 +20,8 @@ ORIGIN_KEYS = ("repository", "commit", "branch", "pull_request")
 
 
 def pending_status(check: Check) -> Status:
-    return Status("pending", "Verifying the models in the pipeline's artifacts.", _page(check))
+    doing = "Waiting to verify" if check.attempt == UNDER_WAY else "Verifying"
+    return Status("pending", f"{doing} the models in the pipeline's artifacts.", _page(check))
 
 
 def final_status(session: Session, check: Check, results: Mapping[str, str]) -> Status:

@@ -33,5 +33,6 @@ def _visible(caller: Caller, table: type[Row], project: str | None = None) -> Se
         query = query.join(Integration).options(contains_eager(Check.integration), selectinload(Check.runs))
     elif issubclass(table, Delivery):
         query = query.join(Endpoint).options(contains_eager(Delivery.endpoint))
+    query = query.where(~Integration.deleted) if issubclass(table, Integration | Check) else query
     owner = Integration.project if issubclass(table, Integration | Check) else Endpoint.project
     return query.where(*(owner == name for name in (caller.project, project) if name is not None))

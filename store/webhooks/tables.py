@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, Index, UniqueConstraint, text, true
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, UniqueConstraint, false, text, true
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from opblame.integrations.provider import State
@@ -11,18 +11,19 @@ from opblame.integrations.providers import ProviderName
 from opblame.store.runs.tables import Run
 from opblame.store.tables import AnyText, Base, Project, now
 
-CheckStatus = Literal["announcing", "fetching", "verifying", "done", "ignored", "failed"]
+CheckStatus = Literal["waiting", "announcing", "fetching", "verifying", "done", "ignored", "failed"]
 DeliveryStatus = Literal["pending", "delivered", "failed"]
 
 
 class Task:
-    """A row that is also a job for a worker. See `webhook_tasks`."""
+    """A row that is also a job for a worker. See `tasks`."""
 
     id: Mapped[str] = mapped_column(primary_key=True)
     created_at: Mapped[datetime] = mapped_column(default=now, index=True)
     due_at: Mapped[datetime | None] = mapped_column(index=True)
-    """When a worker should next take it, or the end of the lease of one that has. None once there is no more to do."""
+    """When its job is to start. None while it has none."""
     lease: Mapped[str | None]
+    """The one DBOS workflow that may act on it."""
     tries: Mapped[int] = mapped_column(default=0)
     """Those begun since it last moved on."""
 
@@ -46,6 +47,7 @@ class Integration(Base):
     require_model: Mapped[bool]
     options: Mapped[dict[str, Any]] = mapped_column(JSON)
     enabled: Mapped[bool] = mapped_column(default=True, server_default=true())
+    deleted: Mapped[bool] = mapped_column(default=False, server_default=false())
     made_by: Mapped[str | None]
     """The id of the token that set it up."""
     created_at: Mapped[datetime] = mapped_column(default=now)

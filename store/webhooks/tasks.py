@@ -1,7 +1,6 @@
-"""Checks and deliveries as jobs. Each is a row with the time at which it is due, so it commits with what caused it.
+"""Checks and deliveries as jobs. Each step of one is queued in the transaction that makes it due.
 
-A worker takes a task by writing a lease and moving `due_at` to the lease's end, and keeps moving it while it works. If
-the worker dies, the task comes due by itself. A step counts only while the lease is its own.
+A task's `lease` names the one job that may act on it. Queuing it anew, or ending it, disowns the job that has it.
 """
 
 import random
@@ -10,52 +9,50 @@ from datetime import timedelta
 from secrets import token_hex
 from typing import TypeVar
 
-from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from opblame.store.core import Store
+from opblame.store.queues import ARTIFACTS, DELIVERIES, STATUSES, Queues
 from opblame.store.tables import now
-from opblame.store.webhooks.tables import Task
+from opblame.store.webhooks.tables import Check, Delivery, Task
 
 T = TypeVar("T", bound=Task)
+
 JITTER = 0.1
 
 
-def take(store: Store, table: type[T], condition: ColumnElement[bool]) -> T | None:
-    with store.database.read() as session:  # Most polls find nothing, and so need no lock.
-        due = select(table).where(table.due_at <= store.database.clock(session), condition).order_by(table.due_at)
-        if not session.scalar(due.limit(1)):
-            return None
-    with store.database.write() as session:
-        if task := session.scalar(due.limit(1).with_for_update(skip_locked=True, of=table)):
-            task.lease, task.tries = token_hex(8), task.tries + 1
-            extend(store, session, task)
-        return task
+def schedule(session: Session, task: Task, seconds: float = 0) -> None:
+    task.due_at, task.lease = now() + timedelta(seconds=seconds), f"{task.id}-{token_hex(4)}"
+    if isinstance(task, Check):
+        queue, project = ARTIFACTS if task.status == "fetching" else STATUSES, task.integration.project
+    else:
+        assert isinstance(task, Delivery)
+        queue, project = DELIVERIES, task.endpoint.project
+    Queues.of(session).dispatch_task(session, task, queue, project, seconds)
 
 
-def held(session: Session, task: T) -> T | None:
-    """The task's row, locked, if it is still under the same lease."""
-    row = session.get(type(task), task.id, with_for_update=True, populate_existing=True)
-    return row if row and row.lease == task.lease else None
+def held(session: Session, table: type[T], task_id: str, job: str) -> T | None:
+    """The task's row, locked, if it is still that job's."""
+    row = session.get(table, task_id, with_for_update=True, populate_existing=True)
+    return row if row and row.lease == job else None
 
 
-def extend(store: Store, session: Session, task: Task) -> None:
-    task.due_at = store.database.clock(session) + timedelta(seconds=store.settings.worker_timeout_seconds)
+def hand_back(session: Session, task: Task) -> None:
+    task.tries -= 1
+    schedule(session, task)
 
 
-def hand_back(store: Store, session: Session, task: Task) -> None:
-    task.due_at, task.lease, task.tries = store.database.clock(session), None, task.tries - 1
-
-
-def back_off(store: Store, session: Session, task: Task, pauses: Sequence[float], at_least: float = 0) -> bool:
-    """Set the time of the next try, unless the pauses are used up."""
+def back_off(session: Session, task: Task, pauses: Sequence[float], at_least: float = 0) -> bool:
+    """Queue the next try, unless the pauses are used up."""
     if task.tries > len(pauses):
         return False
-    seconds = max(pauses[task.tries - 1], at_least) * random.uniform(1, 1 + JITTER)
-    task.due_at, task.lease = store.database.clock(session) + timedelta(seconds=seconds), None
+    schedule(session, task, max(pauses[task.tries - 1], at_least) * random.uniform(1, 1 + JITTER))
     return True
 
 
-def reset(task: Task, due: bool) -> None:
-    """Have it start afresh, or never again. Whoever holds it loses it."""
-    task.due_at, task.lease, task.tries = now() if due else None, None, 0
+def start_afresh(session: Session, task: Task, seconds: float = 0) -> None:
+    task.tries = 0
+    schedule(session, task, seconds)
+
+
+def rest(task: Task) -> None:
+    task.due_at, task.lease, task.tries = None, None, 0

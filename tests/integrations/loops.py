@@ -1,16 +1,16 @@
-"""A worker's webhook loops, run in the tests' own process for as long as anything is due."""
+"""A worker's webhook jobs, run in the tests' own process for as long as anything is due."""
 
 from threading import Event
 from types import SimpleNamespace
 
-from sqlalchemy import update
+from sqlalchemy import select, update
 
 from opblame.store.tables import now
 from opblame.store.webhooks.tables import Check, Delivery
 from opblame.workers.context import WorkerContext
 from opblame.workers.sandbox.confinement import make_sandbox
-from opblame.workers.webhooks.checks import ArtifactLoop, FinalStatusLoop, PendingStatusLoop
-from opblame.workers.webhooks.deliveries import DeliveryLoop
+from opblame.workers.webhooks.checks import CheckJob
+from opblame.workers.webhooks.deliveries import DeliveryJob
 
 
 class WebhookLoops:
@@ -19,8 +19,14 @@ class WebhookLoops:
         self.context = WorkerContext(service.store, SimpleNamespace(id="worker"), make_sandbox("none"), folder, Event())
 
     def work(self):
-        for loop in (PendingStatusLoop, ArtifactLoop, PendingStatusLoop, FinalStatusLoop, DeliveryLoop):
-            loop(self.context).run_due(Event())
+        for kind in (CheckJob, DeliveryJob):
+            while task := self.next_due(kind.table):
+                [job] = self.service.store.queues.client.list_workflows(workflow_ids=[task.lease])
+                kind(self.context, *job.input["args"]).carry_out()
+
+    def next_due(self, table):
+        with self.service.store.database.read() as session:
+            return session.scalar(select(table).where(table.due_at <= now()).order_by(table.due_at).limit(1))
 
     def skip_pause(self):
         """Make whatever waits due, and return the seconds that it had left."""

@@ -148,11 +148,13 @@ class GitHub(StandIn):
 
 class GitLab(StandIn):
     name, gone, failure = "gitlab", 404, "failed"
+    lint, bridges = "success", ()
 
     def routes(self):
         root = f"/api/v4/projects/{REPOSITORY.replace('/', '%2F')}"
         return {
             rf"GET {root}/pipelines/\d+/jobs": self.listing,
+            rf"GET {root}/pipelines/\d+/bridges": lambda call: Reply(200, list(self.bridges)),
             rf"GET {root}/jobs/(\d+)/artifacts": self.download,
             rf"POST {root}/statuses/{COMMIT}": self.status,
         }
@@ -167,7 +169,7 @@ class GitLab(StandIn):
         ]
 
     def listing(self, call):
-        return Reply(200, *self.page(call, [{"id": 999, "name": "lint", "status": "success"}, *self.jobs()][::-1]))
+        return Reply(200, *self.page(call, [{"id": 999, "name": "lint", "status": self.lint}, *self.jobs()][::-1]))
 
     def status(self, call):
         status = json.loads(call.body)
@@ -181,12 +183,14 @@ class GitLab(StandIn):
         self.statuses.append(status)
         return Reply(201, status)
 
-    def event(self, finished=True, succeeded=True, fork=False, branch="main", repository=REPOSITORY, attempt=1):
+    def event(
+        self, finished=True, succeeded=True, fork=False, branch="main", repository=REPOSITORY, attempt=1, **attributes
+    ):
         """Our own failed status makes the whole pipeline a failed one."""
         ended = "success" if succeeded and self.states[-1:] != ["failed"] else "failed"
         request = {"iid": 12, "source_branch": branch, "source_project_id": 2 if fork else 1, "target_project_id": 1}
         no_file = {"filename": None, "size": None}
-        lint = {"id": 999, "name": "lint", "status": "success" if succeeded else "failed", "artifacts_file": no_file}
+        lint = {"id": 999, "name": "lint", "status": self.lint if succeeded else "failed", "artifacts_file": no_file}
         return {
             "object_kind": "pipeline",
             "object_attributes": {
@@ -198,6 +202,7 @@ class GitLab(StandIn):
                 "source": "push",
                 "status": ended if finished else "running",
                 "finished_at": "2026-01-01 10:00:00 UTC",
+                **attributes,
             },
             "merge_request": request if fork or branch != "main" else None,
             "project": {"id": 1, "path_with_namespace": repository, "default_branch": "main"},

@@ -14,6 +14,7 @@ from opblame.store.tables import Worker
 from opblame.verifier.schema.options import Options
 from tests import models
 from tests.service.deployment import TOKEN
+from tests.service.in_process import report_of
 from tests.service.waiting import HUNG_SECONDS
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium: apt-get install chromium")
@@ -127,6 +128,9 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
         "",
         "op?op=Softsign",
         "runs",
+        "models",
+        f"models/{deployment.run(run)['model_id']}",
+        "webhooks",
         f"runs/{run}",
         f"runs/{run}/compare?with={run}",
         "workers",
@@ -141,9 +145,10 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
 
     page.get_by_label("Drop files here").set_input_files([models.healthy(tmp_path), models.planted(tmp_path)])
-    page.get_by_label("Role of planted.onnx").select_option("model")
     page.get_by_role("button", name="Verify").press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("Exactly one file")
+    expect(page.get_by_role("alert")).to_contain_text("Say what healthy.onnx is")
+    page.get_by_label("Role of planted.onnx").select_option("model")
+    expect(page.get_by_label("Role of healthy.onnx")).to_have_value("converted")
 
 
 @pytest.mark.slow
@@ -169,7 +174,21 @@ def test_from_a_sweeps_form_to_a_reproducer(page, deployment, offered):
         page.get_by_role("link", name="Reproducer").first.click()
     assert any(name.endswith("/repro.py") for name in zipfile.ZipFile(download.value.path()).namelist())
 
+
+def test_the_upload_page_guesses_roles_and_asks_when_in_doubt(page, deployment, tmp_path):
+    deployment.serve("--no-worker")
+    sign_in(page, deployment)
     for roles in (
+        {"converted.onnx": "converted", "inputs.npz": "inputs", "model.onnx": "model"},
+        {
+            "a.onnx": "model",
+            "a.onnx.data": "model_data",
+            "a_int8.onnx": "converted",
+            "a_int8.onnx_data": "converted_data",
+        },
+        {"net.pt2": "model", "net.onnx": "converted", "net.onnx.data": "converted_data", "net.plan": "engine"},
+        {"one.onnx": "", "two.onnx": "", "notes.txt": ""},
+        {"export.zip": "model", "inputs.tar.gz": "inputs"},
         {"net.json": "model", "net.pdiparams": "model_data", "net.onnx": "converted", "batch.json": "inputs"},
         {"inputs.pt": "inputs", "traced.pt": "model"},
         {"net.onnx": "model", "batch.pt": "inputs"},
@@ -178,3 +197,70 @@ def test_from_a_sweeps_form_to_a_reproducer(page, deployment, offered):
         for_picker = [{"name": name, "mimeType": "text/plain", "buffer": b"x"} for name in roles]
         page.get_by_label("Drop files here").set_input_files(for_picker)
         assert {name: page.get_by_label(f"Role of {name}").input_value() for name in roles} == roles
+
+    page.goto(f"{deployment.url}/upload")
+    for name in ("cats/0.npz", "dogs/0.npz", ".DS_Store"):
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / name).write_text(name)
+    page.evaluate(DROP, ["net.onnx", [1]])
+    page.get_by_label("Or add a folder").set_input_files(tmp_path / "set")
+    expect(page.get_by_label("Role of set/cats/0.npz and 1 more")).to_have_value("inputs")
+    page.get_by_role("button", name="Verify").dblclick()
+    page.wait_for_url("**/runs/*")
+    [run] = deployment.api.get("/runs").json()
+    assert [file["name"] for file in run["files"]] == ["net.onnx", "set/cats/0.npz", "set/dogs/0.npz"]
+
+
+def test_from_a_failing_model_through_waiving_mending_and_deleting(page, deployment, open_service):
+    """The test plays the worker."""
+
+    def counts():
+        page.get_by_role("link", name="Failing ops").click()
+        expect(page.get_by_role("heading", name="Failing ops")).to_be_visible()
+        shown = [int(page.locator(f"#{name}").inner_text()) for name in ("ops-now", "models-now", "models-accepted")]
+        [row] = deployment.api.get("/ops").json()
+        assert page.locator("#now .op").count() == shown[0] == 1 - page.locator("#history .op").count()
+        assert (row["failing_now"], row["waived_now"]) == tuple(shown[1:])
+        return [*shown[1:], row["models"]]
+
+    deployment.serve("--no-worker")
+    sign_in(page, deployment)
+    page.on("dialog", lambda dialog: dialog.accept())
+    with open_service(deployment.backing, deployment.data) as service:
+        runs = {name: service.finish(service.start(name=name), report_of(("mask", "Trilu"))) for name in "abc"}
+        assert counts() == [3, 0, 3]
+
+        page.goto(f"{deployment.url}/runs/{runs['a']['id']}")
+        page.get_by_text("Waive", exact=True).click()
+        page.get_by_label("Reason").fill("Reported upstream")
+        page.get_by_label("Author").fill("Kim")
+        page.get_by_role("button", name="Waive it").click()
+        expect(page.locator("h1")).to_contain_text("accepted")
+        expect(page.locator(".excuse")).to_contain_text("Reported upstream (Kim) (until")
+        assert counts() == [2, 1, 3]
+
+        mended = service.finish(service.start(b"mended", name="b"), report_of())
+        assert counts() == [1, 1, 3]
+
+    for run, expected in [(mended, [2, 1, 3]), (runs["b"], [1, 1, 2])]:
+        page.goto(f"{deployment.url}/runs/{run['id']}")
+        page.get_by_role("button", name="Delete").click()
+        page.wait_for_url("**/runs")
+        assert counts() == expected
+
+    for name, button, after, expected in [("c", "Retire", "retired", [0, 1, 2]), ("a", "Withdraw", "fail", [1, 0, 2])]:
+        page.get_by_role("link", name="Models", exact=True).click()
+        page.get_by_role("link", name=name, exact=True).click()
+        page.get_by_role("button", name=button).click()
+        expect(page.locator("h1")).to_contain_text(after)
+        assert counts() == expected
+
+
+def test_a_live_page_says_when_contact_is_lost(page, deployment):
+    deployment.serve("--no-worker")
+    sign_in(page, deployment)
+    page.goto(f"{deployment.url}/workers")
+    page.evaluate("() => { window.own = fetch; window.fetch = () => Promise.reject(new TypeError()); }")
+    expect(page.get_by_text("Contact with the server is lost")).to_be_visible()
+    page.evaluate("() => { window.fetch = own; }")
+    expect(page.get_by_text("Contact with the server is lost")).to_be_hidden()

@@ -10,7 +10,7 @@ from opblame.verifier.schema.report import Element
 from tests.service.deployment import TOKEN
 from tests.service.in_process import report_of
 
-PAGES = ["/", "/op?op=Trilu", "/runs", "/upload", "/workers"]
+PAGES = ["/", "/op?op=Trilu", "/runs", "/models", "/upload", "/workers"]
 RUN_PAGES = ["", "/compare", "/report.json", "/engine", "/reproducers"]
 
 
@@ -115,7 +115,17 @@ def test_users_text_stays_text_on_every_page(service):
     browser, _ = sign_in(service)
     of_runs = [f"/runs/{each['id']}" for each in (run, mended, waiting)]
     asked = urlencode({"op": markup, "q": markup, "branch": markup})
-    for path in ("/", "/op", "/runs", "/workers", "/tokens", *of_runs, f"{of_runs[1]}/compare"):
+    for path in (
+        "/",
+        "/op",
+        "/runs",
+        "/models",
+        f"/models/{run['model_id']}",
+        "/workers",
+        "/tokens",
+        *of_runs,
+        f"{of_runs[1]}/compare",
+    ):
         page = browser.get(f"{path}?{asked}").raise_for_status()
         assert "&lt;img src=x" in page.text
         assert "<img src=x" not in page.text
@@ -132,7 +142,7 @@ def test_users_text_stays_text_on_every_page(service):
     ],
 )
 def test_an_empty_page_shows_the_next_command(service, path, command):
-    assert re.search(f"<pre>{command}", sign_in(service)[0].get(path).text)
+    assert re.search(f"<pre>[^<]*{command}", sign_in(service)[0].get(path).text)
 
 
 def test_the_admin_makes_a_token_that_is_shown_once_and_revokes_it(service):
@@ -189,3 +199,66 @@ def test_a_fault_of_a_group_is_plotted_as_one(service):
     page = sign_in(service)[0].get(f"/runs/{service.finish(service.start(), report)['id']}").text
     assert page.count('<circle class="joint"') == 2
     assert "Right on its own; wrong together with clip" in page
+
+
+def words_of(page):
+    return " ".join(re.sub("<[^>]*>", " ", page.raise_for_status().text).split())
+
+
+def test_a_mistyped_branch_is_not_a_healthy_one(service):
+    service.finish(service.start(branch="release"), report_of(("mask", "Trilu")))
+    browser, _ = sign_in(service)
+    for path in ("/?", "/runs?", "/op?op=Trilu&"):
+        assert "No run is on the branch relaese Did you mean release" in words_of(browser.get(f"{path}branch=relaese"))
+
+
+def test_runs_are_found_by_a_part_of_their_name_their_commit_or_their_id(service):
+    wanted, other = service.start(name="Encoder_v2.onnx", commit="c0ffee1234"), service.start(name="decoder.onnx")
+    browser, _ = sign_in(service)
+    for text in ("encoder_", "C0FFEE1", wanted["id"][:6]):
+        page = browser.get("/runs", params={"name": text}).text
+        assert (wanted["id"] in page, other["id"] in page) == (True, False), text
+
+
+def test_a_run_says_in_words_what_is_wrong_and_which_layers_matter(service):
+    report = report_of(("mask", "Trilu"))
+    report.findings[0].layers = ["CONSTANT weights", "SELECT mask ONNXTRT_Broadcast_7"]
+    words = words_of(sign_in(service)[0].get(f"/runs/{service.finish(service.start(), report)['id']}"))
+    assert "Trilu gives wrong values on onnxruntime." in words
+    assert "Layers SELECT mask Fingerprint" in words
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "name", "said"),
+    [
+        (b"mended", b"first", "net", "1 fixed"),
+        (b"same", b"second", "net", "1 not checked again Only the inputs changed"),
+        (b"other", b"first", "other", "1 not checked again These runs are of different models"),
+    ],
+)
+def test_a_comparison_calls_fixed_only_what_could_have_been(service, model, inputs, name, said):
+    def run(report, model, inputs, name):
+        files = {"model": ("m.onnx", model), "inputs": ("x.npz", inputs)}
+        return service.finish(service.api.post("/runs", files=files, data={"name": name}).json(), report)["id"]
+
+    old, new = run(report_of(("mask", "Trilu")), b"same", b"first", "net"), run(report_of(), model, inputs, name)
+    browser, _ = sign_in(service)
+    for here, there in [(old, new), (new, old)]:
+        words = words_of(browser.get(f"/runs/{here}/compare?with={there}"))
+        assert said in words
+        assert re.findall("(fail|pass) (Before|After) ·", words) == [("fail", "Before"), ("pass", "After")]
+        assert ("inputs x.npz (" in words) == (inputs == b"second")
+
+
+def test_an_error_has_words_and_a_way_back(service):
+    browser, page = sign_in(service)
+    assert all(text in browser.get("/nowhere").text for text in ("No page has this address", "Sign out"))
+    form = {"csrf": csrf(page), "project": "my project", "name": "ci", "scope": "read"}
+    refused = browser.post("/tokens", data=form, headers={"Referer": "http://testserver/tokens"})
+    assert ("letters, digits" in refused.text, "A-Za-z" in refused.text) == (True, False)
+    assert re.search(r'href="/tokens"[^>]*>Go back', refused.text)
+
+
+def test_only_the_admin_gets_the_whole_command_for_a_worker(service):
+    assert f"opblame worker --data {service.store.settings.data}" in sign_in(service)[0].get("/workers").text
+    assert "--data" not in sign_in(service, service.token("vision")["token"])[0].get("/workers").text

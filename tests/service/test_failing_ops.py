@@ -119,3 +119,12 @@ def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(service):
         Version("onnxruntime 1.10", failed=3, broke=1),
         Version("onnxruntime 1.11", passed=1, mended=1),
     ]
+
+
+def test_a_version_in_another_toolchain_is_seen_to_mend_it(service):
+    for target, version, status in [("onnxruntime", "1.9", "guilty"), ("onnxruntime@new", "1.10", "agrees")]:
+        report = report_of()
+        report.targets[0].name, report.targets[0].version = target, version
+        report.ops = [OpResult(target=target, node="pad", op="Pad", status=status)]
+        finish(service, report)
+    assert ask(service, stats_queries.versions)[1] == Version("onnxruntime 1.10", passed=1, mended=1)

@@ -6,13 +6,16 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnx
 import pytest
 
+import opblame
 from tests import models
 from tests.gpu import require_gpu
 from tests.service.deployment import TOKEN, Deployment, is_gone
+from tests.service.test_dashboard import csrf
 from tests.service.waiting import wait_for
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -163,6 +166,31 @@ def test_submit_and_the_server_agree_on_waivers(service, tmp_path):
     waiver = {key: finding[key] for key in ("run", "fingerprint")} | {"reason": "Known", "author": "Kim"}
     service.api.post("/waivers", json=waiver | {"expires": "2999-01-01"}).raise_for_status()
     assert submit() == (0, "accepted")
+
+
+def test_a_failed_run_is_fixed_from_its_page_and_by_submit(service, tmp_path):
+    model, converted = models.faulty_pair(tmp_path)
+    arguments = ["submit", model, "--converted", converted, "--target=onnxruntime", "--name=to-fix"]
+    assert service.command(*arguments, "--fix", "-o", converted).returncode == 2
+    assert service.command(*arguments).returncode == 1
+    failed = service.api.get("/runs").json()[0]
+    done = service.command(*arguments, "--fix", "-o", output := tmp_path / "out" / "mended.onnx")
+    assert (done.returncode, f"{output}" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert opblame.verify(model, targets="onnxruntime", converted=output).verdict == "pass"
+
+    run = service.ended(service.api.post(f"/runs/{failed['id']}/fix").raise_for_status().json()["id"])
+    assert (run["verdict"], run["fix_of"], run["baseline"]) == ("pass", failed["id"], None)
+    assert service.api.get(f"/runs/{run['id']}/fixed").content == output.read_bytes()
+    assert service.api.post(f"/runs/{run['id']}/fix").status_code == 409
+    assert service.api.get(f"/models/{run['model_id']}").json()["result"] == "fail"
+    with httpx.Client(base_url=service.url, follow_redirects=True) as browser:
+        browser.post("/sign-in", data={"token": TOKEN, "csrf": csrf(browser.get("/sign-in"))})
+        assert f"/runs/{failed['id']}/fix" in browser.get(f"/runs/{failed['id']}").text
+        page = browser.get(f"/runs/{run['id']}").text
+        assert all(
+            text in page for text in ("Repaired, with 1 change", "Download healthy.fixed.onnx", "Before", "After")
+        )
+        assert browser.get(f"/runs/{run['id']}/fixed").content == output.read_bytes()
 
 
 def state_dict(path):

@@ -1,7 +1,10 @@
 """`opblame submit` as a step in a pipeline, against a real server."""
 
 import json
+import signal
 from xml.etree import ElementTree
+
+import pytest
 
 from tests.models import healthy, normal, parse, save
 from tests.service.deployment import OPBLAME, freeze_job
@@ -83,13 +86,14 @@ def test_a_crash_on_the_worker_exits_3_and_a_refusal_2(deployment, tmp_path):
     assert [(run["status"], run["crashed"]) for run in runs] == [("error", False), ("error", True)]
 
 
-def test_a_cancelled_job_cancels_all_its_runs(deployment, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["cancelled job", "closed terminal"])
+def test_a_submit_that_is_ended_cancels_all_its_runs(deployment, tmp_path, number):
     export(tmp_path, "v2.onnx", seed=1, axes=(1, 1))
     (tmp_path / "opblame.toml").write_text(CONFIG.replace("missing", "converted"))
     deployment.serve("--no-worker")
     job = deployment.start([*OPBLAME, "submit", f"--server={deployment.url}"])
     wait_for(lambda: "Waiting" in deployment.log.read_text(), "submit to wait")
-    job.terminate()
+    job.send_signal(number)
     assert job.wait(30) == 130
     assert [run["status"] for run in deployment.api.get("/runs").json()] == ["cancelled", "cancelled"]
 

@@ -5,9 +5,11 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 
+from opblame.store.webhooks.tables import Integration
 from opblame.verifier.schema.errors import InputError
 from tests.integrations.stand_ins import API_TOKEN, connect, standing_in
 from tests.service.deployment import TOKEN
+from tests.service.in_process import report_of
 
 WANTED = {"provider": "github", "repository": "acme/vision", "token": API_TOKEN}
 HOOK = {"url": "https://hooks.test/in"}
@@ -129,3 +131,46 @@ def test_endpoints_on_one_host_can_be_told_apart(service):
     page = browser.get("/webhooks").text
     assert all(text in page for text in ("<b>Team chat</b>", f">{unnamed['id'][:6]}<"))
     assert "-secret" not in page
+
+
+def test_an_integration_is_edited_on_its_page(service):
+    made = service.api.post("/integrations", json=WANTED | {"options": {"seed": 7}, "workflows": "Export"}).json()
+    (browser, submit), path = signed_in(service), f"/webhooks/integrations/{made['id']}/edit"
+    assert 'value="Export"' in browser.get(path).text
+    assert submit(path, targets="<trt>").status_code == 422
+    submit(path, token="renewed", secret="", targets="openvino", workflows="Release", allow_forks="true")
+    [now] = service.api.get("/integrations").json()
+    assert (now["workflows"], now["options"]["targets"], now["options"]["seed"]) == ("Release", ["openvino"], 7)
+    with service.store.database.read() as session:
+        row = session.get_one(Integration, made["id"])
+    assert list(map(service.store.secrets.decrypt, (row.token, row.secret))) == ["renewed", made["secret"]]
+
+
+def test_revoking_a_token_lists_what_it_set_up_and_can_disable_that(service):
+    token = service.token("vision")
+    for api in (service.client(token["token"]), service.member("vision")):
+        api.post("/integrations", json=WANTED).raise_for_status()
+        api.post("/endpoints", json=HOOK).raise_for_status()
+    (browser, submit), path = signed_in(service), f"/tokens/{token['id']}/revoke"
+    assert re.findall("<dt>(\\w+)</dt>", browser.get(path).text) == ["Integration", "Endpoint"]
+    submit(path, disable="true")
+    assert [[it["enabled"] for it in service.api.get(each).json()] for each in ("/integrations", "/endpoints")] == [
+        [True, False]
+    ] * 2
+
+
+def test_a_form_that_is_sent_twice_starts_one_thing(service):
+    run, (_, submit) = service.finish(service.start(), report_of(("mask", "Trilu"))), signed_in(service)
+    forms = {
+        "/webhooks/endpoints": HOOK,
+        "/webhooks/integrations": WANTED,
+        "/tokens": {"project": "vision", "name": "ci", "scope": "read"},
+        "/sweeps/new": {"target": "onnxruntime"},
+        f"/runs/{run['id']}/rerun": {},
+        f"/runs/{run['id']}/fix": {},
+    }
+    for path, fields in forms.items():
+        first, second = (submit(path, once="first", **fields).raise_for_status() for _ in range(2))
+        assert (first.url, re.findall("whsec_.{9}", first.text)) == (second.url, re.findall("whsec_.{9}", second.text))
+    listings = ("endpoints", "integrations", "tokens", "sweeps", "runs")
+    assert [len(service.api.get(f"/{each}").json()) for each in listings] == [1, 1, 1, 1, 3]

@@ -8,10 +8,11 @@ from threading import Event
 
 import pytest
 
+from opblame.integrations.providers import PROVIDERS
 from opblame.store.runs import steps as run_steps
 from opblame.store.runs.tables import Run
 from opblame.store.webhooks import checks
-from opblame.store.webhooks.tables import Check
+from opblame.store.webhooks.tables import Check, Integration
 from opblame.workers.sandboxed import inventory
 from opblame.workers.webhooks import artifacts
 from tests import models
@@ -19,9 +20,11 @@ from tests.integrations.loops import WebhookLoops
 from tests.integrations.server import Reply, Server
 from tests.integrations.stand_ins import API_TOKEN, COMMIT, connect, standing_in, zipped
 from tests.service.in_process import report_of
+from tests.service.test_models import waive
 from tests.service.waiting import HUNG_SECONDS, wait_for
 
 only_github = pytest.mark.parametrize("remote", ["github"], indirect=True)
+only_gitlab = pytest.mark.parametrize("remote", ["gitlab"], indirect=True)
 BLAME = report_of(("norm", "LayerNormalization"))
 
 
@@ -121,7 +124,7 @@ def test_an_earlier_attempt_cannot_write_over_a_later(service, loops, remote):
     remote.add("models", {"a.onnx": b"broken"})
     send(attempt=2)
     verify(loops, BLAME)
-    service.finish(slow, report_of())
+    assert service.get(slow)["status"] == "cancelled"
     assert service.api.post(f"/checks/{first}/retry").status_code == 409
     loops.work()
     assert remote.states[-1] == remote.failure
@@ -316,6 +319,124 @@ def test_a_private_provider_is_refused_unless_allowed(service, loops, remote, co
     loops.work()
     assert "OPBLAME_PRIVATE_NETWORKS" in loops.only("/checks")["message"]
     assert remote.connections == 0
+
+
+WAIVER = (
+    '[[models]]\npath = "build/a.onnx"\nname = "net"\n[[waivers]]\nmodel = "net"\nnodes = "norm"\nreason = "Reported"'
+)
+
+
+@only_github
+@pytest.mark.parametrize(("fork", "state"), [(False, "success"), (True, "failure")])
+def test_an_artifacts_waivers_count_unless_it_is_a_forks(service, loops, remote, fork, state):
+    remote.add("models", {"a.onnx": b"a", "opblame.toml": WAIVER})
+    connect(service.api, remote, allow_forks=True)[1](fork=fork)
+    verify(loops, BLAME)
+    assert remote.states == ["pending", state]
+    assert fork or remote.statuses[1]["description"] == "a.onnx passes, with 1 waived error."
+
+
+def test_a_waiver_that_is_made_or_withdrawn_changes_the_status(service, loops, remote):
+    remote.add("models", {"a.onnx": b"a"})
+    connect(service.api, remote)[1]()
+    verify(loops, BLAME)
+    waiver = waive(service, loops.only("/runs")).json()
+    loops.work()
+    service.api.delete(f"/waivers/{waiver['id']}")
+    loops.work()
+    assert remote.states == ["pending", remote.failure, "success", remote.failure]
+
+
+@only_github
+@pytest.mark.parametrize("cause", ["deleted.", "disabled.", "did not succeed.", "a.onnx was deleted."])
+def test_a_check_that_is_cut_short_ends_its_status_and_its_runs(service, loops, remote, cause):
+    integration, send = connect(service.api, remote)
+    remote.add("models", {"a.onnx": b"a"})
+    send()
+    loops.work()
+    assert "a.onnx: Waiting for a worker" in loops.only("/checks")["progress"]
+    run, path = loops.only("/runs"), f"/integrations/{integration['id']}"
+    {
+        "deleted.": lambda: service.api.delete(path),
+        "disabled.": lambda: service.api.patch(path, json={"enabled": False}),
+        "did not succeed.": lambda: send(attempt=2, succeeded=False),
+        "a.onnx was deleted.": lambda: service.api.delete(f"/runs/{run['id']}"),
+    }[cause]()
+    loops.work()
+    assert (remote.states, remote.statuses[1]["description"].endswith(cause)) == (["pending", "error"], True)
+    assert {each["status"] for each in service.api.get("/runs").json()} <= {"cancelled"}
+    assert service.count(Integration) == (cause != "deleted.")
+
+
+@only_github
+def test_checking_again_keeps_the_earlier_result_until_there_is_a_new_one(service, loops, remote):
+    stored = remote.add("models", {"a.onnx": b"a"})
+    path = f"/checks/{connect(service.api, remote)[1]()['check']}"
+    verify(loops, BLAME)
+    earlier, stored.expired = loops.only("/checks"), True
+    assert service.api.post(f"{path}/retry").json()["message"] == earlier["message"]
+    loops.work()
+    check, stored.expired = loops.only("/checks"), False
+    assert (check["runs"], "earlier result stands" in check["notes"][0]) == (earlier["runs"], True)
+    service.api.post(f"{path}/retry")
+    verify(loops, report_of())
+    assert remote.states == ["pending", "failure", "success"]
+
+
+@only_gitlab
+def test_a_pipeline_that_rests_at_a_manual_job_is_checked(service, loops, remote):
+    _, send = connect(service.api, remote)
+    assert "not the end" in send(status="manual")["detail"]
+    remote.add("models", {"a.onnx": b"a"})
+    send(status="manual")
+    verify(loops, report_of())
+    assert (remote.states, send()["detail"]) == (["pending", "success"], "Already received.")
+
+
+@only_gitlab
+def test_pipelines_that_stay_out_of_a_branchs_status_get_none(service, loops, remote):
+    _, send = connect(service.api, remote)
+    sources = """webide parent_pipeline ondemand_dast_scan ondemand_dast_validation security_orchestration_policy
+        container_registry_push duo_workflow pipeline_execution_policy_schedule dependency_management_security_update"""
+    assert [send(source=source)["check"] for source in sources.split()] == [None] * 9
+
+
+@only_gitlab
+def test_neither_a_failed_trigger_job_nor_a_yaml_error_is_a_success(service, loops, remote):
+    remote.add("models", {"a.onnx": b"a"})
+    remote.bridges = [{"id": 50, "name": "downstream", "status": "failed"}]
+    connect(service.api, remote)[1](status="failed")
+    loops.work()
+    assert (remote.states, loops.only("/checks")["message"]) == ([], "The pipeline did not succeed.")
+    body = json.dumps(remote.event(status="failed") | {"builds": []}).encode()
+    assert PROVIDERS["gitlab"].read_event({"x-gitlab-event": "Pipeline Hook"}, body).succeeded is False
+
+
+@only_gitlab
+@pytest.mark.parametrize("lint", ["success", "failed"])
+def test_a_merge_requests_status_is_pending_before_its_pipeline_ends(service, loops, remote, lint):
+    _, send = connect(service.api, remote)
+
+    def run_jobs(outcome):
+        remote.lint = "running"
+        assert send(finished=False)["check"] is None  # Nothing merges the default branch.
+        assert [send(finished=False, branch="side")["detail"] for _ in range(2)] == ["Accepted.", "Already received."]
+        loops.work()
+        assert remote.states[-1] == "pending"
+        remote.lint = outcome
+        loops.skip_pause()
+        loops.work()
+
+    remote.add("models", {"a.onnx": b"a"})
+    run_jobs(lint)
+    if lint == "failed":
+        assert remote.states == ["pending", "failed"]
+        run_jobs("success")
+    service.finish(loops.only("/runs"), report_of())
+    loops.work()
+    assert (remote.states[-1], send(branch="side")["detail"]) == ("success", "Already received.")
+    run_jobs("success")  # A job with no artifacts is run again.
+    assert (remote.states[-2:], service.count(Run)) == (["pending", "success"], 1)
 
 
 @pytest.mark.slow

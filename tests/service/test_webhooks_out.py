@@ -2,6 +2,7 @@
 
 import json
 from datetime import timedelta
+from threading import Event
 
 import pytest
 from sqlalchemy import update
@@ -9,12 +10,13 @@ from standardwebhooks.webhooks import Webhook
 
 from opblame.store import upkeep
 from opblame.store.tables import now
-from opblame.store.webhooks import deliveries, tasks
+from opblame.store.webhooks import deliveries
 from opblame.store.webhooks.tables import Delivery
-from opblame.workers.webhooks.deliveries import DeliveryLoop
+from opblame.workers.webhooks.deliveries import DeliveryJob
 from tests.integrations.loops import WebhookLoops
 from tests.integrations.server import Reply, Server
 from tests.service.in_process import report_of
+from tests.service.waiting import HUNG_SECONDS, wait_for
 
 
 @pytest.fixture
@@ -113,15 +115,31 @@ def test_a_private_address_is_refused_by_default(service, listener, endpoint, tm
     assert listener.connections == 0
 
 
-def test_a_dead_workers_delivery_comes_due_again_and_its_late_word_is_dropped(service, loops, listener, endpoint):
+def test_a_task_with_no_job_gets_one_and_the_old_jobs_word_is_dropped(service, loops, listener, endpoint):
     service.finish(service.start(), report_of())
-    taken = tasks.take(service.store, Delivery, DeliveryLoop.condition)
-    loops.work()
-    assert not listener.calls
-    loops.skip_pause()
+    lost = loops.next_due(Delivery)
+    with service.store.database.write() as session:
+        session.execute(update(Delivery).values(lease=None))
+    upkeep.queue_lost_tasks(service.store)
+    assert not DeliveryJob(loops.context, lost.id, lost.lease).settle(pytest.fail)
     loops.work()
     assert len(listener.calls) == 1
-    assert not DeliveryLoop(loops.context).settle(taken, pytest.fail)
+
+
+@pytest.mark.slow
+def test_a_receiver_that_hangs_holds_up_no_other_project(deployment, listener):
+    deployment.serve(private_networks="127.0.0.1")
+    released = Event()
+    with Server() as hanging:
+        hanging.mishaps += [("/", Reply(200, lambda _: released.wait(HUNG_SECONDS)))] * 20
+        listener.mishaps.append(("/", Reply(500)))
+        for project, server, pings in [("slow", hanging, 20), ("quick", listener, 1)]:
+            endpoint = deployment.api.post("/endpoints", json={"url": server.url, "project": project}).json()
+            for _ in range(pings):
+                deployment.api.post(f"/endpoints/{endpoint['id']}/ping")
+        wait_for(lambda: len(listener.calls) == 2, "the other project's message, and its delayed second try")
+        assert len(hanging.calls) < 20
+        released.set()
 
 
 def test_old_deliveries_go_unless_they_are_still_owed(service, loops, listener, endpoint):

@@ -1,1 +1,1 @@
-"""The loops that fetch CI artifacts, post commit statuses and send outgoing webhooks."""
+"""The jobs that fetch CI artifacts, post commit statuses and send outgoing webhooks."""

@@ -13,14 +13,13 @@ from opblame.store.webhooks.deliveries import Attempt
 from opblame.store.webhooks.messages import delivery_body
 from opblame.store.webhooks.tables import Delivery
 from opblame.workers.context import AbandonedError
-from opblame.workers.webhooks.loop import TaskLoop
+from opblame.workers.webhooks.job import TaskJob
 
 log = logging.getLogger(__name__)
 
 
-class DeliveryLoop(TaskLoop[Delivery]):
+class DeliveryJob(TaskJob[Delivery]):
     table = Delivery
-    condition = Delivery.status == "pending"
     max_tries = len(deliveries.PAUSES) + 1
 
     async def perform(self, task: Delivery) -> None:
@@ -41,8 +40,8 @@ class DeliveryLoop(TaskLoop[Delivery]):
             attempt.error, wait = str(error), error.wait
         attempt.seconds = round(time.monotonic() - started, 3)
         log.info("Webhook sent", extra={"delivery": task.id, "response": attempt.response, "cause": attempt.error})
-        self.settle(task, lambda session, row: deliveries.record(self.store, session, row, attempt, wait))
+        self.settle(lambda session, row: deliveries.record(session, row, attempt, wait))
 
     def fail(self, session: Session, task: Delivery, error: RemoteError) -> None:
         wait = error.wait if isinstance(error, TransientError) else None
-        deliveries.record(self.store, session, task, Attempt(at=now(), seconds=0, error=str(error)), wait)
+        deliveries.record(session, task, Attempt(at=now(), seconds=0, error=str(error)), wait)

@@ -1,4 +1,4 @@
-"""A loop that works through one kind of webhook task, beside the worker's run, so that neither waits for the other."""
+"""One step of a webhook's task. It runs beside the worker's run, so that neither waits for the other."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ from contextlib import suppress
 from threading import Event
 from typing import ClassVar, Generic, TypeVar
 
-from sqlalchemy import ColumnElement
 from sqlalchemy.orm import Session
 
 from opblame.integrations.errors import RemoteError, TransientError
@@ -20,21 +19,21 @@ from opblame.store.webhooks.tables import Task
 from opblame.workers.context import AbandonedError, WorkerContext
 
 log = logging.getLogger(__name__)
+
 T = TypeVar("T", bound=Task)
 
 TICK_SECONDS = 0.5
-RENEWALS_PER_LEASE = 4
+CHECK_IN_SECONDS = 5
 
 
-class TaskLoop(ABC, Generic[T]):
+class TaskJob(ABC, Generic[T]):
     table: type[T]
-    condition: ClassVar[ColumnElement[bool]]
     max_tries: ClassVar[int]
 
-    def __init__(self, context: WorkerContext) -> None:
-        self.context, self.store = context, context.store
+    def __init__(self, context: WorkerContext, task_id: str, job_id: str) -> None:
+        self.context, self.store, self.task_id, self.job_id = context, context.store, task_id, job_id
         self.dropped = Event()
-        """Tells the threads of the task in hand to stop."""
+        """Tells the job's threads to stop."""
 
     @abstractmethod
     async def perform(self, task: T) -> None:
@@ -43,36 +42,38 @@ class TaskLoop(ABC, Generic[T]):
     @abstractmethod
     def fail(self, session: Session, task: T, error: RemoteError) -> None: ...
 
-    def run_due(self, until: Event) -> None:
-        """Return when nothing is due."""
-        while not until.is_set() and (task := tasks.take(self.store, self.table, self.condition)):
-            try:
-                if task.tries > self.max_tries:
-                    raise RemoteError("Its worker died each time.")
-                asyncio.run(self._under_lease(task))
-            except AbandonedError:
-                self.settle(task, lambda session, row: tasks.hand_back(self.store, session, row))
-            except Exception as error:
-                self._record_failure(task, error)
+    def carry_out(self) -> None:
+        def claim(_: Session, task: T) -> None:
+            task.tries += 1
 
-    def settle(self, task: T, change: Callable[[Session, T], None]) -> bool:
+        if not (task := self.settle(claim)):
+            return
+        try:
+            if task.tries > self.max_tries:
+                raise RemoteError("Its worker died each time.")
+            asyncio.run(self._while_held(task))
+        except AbandonedError:
+            self.settle(tasks.hand_back)
+        except Exception as error:
+            self._record_failure(task, error)
+
+    def settle(self, change: Callable[[Session, T], None]) -> T | None:
         with self.store.database.write() as session:
-            if row := tasks.held(session, task):
-                change(session, row)
-            return bool(row)
+            if task := tasks.held(session, self.table, self.task_id, self.job_id):
+                change(session, task)
+            return task
 
-    async def _under_lease(self, task: T) -> None:
-        self.dropped.clear()
-        work, renewed = asyncio.create_task(self.perform(task)), time.monotonic()
+    async def _while_held(self, task: T) -> None:
+        work, checked_in = asyncio.create_task(self.perform(task)), time.monotonic()
         try:
             while not (await asyncio.wait([work], timeout=TICK_SECONDS))[0]:
                 if self.context.abort.is_set():
                     raise AbandonedError
-                if time.monotonic() - renewed > self.store.settings.worker_timeout_seconds / RENEWALS_PER_LEASE:
+                if time.monotonic() - checked_in > CHECK_IN_SECONDS:
                     with suppress(*UNAVAILABLE):
-                        if not self.settle(task, lambda session, row: tasks.extend(self.store, session, row)):
+                        if not self.settle(lambda *_: None):
                             raise AbandonedError
-                        renewed = time.monotonic()
+                    checked_in = time.monotonic()
             work.result()
         finally:
             self.dropped.set()
@@ -86,4 +87,4 @@ class TaskLoop(ABC, Generic[T]):
             log.error("A webhook's task broke off", exc_info=error, extra={"task": task.id})
             known = TransientError(f"The worker failed; the log of worker {self.context.worker.id} says how.")
         log.warning("A webhook's task failed", extra={"task": task.id, "tries": task.tries, "cause": str(known)})
-        self.settle(task, lambda session, row: self.fail(session, row, known))
+        self.settle(lambda session, row: self.fail(session, row, known))
