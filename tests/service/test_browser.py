@@ -196,7 +196,7 @@ def test_the_upload_page_guesses_roles_and_asks_when_in_doubt(page, deployment, 
         page.goto(f"{deployment.url}/upload")
         for_picker = [{"name": name, "mimeType": "text/plain", "buffer": b"x"} for name in roles]
         page.get_by_label("Drop files here").set_input_files(for_picker)
-        assert {name: page.get_by_label(f"Role of {name}").input_value() for name in roles} == roles
+        assert {name: page.get_by_label(f"Role of {name}", exact=True).input_value() for name in roles} == roles
 
     page.goto(f"{deployment.url}/upload")
     for name in ("cats/0.npz", "dogs/0.npz", ".DS_Store"):

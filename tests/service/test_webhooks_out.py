@@ -131,7 +131,7 @@ def test_a_receiver_that_hangs_holds_up_no_other_project(deployment, listener):
     deployment.serve(private_networks="127.0.0.1")
     released = Event()
     with Server() as hanging:
-        hanging.mishaps += [("/", Reply(200, lambda _: released.wait(HUNG_SECONDS)))] * 20
+        hanging.answer = lambda _: released.wait(HUNG_SECONDS) and Reply(200)
         listener.mishaps.append(("/", Reply(500)))
         for project, server, pings in [("slow", hanging, 20), ("quick", listener, 1)]:
             endpoint = deployment.api.post("/endpoints", json={"url": server.url, "project": project}).json()
