@@ -27,8 +27,6 @@ from opblame.verifier.schema.options import base_of
 from opblame.verifier.sources.conversions import Conversions
 
 SINGLE_FILE_BYTES = 2**30
-KEPT_SETTINGS = ("tf32", "plugins")
-"""Those of a runtime's settings that change its results."""
 DATA_FILES = ("model.onnx", "model.onnx.data", "model.pt2", "inputs.npz", "expected.npz")
 SAFE = "Safe to share: its weights and inputs are random. It keeps the ops, their names, shapes and single constants."
 NOT_SAFE = "NOT SAFE TO SHARE: it holds weights and values of your model and your inputs."
@@ -121,7 +119,7 @@ def _write_onnx(excerpt: Excerpt, tolerances: Mapping[str, Tolerance], folder: P
     _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
     _save(folder / "expected.npz", wanted)
     spec = runner.runtime.spec
-    settings = {name: value for name in KEPT_SETTINGS if (value := runner.runtime.settings.get(name))}
+    settings = runner.kept_settings
     inputs = [_harmless(names.get(name, name)) for name in feeds]
     given = {**feeds, **excerpt.expected}
     layouts = {_harmless(name): _plain(value.layout) for name, value in given.items() if value.layout}
