@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ from torch import nn
 
 import opblame
 from opblame.converters import toolchains
+from opblame.converters.specs import locate
 from opblame.store.settings import Settings
-from opblame.verifier.execution import targets
+from opblame.verifier.execution import self_check, targets
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.schema.options import Options
 from opblame.workers.machine import why_unusable
@@ -258,3 +260,11 @@ def test_a_wrong_converter_is_blamed_on_an_engine(tmp_path):
     model = Program(lambda x: x.sin().tanh().exp())
     report = verify(tmp_path, model, (random(4, 6),), target="torch-tensorrt", converters=FAULTY)
     assert [(finding.nodes, finding.stage) for finding in report.findings] == [(["tanh"], "convert")]
+
+
+def test_the_models_of_the_self_check_are_converted_rightly():
+    """On their networks. Only on a GPU does the same check run engines."""
+    with Workspace({}) as space:
+        toolchain = locate("torch-tensorrt")[1]
+        child = space.child("opblame.converters.torch_trt.controls", "controls", False, toolchain)
+        assert self_check.judge(space, partial(self_check.on_program, space, child, False)) == ""

@@ -38,8 +38,8 @@ class RangeStage(RuntimeStage):
     """The inputs of the first sample that was checked."""
     built: tuple[Profile, Outcome] | None = None
     """What became of the build for the range."""
-    lost: bool = False
-    """That failed, so each sample gets a build for its own shapes."""
+    lost: list[Profile] = field(default_factory=list)
+    """Those that did not build. The declared range stands in for a wider one, and a sample's own shapes for that."""
     is_refused: bool = False
     """For one shape too."""
     is_spoilt: bool = False
@@ -63,6 +63,12 @@ class RangeStage(RuntimeStage):
     def keeping(self) -> Runner:
         return self.deployed.using(kept=str(self._folder))
 
+    @property
+    def profile(self) -> Profile | None:
+        """That of the one engine."""
+        profiles = (profile for each in self.ranges for profile in (each.covered, each.declared))
+        return next((profile for profile in profiles if profile and profile not in self.lost), None)
+
     def takes(self, sample: Sample, feeds: Values) -> bool:
         if not self._allows(feeds) and sample.origin != "probe" and not sample.is_end:
             self.outside[sample.name] = None
@@ -79,17 +85,17 @@ class RangeStage(RuntimeStage):
         if not profile or probe:
             return outcome
         if is_unbuilt or isinstance(outcome, Run):
-            self.built = profile, replace(outcome, outputs={}) if isinstance(outcome, Run) else outcome
+            self.built = self.built or (profile, replace(outcome, outputs={}) if isinstance(outcome, Run) else outcome)
         if not is_unbuilt:
             return outcome
         if profile.is_single:
             self.is_refused = isinstance(outcome, Failure)
             return outcome
-        self.lost = True
+        self.lost.append(profile)
         self.saved.unlink(missing_ok=True)
-        single = self._run_whole(self._runner_for(feeds, probe), feeds, probe)
-        self.is_refused = isinstance(single, Failure) and not single.built
-        return single
+        outcome = self.run_untouched(feeds, probe)
+        self.is_refused = isinstance(outcome, Failure) and not outcome.built
+        return outcome
 
     def on(self, references: References, whole: Outcome) -> RuntimeSubject:
         self.first = self.first or (None if references.probe else references.feeds)
@@ -112,13 +118,13 @@ class RangeStage(RuntimeStage):
             self._ran.append(run)
 
     def _profile_for(self, feeds: Values) -> Profile | None:
-        profiles = (each.covered for each in self.ranges if not self.lost)
-        return next((profile for profile in profiles if profile.holds(profile.sizes_of(feeds))), None)
+        profile = self.profile
+        return profile if profile and profile.holds(profile.sizes_of(feeds)) else None
 
     def _runner_for(self, feeds: Values, probe: bool) -> Runner:
         profile = self._profile_for(feeds)
         runner = self.keeping.using(profile=profile) if profile else self.deployed
-        is_the_engine = profile or (self.lost and not probe)
+        is_the_engine = profile or (self.lost and not (self.profile or probe))
         return runner.using(save_engine=str(self.saved)) if self.saves and is_the_engine else runner
 
     def _blame_range(self, subject: RuntimeSubject, found: SampleResults, profile: Profile) -> SampleResults:

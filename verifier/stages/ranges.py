@@ -153,9 +153,9 @@ class Ranges:
             return ""
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(stage.saved, destination)
-        if stage.lost:
+        if not stage.profile:
             return "The saved engine takes only the shapes of the first sample, as none was built for the range."
-        covered = describe(self.graph.inputs, stage.ranges[0].covered)
+        covered = describe(self.graph.inputs, stage.profile)
         return f"The saved engine takes {covered}." if covered else "The engine was saved."
 
     @cached_property
@@ -376,13 +376,14 @@ class Ranges:
         )
 
     def _report(self, stage: RangeStage, chosen: Range) -> None:
-        profile, results, is_own = chosen.covered, stage.results, stage in self.own
+        results, is_own = stage.results, stage in self.own
+        profile, is_unbuilt = (is_own and stage.profile) or chosen.covered, not stage.profile or stage.is_refused
         flags = [] if stage.deployed.settings.weakly_typed else ["--stronglyTyped"]
         flags += ["--noTF32"] if self.options.no_tf32 else []
         flags += [f"--staticPlugins={Path(path).name}" for path in self.conversions.space.settings.get("plugins", ())]
         low, opt, high = ({name: list(shape) for name, shape in end.items()} for end in profile.ends.values())
         build = Build(min_shapes=low, opt_shapes=opt, max_shapes=high, declared=chosen.declared == profile)
-        build.run_at = [end for end, sizes in profile.ends.items() if stage.has_run(sizes) and not stage.lost]
+        build.run_at = [end for end, sizes in profile.ends.items() if stage.has_run(sizes) and not is_unbuilt]
         if is_own:
             build.flags, build.command = flags, trtexec.command(self._file, profile.ends.items(), flags)
         results.profiles.append(build)
@@ -397,7 +398,7 @@ class Ranges:
             lead = f"Range ({whose})" if is_own else f"Profile {stage.preferred}"
             unrun = " or ".join(word for end, word in WORDS.items() if end not in build.run_at)
             state = (
-                " No engine was built for it." if stage.lost else f" It was not run at its {unrun}." if unrun else ""
+                " No engine was built for it." if is_unbuilt else f" It was not run at its {unrun}." if unrun else ""
             )
             results.notes.append(f"{lead}: {covered}.{state}")
         if is_own and not stage.is_refused:
