@@ -62,29 +62,43 @@ def fix_files(
     module: Module | None = None,
 ) -> Fix:
     """Writes `output` only if it passes, and otherwise any changes to a partial file. Raises InputError."""
+    with Workspace(targets.runtime_settings(options), verbose, confine) as space:
+        return fix_in(space, model, options, output, inputs, converted, progress, module)
+
+
+def fix_in(
+    space: Workspace,
+    model: Path,
+    options: Options,
+    output: Path,
+    inputs: Given = (),
+    converted: Path | None = None,
+    progress: Progress | None = None,
+    module: Module | None = None,
+) -> Fix:
+    """As `fix_files`. Many ONNX models may share a workspace."""
     started, progress = time.monotonic(), progress or (lambda _: None)
     paths = [each for each in inputs if isinstance(each, Path)] if isinstance(inputs, list | tuple) else []
     files.check_destinations(files.destinations(output), [model, converted], paths)
     if options.keep_fp32 and options.precision in FULL_PRECISIONS:
         raise InputError("--keep-fp32 is for a lower --precision.")
-    with Workspace(targets.runtime_settings(options), verbose, confine) as space:
-        chosen = targets.choose(space, options, is_program=model_format(model) == "pt2")
-        if name := next((name for name in chosen if declared(name).takes != "onnx"), ""):
-            raise InputError(f"fix writes an ONNX file, which the target {name} does not take. Choose one that does.")
-        progress(f"Loading {model.name}")
-        given = make_conversions(
-            space,
-            model,
-            converted,
-            "fp32",
-            toolchain=options.source_toolchain,
-            inputs=inputs,
-            shapes=options.shapes,
-            fed=options.feed.values(),
-            opset=options.opset,
-        )
-        file = converted or (model if given.model.is_onnx else None)
-        fix = Fixer(given, model, file, output, chosen, options, inputs, progress, module).run()
+    chosen = targets.choose(space, options, is_program=model_format(model) == "pt2")
+    if name := next((name for name in chosen if declared(name).takes != "onnx"), ""):
+        raise InputError(f"fix writes an ONNX file, which the target {name} does not take. Choose one that does.")
+    progress(f"Loading {model.name}")
+    given = make_conversions(
+        space,
+        model,
+        converted,
+        "fp32",
+        toolchain=options.source_toolchain,
+        inputs=inputs,
+        shapes=options.shapes,
+        fed=options.feed.values(),
+        opset=options.opset,
+    )
+    file = converted or (model if given.model.is_onnx else None)
+    fix = Fixer(given, model, file, output, chosen, options, inputs, progress, module).run()
     fix.seconds = round(time.monotonic() - started, 2)
     return fix
 

@@ -11,7 +11,7 @@ from opblame.verifier.fixing.editing import Names, Patch, drawn, graft, needed, 
 from opblame.verifier.fixing.excerpt import Traced
 from opblame.verifier.fixing.identities import CATALOGUE
 from opblame.verifier.fixing.rounds import Round
-from opblame.verifier.fixing.search import Search
+from opblame.verifier.fixing.search import Fault, Search
 from opblame.verifier.graph.structure import Body, Graph, Node, in_order
 from opblame.verifier.judging.references import References
 from opblame.verifier.judging.visits import Visits
@@ -95,8 +95,11 @@ class Rewriting:
         search = Search([stage.runner for stage in verification.runtimes], verification.options, names, helped)
         used = [name for node in core for name in self.history.get(node.name, ())]
         others = {each for node in guilty for each in (node, *node.holders)} - set(core)
-        is_fusion = finding.stage == "optimize" or (len(core) > 1 and set(core) >= set(finding.nodes))
-        if not (patch := search.mend(Traced(self.round.space, graph, traces), core, others, is_fusion, used)):
+        is_island = len(core) > 1 and bool(finding.nodes) and set(core) > set(finding.nodes)
+        is_fusion = not is_island and (finding.stage == "optimize" or len(core) > 1)
+        ends = [node for node in core if node.op == "Cast"] if is_island else []
+        fault = Fault(Traced(self.round.space, graph, traces), core, others, tuple(used), is_fusion, ends)
+        if (is_island and not ends) or not (patch := search.mend(fault)):
             self.hopeless[tuple(node.path for node in core)] = search.attempts
             return None
         self._patches[graph].append((core[0], patch))

@@ -23,6 +23,22 @@ MOST_TRIALS = 200
 DETAIL_CHARACTERS = 200
 
 
+@dataclass(frozen=True)
+class Fault:
+    traced: Traced
+    core: Sequence[Node]
+    """The nodes that show it."""
+    others: Collection[Node] = ()
+    """Those at fault in other ways, which are kept out of the trial."""
+    used: tuple[str, ...] = ()
+    """Rewrites that are not to be tried."""
+    is_fusion: bool = False
+    only: Collection[Node] = ()
+    """The nodes to rewrite, if not any of the core."""
+    depth: int = 0
+    """How many rewrites it lies inside of."""
+
+
 @dataclass
 class Search:
     """For one fault."""
@@ -35,25 +51,13 @@ class Search:
     attempts: list[Attempt] = field(default_factory=list)
     _trials: int = 0
 
-    def mend(
-        self, traced: Traced, core: Sequence[Node], others: Collection[Node], is_fusion: bool, used: Collection[str]
-    ) -> Patch | None:
-        """`others` are at fault too, and are kept out of the trial. `used` rewrites are not tried again."""
-        return self._mend(traced, core, others, is_fusion, tuple(used), depth=0)
-
-    def _mend(
-        self,
-        traced: Traced,
-        core: Sequence[Node],
-        others: Collection[Node],
-        is_fusion: bool,
-        used: tuple[str, ...],
-        depth: int,
-    ) -> Patch | None:
-        if not (proof := self._reproduce(traced, core, others, is_fusion, depth)):
+    def mend(self, fault: Fault) -> Patch | None:
+        traced, core, depth = fault.traced, fault.core, fault.depth
+        if not (proof := self._reproduce(fault)):
             return Patch() if depth else None
         original, paths = proof.original, [node.path for node in core]
-        own = {node.name for node in traced.around(core, 0, others) if node in core or not _is_static(traced, node)}
+        near = [node for node in traced.around(core, 0, fault.others) if node in core or not _is_static(traced, node)]
+        own = {node.name for node in fault.only or near}
         nodes = [node for node in original.graph.nodes if node.name in own]
 
         def note(patch: Patch, objection: Objection) -> None:
@@ -62,7 +66,7 @@ class Search:
                 self.attempts.append(Attempt(nodes=paths, rewrite=name, setback=objection.setback, detail=detail))
 
         promising: list[tuple[Patch, Excerpt]] = []
-        for patch in self._candidates(original, nodes, is_fusion, used):
+        for patch in self._candidates(original, nodes, fault.is_fusion, fault.used):
             if self._trials >= MOST_TRIALS:
                 break
             self._trials += 1
@@ -73,39 +77,35 @@ class Search:
                 objection = Objection("not_checked", str(error))
             if not objection and (objection := proof.on_targets(rewritten)):
                 is_new = Cost.RESTATES < CATALOGUE[patch.rewrites[0]].cost < Cost.SEPARATES
-                promising += [(patch, rewritten)] if is_new else []
+                promising += [(patch, rewritten)] if is_new and not (fault.is_fusion and len(core) > 1) else []
             if not (objection := objection or proof.on_references(rewritten)):
                 return patch
             note(patch, objection)
         for patch, rewritten in promising if depth < DEEPEST else ():
-            if self._trials < MOST_TRIALS and (whole := self._deepen(proof, patch, rewritten, used, depth)):
+            if self._trials < MOST_TRIALS and (whole := self._deepen(proof, patch, rewritten, fault)):
                 rewritten = original.patched(whole)
                 if not (objection := proof.on_targets(rewritten) or proof.on_references(rewritten)):
                     return whole
                 note(whole, objection)
         return None
 
-    def _deepen(
-        self, proof: Proof, patch: Patch, rewritten: Excerpt, used: tuple[str, ...], depth: int
-    ) -> Patch | None:
+    def _deepen(self, proof: Proof, patch: Patch, rewritten: Excerpt, fault: Fault) -> Patch | None:
         """With each op in it that a target fails on mended too."""
         suspects = proof.suspects(rewritten)
         if not suspects or proof.on_references(rewritten):
             return None
-        guilty = {node for unit in suspects for node in unit.nodes}
+        guilty, used = {node for unit in suspects for node in unit.nodes}, (*fault.used, patch.rewrites[0])
         for unit in suspects:
-            others, tried = guilty.difference(unit.nodes), (*used, patch.rewrites[0])
-            if not (inner := self._mend(rewritten.traced, unit.nodes, others, False, tried, depth + 1)):
+            inner = Fault(rewritten.traced, unit.nodes, guilty.difference(unit.nodes), used, depth=fault.depth + 1)
+            if not (further := self.mend(inner)):
                 return None
-            patch = patch.then(inner)
+            patch = patch.then(further)
         return patch
 
-    def _reproduce(
-        self, traced: Traced, core: Sequence[Node], others: Collection[Node], is_fusion: bool, depth: int
-    ) -> Proof | None:
+    def _reproduce(self, fault: Fault) -> Proof | None:
         """An optimiser spares the ends of a graph, so a fusion is never tried without its neighbours."""
-        reaches = REACHES[:1] if depth else REACHES[1:] if is_fusion else REACHES
-        for nodes in dict.fromkeys(traced.around(core, reach, others) for reach in reaches):
+        traced, reaches = fault.traced, REACHES[:1] if fault.depth else REACHES[1:] if fault.is_fusion else REACHES
+        for nodes in dict.fromkeys(traced.around(fault.core, reach, fault.others) for reach in reaches):
             excerpt = traced.cut(nodes)
             if excerpt.feeds and excerpt.model.graph.output and not excerpt.references.trace.refusals:
                 proof = Proof(excerpt, self.targets, self.options)

@@ -7,7 +7,7 @@ from onnx import NodeProto, helper
 
 from opblame.verifier.fixing.builder import Builder, UnfitError, Value, require
 from opblame.verifier.fixing.identities.catalogue import Cost, identity
-from opblame.verifier.fixing.identities.common import chain, is_float, wrapped
+from opblame.verifier.fixing.identities.common import chain, wrapped
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node
 
@@ -74,7 +74,12 @@ def long_arithmetic(b: Builder, x: Value, *, to: int, **_: int) -> Value:
         inputs = _operands(b, node)
         if node.op == "Cast":
             source = b.tensor(node.operand(0))
-            require(source.dtype.itemsize <= (4 if is_float(source) else 2))
+            require(source.dtype.itemsize <= 4)
+            if source.dtype == np.int32:
+                high = source / BASE**2
+                low, high = (source - high * BASE**2).to(np.float32), high.to(np.float32)
+                return [low, low * 0, high, *[low * 0] * (LIMBS - 3)]
+            require(source.dtype != np.uint32)
             z = source.to(np.float32)
             z = b.Where(z < 0, b.Ceil(z), b.Floor(z))
             return [z, *[z * 0] * (LIMBS - 1)]
