@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice
 from pathlib import Path
 
 import onnx
@@ -28,7 +28,7 @@ from opblame.verifier.graph.onnx_files import external_paths
 from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.graph.structure import Graph
 from opblame.verifier.inputs import Sample
-from opblame.verifier.inputs.given import Given
+from opblame.verifier.inputs.given import Given, stream_inputs
 from opblame.verifier.pipeline import verify_conversions
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.fix import Attempt, Change, Fix
@@ -45,6 +45,8 @@ from opblame.verifier.stages.stepping import Stepping
 
 MOST_ROUNDS = 16
 FULL_PRECISIONS = ("fp32", "tf32")
+MOST_TUNING = 342
+"""Samples, of which the search for a precision gets 256."""
 HELD_BACK = 4
 """Of a lossy model's samples, one in so many is kept from the search."""
 
@@ -82,6 +84,8 @@ def fix_in(
     files.check_destinations(files.destinations(output), [model, converted], paths)
     if options.keep_fp32 and options.precision in FULL_PRECISIONS:
         raise InputError("--keep-fp32 is for a lower --precision.")
+    if options.precision == "int8" and not inputs:
+        raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
     chosen = targets.choose(space, options, is_program=model_format(model) == "pt2")
     if name := next((name for name in chosen if declared(name).takes != "onnx"), ""):
         raise InputError(f"fix writes an ONNX file, which the target {name} does not take. Choose one that does.")
@@ -353,8 +357,13 @@ class Fixer:
         conversions, self._lossy = self.candidate.conversions, self.candidate
         assert conversions.deployment
         stepping = Stepping.of(conversions, self.options, bool(self.inputs))
-        chosen = choose_samples(conversions, self.inputs, self.options, stepping, [], self.module, [])
-        samples = list(takewhile(lambda sample: sample.origin != "probe", chosen))
+        given = (
+            list(islice(stream_inputs(self.inputs, conversions.inputs, []), MOST_TUNING))
+            if stepping.steps == 1 and not stepping.decoder and self.inputs
+            else self.inputs
+        )
+        samples = choose_samples(conversions, given, self.options, stepping, [], self.module, [], conversions.inputs)[0]
+        del samples[MOST_TUNING:]
         if self.inputs and holds_back and len(samples) >= HELD_BACK:
             self.held_back = samples[HELD_BACK - 1 :: HELD_BACK]
             del samples[HELD_BACK - 1 :: HELD_BACK]
@@ -366,7 +375,9 @@ class Fixer:
                 return False
             source, own = made.derived, [{name: each[twin] for name, twin in made.inputs.items()} for each in own]
         theirs = [each[lossy] for each in feeds] if lossy else []
-        repair = precision.search(Task(self.space, self.asked, self.chosen, source, lossy, own, theirs, self.progress))
+        repair = precision.search(
+            Task(self.space, self.asked, self.chosen, source, lossy, own, theirs, self.progress, not self.inputs)
+        )
         if repair:
             files.keep_metadata(repair.model, self._draft())
         return bool(repair and self._adopt(repair.model, repair.changes))

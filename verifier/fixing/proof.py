@@ -8,6 +8,7 @@ import numpy as np
 
 from opblame.converters.process.runtime import Failure, Outcome
 from opblame.converters.process.tensors import Values
+from opblame.verifier.execution.deployment import Profile
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.fixing.excerpt import Excerpt
 from opblame.verifier.graph import floats
@@ -25,6 +26,8 @@ from opblame.verifier.stages.runtime_subject import without_builder
 class Objection:
     setback: Setback
     detail: str
+    is_of_type: bool = False
+    """The target gives an output another type, which nothing before that output can change."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Proof:
     original: Excerpt
     targets: Sequence[Runner]
     options: Options
+    profile: Profile | None = None
+    """The range of the excerpt's inputs, for the targets that build for one."""
 
     @cached_property
     def samples(self) -> list[Case]:
@@ -81,7 +86,19 @@ class Proof:
                     return objection
                 assert not isinstance(outcome, Failure)
                 if not (difference := self._compare(case, rewritten, outcome.outputs)).agrees:
-                    return Objection("wrong", f"{runner.title}: {difference.message}")
+                    return Objection("wrong", f"{runner.title}: {difference.message}", difference.kind == "dtype")
+            if self.profile and runner.runtime.spec.ranges and (objection := self._over_range(runner, self.profile)):
+                return objection
+        return None
+
+    def _over_range(self, runner: Runner, profile: Profile) -> Objection | None:
+        """A builder holds only the optimum to all of its limits."""
+        for each in (profile, replace(profile, opt=profile.max)):
+            outcome = runner.using(profile=each, build_only=True).run_untouched(self.original.feeds[0])
+            if isinstance(outcome, Failure):
+                return Objection("refused", f"{runner.title}: {outcome.message}")
+            for _, _, reason in outcome.unfit:
+                return Objection("refused", f"{runner.title}: {reason}")
         return None
 
     def suspects(self, rewritten: Excerpt) -> list[Piece]:

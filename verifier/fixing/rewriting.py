@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from opblame.converters.process.tensors import Values
+from opblame.verifier.execution.deployment import Profile
 from opblame.verifier.fixing.editing import Names, Patch, drawn, graft, needed, scope_of
 from opblame.verifier.fixing.excerpt import Traced
 from opblame.verifier.fixing.identities import CATALOGUE
@@ -18,6 +19,7 @@ from opblame.verifier.judging.visits import Visits
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.schema.fix import Attempt, Change
 from opblame.verifier.schema.report import ONNX
+from opblame.verifier.stages.range_stage import RangeStage
 from opblame.verifier.stages.stage import Progress
 
 MOST_UNNAMED = 40
@@ -98,13 +100,28 @@ class Rewriting:
         is_island = len(core) > 1 and bool(finding.nodes) and set(core) > set(finding.nodes)
         is_fusion = not is_island and (finding.stage == "optimize" or len(core) > 1)
         ends = [node for node in core if node.op == "Cast"] if is_island else []
-        fault = Fault(Traced(self.round.space, graph, traces), core, others, tuple(used), is_fusion, ends)
+        fault = Fault(
+            Traced(self.round.space, graph, traces),
+            core,
+            others,
+            tuple(used),
+            is_fusion,
+            ends,
+            self._profile(finding, core),
+        )
         if (is_island and not ends) or not (patch := search.mend(fault)):
             self.hopeless[tuple(node.path for node in core)] = search.attempts
             return None
         self._patches[graph].append((core[0], patch))
         self.history.update({node.name: (*used, *patch.rewrites) for node in patch.nodes})
         return patch
+
+    def _profile(self, finding: Finding, core: Sequence[Node]) -> Profile | None:
+        if finding.variant and finding.variant.dynamic and not core[0].body:
+            for stage in self.round.checked.verification.runtimes:
+                if isinstance(stage, RangeStage) and finding in stage.results.findings and stage.ranges:
+                    return stage.ranges[0].declared or stage.ranges[0].covered
+        return None
 
     def _trace(self, graph: Graph, sample: str) -> Values:
         """Empty where the sample does not reach a body."""

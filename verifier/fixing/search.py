@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
+from opblame.verifier.execution.deployment import Profile
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.fixing.editing import Names, Patch
 from opblame.verifier.fixing.excerpt import Excerpt, Traced
@@ -35,6 +36,8 @@ class Fault:
     is_fusion: bool = False
     only: Collection[Node] = ()
     """The nodes to rewrite, if not any of the core."""
+    profile: Profile | None = None
+    """The range of the model's inputs, if only a build for that shows it."""
     depth: int = 0
     """How many rewrites it lies inside of."""
 
@@ -76,7 +79,7 @@ class Search:
             except InputError as error:  # It is past a limit.
                 objection = Objection("not_checked", str(error))
             if not objection and (objection := proof.on_targets(rewritten)):
-                is_new = Cost.RESTATES < CATALOGUE[patch.rewrites[0]].cost < Cost.SEPARATES
+                is_new = Cost.RESTATES < CATALOGUE[patch.rewrites[0]].cost < Cost.SEPARATES and not objection.is_of_type
                 promising += [(patch, rewritten)] if is_new and not (fault.is_fusion and len(core) > 1) else []
             if not (objection := objection or proof.on_references(rewritten)):
                 return patch
@@ -105,10 +108,13 @@ class Search:
     def _reproduce(self, fault: Fault) -> Proof | None:
         """An optimiser spares the ends of a graph, so a fusion is never tried without its neighbours."""
         traced, reaches = fault.traced, REACHES[:1] if fault.depth else REACHES[1:] if fault.is_fusion else REACHES
-        for nodes in dict.fromkeys(traced.around(fault.core, reach, fault.others) for reach in reaches):
+        core = fault.core
+        if fault.profile:  # Only the model's own inputs have a known range.
+            core, reaches = traced.graph.closure((name for node in core for name in node.outputs), ()).nodes, (0,)
+        for nodes in dict.fromkeys(traced.around(core, reach, fault.others) for reach in reaches):
             excerpt = traced.cut(nodes)
             if excerpt.feeds and excerpt.model.graph.output and not excerpt.references.trace.refusals:
-                proof = Proof(excerpt, self.targets, self.options)
+                proof = Proof(excerpt, self.targets, self.options, fault.profile and _of(fault.profile, excerpt))
                 if proof.on_targets(excerpt):
                     return proof
         return None
@@ -129,6 +135,11 @@ class Search:
             yield from patches if is_fusion or len(patches) == 1 else ()
             if len(patches) > 1:
                 yield reduce(Patch.then, patches)
+
+
+def _of(profile: Profile, excerpt: Excerpt) -> Profile:
+    low, best, high = ({name: end[name] for name in end if name in excerpt.feeds[0]} for end in profile.ends.values())
+    return Profile(low, best, high, tuple(name for name in profile.by_value if name in best))
 
 
 def _is_static(traced: Traced, node: Node) -> bool:

@@ -27,6 +27,8 @@ class Task:
     candidate_feeds: Sequence[Values]
     """The same, as inputs of `candidate`."""
     progress: Progress
+    is_generated: bool = False
+    """The user gave no inputs."""
 
 
 @dataclass(frozen=True)

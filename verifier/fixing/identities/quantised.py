@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from opblame.verifier.fixing.builder import Builder, Value, require
-from opblame.verifier.fixing.identities.catalogue import identity
+from opblame.verifier.fixing.identities.catalogue import Cost, identity
 from opblame.verifier.fixing.identities.common import along, is_float, wide
+from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import DType
 
 EXACT_TERMS = 2**24 // 255**2
@@ -106,3 +107,12 @@ def quantised_conv(b: Builder, *inputs: Value, **attributes: Any) -> Value:
     total = _integer_conv(b, x, x_zero, w, w_zero, **attributes)
     total = total + along(bias[0].to(np.float32), 1, x.rank) if bias else total
     return _codes(b, total * _spread(b, x_scale * w_scale / scale, x, 1), zero, zero.dtype)
+
+
+@identity("Cast CastLike", "written as a quantisation with a scale of 1", Cost.ADAPTS)
+def cast_as_quantisation(b: Builder, x: Value, like: Value | None = None, *, saturate: int = 1, to: int = 0) -> Value:
+    end, one = b.result.dtype, b.constant(1, np.float32)
+    if x.dtype.itemsize == 1 and floats.is_float(end):
+        return b.DequantizeLinear(x, one).to(end)
+    require(is_float(x) and floats.is_float(end) and end.itemsize == 1)
+    return b.QuantizeLinear(x.to(np.float32), one, b.constant(0, end), saturate=None if saturate else 0)
