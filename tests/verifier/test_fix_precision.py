@@ -88,7 +88,7 @@ def test_int8_returns_the_one_product_that_is_ruined(tmp_path):
     done, fixed = fix(tmp_path, source := outlier(tmp_path), targets=("tensorrt-network",), precision="int8")
     assert kept(done) == {"lost"}
     assert sum(node.op_type == "QuantizeLinear" for node in fixed.graph.node) == 2
-    assert db(source, fixed, ROWS) > 25
+    assert db(source, fixed, ROWS, onnxruntime.InferenceSession) > 25
 
 
 def quantised(source, form):

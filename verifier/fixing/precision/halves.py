@@ -110,7 +110,7 @@ class Halving:
 
     def _thinned(self, kept: set[Node]) -> set[Node]:
         """An island seldom needs all of its kinds of op."""
-        work = Counter[str]()
+        kept, work = self._tidied(kept), Counter[str]()
         for node in in_order(kept - self.fixed):
             work[node.op] += 0 if node.op in ops.EXACT | ops.MATRIX else self.sizes.work(node)
         for op, _ in (+work).most_common(THINNING_TRIALS):
@@ -157,7 +157,8 @@ class Halving:
         return score.worst_db >= self.least_db and score.meets(self.scorer.required or score.shares(0.99))
 
     def _score(self, chosen: Iterable[Node], few: bool = False) -> Score:
-        return self.scorer.score(self._lowered(self._tidied(chosen)), few=few)
+        """With `few`, as it is chosen and on a few samples, for ranking."""
+        return self.scorer.score(self._lowered({*chosen, *self.fixed} if few else self._tidied(chosen)), few=few)
 
     def _lowered(self, kept: Collection[Node]) -> Graph:
         rewrite = Lower(self.precision, tuple(node.path for node in in_order(kept)), self._narrowed)

@@ -97,9 +97,13 @@ class Quantising:
         style = SYMMETRIC if is_refused else _style_of(regions)
         if style and style["form"] == "symmetric":
             nodes = [node for node in products(source) if node in set(nodes)]
+        if is_refused and task.is_generated:
+            raise InputError("A target refuses the file's form of quantisation. To calibrate another, give --inputs.")
         if is_refused:
             yield self._quantised(nodes, SYMMETRIC, "quantised again, as symmetric QDQ with the bias in floats")
-        elif style and (style["form"] == "dynamic" or len(task.feeds) >= ENOUGH_TO_CALIBRATE):
+        elif style and (
+            style["form"] == "dynamic" or (len(task.feeds) >= ENOUGH_TO_CALIBRATE and not task.is_generated)
+        ):
             ranges = "" if style["form"] == "dynamic" else " and ranges from your samples"
             with suppress(InputError):
                 yield self._quantised(nodes, style, f"quantised again, with a scale for each channel{ranges}")
