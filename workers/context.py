@@ -20,6 +20,8 @@ class WorkerContext:
     folder: Path
     abort: Event
     installed: Installed = field(default_factory=Installed)
+    environment: dict[str, str] = field(default_factory=dict)
+    """For its jobs."""
 
     def fingerprint(self) -> str:
         """The worker's as of now. After an install, it matches no report that was made before."""

@@ -64,8 +64,10 @@ def why_unusable(sandbox: Sandbox, settings: Settings, folder: Path) -> str:
         return last_log_line(job_folder) or f"exit status {status}" if status else ""
 
 
-def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path) -> Worker:
+def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path) -> tuple[Worker, dict[str, str]]:
+    """With the variables that tell its jobs which self-checks have passed."""
     with new_job_folder(folder) as job_folder:
+        job_folder.request.write_text(sandbox.model_dump_json(), encoding="utf-8")
         if supervise(
             [*script("sandboxed.survey"), str(job_folder.path)],
             job_folder,
@@ -76,14 +78,15 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
                 f"The verifier does not start in the sandbox: {last_log_line(job_folder)} If it needs libraries "
                 "outside Python's own folders, list theirs in OPBLAME_SANDBOX_PATHS."
             )
-        states = json.loads(job_folder.report.read_bytes())
+        found = json.loads(job_folder.report.read_bytes())
+    states = found["states"]
     problems = {state["name"]: state["problem"] for state in states}
     sources, source_versions = _sources()
     problems |= sources
     abilities = sorted(name for name, problem in problems.items() if not problem)
     versions = {name: text for state in states if not state["problem"] for name, text in state["versions"].items()}
     versions |= source_versions
-    return Worker(
+    worker = Worker(
         id=worker_id,
         host=socket.gethostname(),
         pid=os.getpid(),
@@ -96,6 +99,7 @@ def describe(worker_id: str, sandbox: Sandbox, settings: Settings, folder: Path)
         draining=False,
         started_at=now(),
     )
+    return worker, found["environment"]
 
 
 def _sources() -> tuple[dict[str, str], dict[str, str]]:

@@ -98,9 +98,9 @@ def run_worker(settings: Settings, lifeline: bool = False, on_loopback: bool = F
         _sign_off(store, slot.dead_workers)
         sandbox = choose_sandbox(store, slot.folder, slot.gpu, on_loopback)
         installed = Installed()
-        worker = describe(worker_id, sandbox, settings, slot.folder)
+        worker, environment = describe(worker_id, sandbox, settings, slot.folder)
         if not shutdown.drain.is_set():
-            _work(WorkerContext(store, worker, sandbox, slot.folder, shutdown.abort, installed), shutdown)
+            _work(WorkerContext(store, worker, sandbox, slot.folder, shutdown.abort, installed, environment), shutdown)
             _attempt(lambda: _sign_off(store, [worker_id]))
             log.info("Worker stopped", extra={"worker": worker_id})
 

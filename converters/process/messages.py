@@ -122,6 +122,8 @@ class NodeEntry(TypedDict):
     outputs: list[str]
     module: NotRequired[str]
     source: NotRequired[str]
+    arguments: NotRequired[str]
+    """Those that are no tensors, as `dim=1 keepdim=False`."""
     condition: NotRequired[str]
     """The tensor by which it chooses a branch."""
     empty: NotRequired[list[str]]

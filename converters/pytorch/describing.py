@@ -17,6 +17,7 @@ Ranges = dict[object, tuple[int, int | None]]
 
 FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>\S.*))?')
 TORCH_FILE = re.compile(r"^<eval_with_key>|(^|[/\\])torch[/\\](_\w+|nn|fx|export|utils|ao|amp|autograd|functional)\b")
+ARGUMENT_CHARACTERS = 60
 NO_MODULE = "_empty_nn_module_stack"
 """What PyTorch gives as the module of a node that it added itself."""
 
@@ -105,9 +106,18 @@ def _node(step: Step, flow: Dataflow) -> NodeEntry:
         "outputs": list(step.outputs.values()),
         "module": modules[-1] if modules else "",
         "source": _source(meta.get("stack_trace") or ""),
+        "arguments": _arguments(step.node),
         "condition": _condition(step),
         "empty": [name for node, name in step.outputs.items() if _is_always_empty(node.meta.get("val"))],
     }
+
+
+def _arguments(node: fx.Node) -> str:
+    def is_fixed(value: object) -> bool:
+        return all(map(is_fixed, value)) if isinstance(value, list | tuple) else not isinstance(value, fx.Node)
+
+    fixed = {name: value for name, value in internals.arguments(node).items() if value is not None and is_fixed(value)}
+    return " ".join(f"{name}={str(value)[:ARGUMENT_CHARACTERS]}" for name, value in fixed.items())
 
 
 def _condition(step: Step) -> str:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from opblame.ci.waivers import Waiver
 from opblame.verifier.schema.fingerprints import compare
-from opblame.verifier.schema.report import Baseline, Finding, Report
+from opblame.verifier.schema.report import Baseline, Finding, Report, TargetResult
 
 FailOn = Literal["error", "new"]
 Result = Literal["error", "fail", "incomplete", "accepted", "pass"]
@@ -31,6 +31,13 @@ class Outcome(BaseModel):
     def is_blocking(self, finding: Finding) -> bool:
         is_excused = finding.waived or (self.fail_on == "new" and finding.change == "known")
         return finding.severity == "error" and not is_excused
+
+    def result_on(self, target: TargetResult) -> Result:
+        """Its verdict, with waivers and the baseline taken into account."""
+        own = [finding for finding in self.findings() if finding.target == target.name and finding.severity == "error"]
+        if not own or any(map(self.is_blocking, own)):
+            return target.verdict
+        return "incomplete" if target.not_checked else "accepted"
 
     def findings(self) -> list[Finding]:
         """The most pressing first, since a view may have to cut the list short."""

@@ -16,7 +16,9 @@ from opblame.views import wording
 MAX_CHARACTERS = 60_000
 """A comment on GitHub holds 65,536."""
 TEXT_CHARACTERS = 800
+REMEDY_CHARACTERS = 20_000
 FINDINGS_SHOWN = 25
+SHAPES_SHOWN = 6
 CUT_SHORT = "*The rest is in the full report (`--html` or `--json`).*"
 ICONS = {"pass": "✅", "accepted": "☑️", "fail": "❌", "error": "❌", "incomplete": "⚠️", "warning": "⚠️"}
 
@@ -44,15 +46,20 @@ def _blocks(summary: Summary) -> Iterator[str]:
 def _report(outcome: Outcome, report: Report) -> Iterator[str]:
     yield f"{ICONS['warning']} {_code(report.caution)}" if report.caution else ""
     findings = wording.shown(outcome)
-    yield from (_finding(finding, outcome.is_blocking(finding)) for finding in findings[:FINDINGS_SHOWN])
+    remedies = [finding.remedy for finding in findings[:FINDINGS_SHOWN]]
+    for at, finding in enumerate(findings[:FINDINGS_SHOWN]):
+        yield _finding(finding, outcome.is_blocking(finding), repeats_remedy=finding.remedy in remedies[:at])
     if len(findings) > FINDINGS_SHOWN:
         yield f"*{len(findings) - FINDINGS_SHOWN} more findings are in the full report (`--html` or `--json`).*"
-    rows = [[_code(each.name), each.verdict, wording.op_tally(report, each.name)] for each in report.targets]
-    yield _table(["Target", "Verdict", "Ops"], rows)
+    rows = [
+        [_code(wording.versioned(report, each.name)), outcome.result_on(each), wording.op_tally(report, each.name)]
+        for each in report.targets
+    ]
+    yield _table(["Target", "Result", "Ops"], rows)
     if report.metrics:
         yield _table(["Target", "Output", *METRICS, "Worst sample"], list(_metrics(report)))
 
-    items = []
+    items = list(_covered(report))
     for target in report.targets:
         items += [f"**Not checked** on {_code(target.name)}: {_code(gap)}" for gap in target.not_checked]
         notes = [*wording.wrong_outputs(report, target.name), *target.notes]
@@ -72,6 +79,20 @@ def _report(outcome: Outcome, report: Report) -> Iterator[str]:
         yield f"[The run on the server](<{outcome.url}>)"
 
 
+def _covered(report: Report) -> Iterator[str]:
+    samples = [sample for sample in report.samples if not sample.rejected]
+    shapes: dict[str, dict[str, None]] = {}
+    for sample in samples:
+        for name, tensor in sample.tensors.items():
+            shapes.setdefault(name, {})[tensor] = None
+    inputs = [_code(f"{name}: {wording.names(list(each), SHAPES_SHOWN)}") for name, each in shapes.items()]
+    given = sum(sample.origin == "given" for sample in samples)
+    lead = f"**Checked** in {_code(report.precision)} on {wording.count(len(samples), 'sample')} ({given} given)"
+    yield f"{lead}: {wording.names(inputs)}" if inputs else lead
+    if report.environment:
+        yield f"**Versions:** {_code(', '.join(f'{name} {text}' for name, text in report.environment.items()))}"
+
+
 def _metrics(report: Report) -> Iterator[list[str]]:
     for target in report.targets:
         for name, rows in list(by_output(report.metrics, target.name).items())[: wording.OUTPUTS_SHOWN]:
@@ -80,12 +101,15 @@ def _metrics(report: Report) -> Iterator[list[str]]:
             yield [_code(target.name), _code(name), *(means.get(metric, "") for metric in METRICS), worst]
 
 
-def _finding(finding: Finding, is_blocking: bool) -> str:
+def _finding(finding: Finding, is_blocking: bool, repeats_remedy: bool) -> str:
     icon = ICONS["accepted" if finding.severity == "error" and not is_blocking else finding.severity]
     mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
     where = f"on {_code(finding.target)}, {finding.stage} stage"
     title = f"{icon} **{finding.severity.capitalize()}{mark}:** {_code(wording.subject(finding))} {where}"
-    details = [f"- {label}: {_code(text)}" for label, text in wording.details(finding).items()]
+    texts = {label: _code(text) for label, text in wording.details(finding).items()}
+    if finding.remedy:
+        texts["remedy"] = "the same as above" if repeats_remedy else _code(finding.remedy, REMEDY_CHARACTERS)
+    details = [f"- {label}: {text}" for label, text in texts.items()]
     waiver = [f"  {_code(line)}  " for line in wording.waiver(finding)]
     waiver = ["- waiver:  ", *waiver] if waiver else []
     return "\n".join([title, "", f"- {_code(wording.headline(finding))}", *details, *waiver])
@@ -97,8 +121,8 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def _code(text: str) -> str:
-    text = plain(text[:TEXT_CHARACTERS]) + ("..." if len(text) > TEXT_CHARACTERS else "")
+def _code(text: str, most: int = TEXT_CHARACTERS) -> str:
+    text = plain(text[:most]) + ("..." if len(text) > most else "")
     # cmark-gfm pairs no run of more than 80 backticks, so a longer fence would leave the text live.
     text = re.sub(r"`{9,}", lambda run: "\\x60" * len(run[0]), text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

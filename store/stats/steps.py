@@ -47,7 +47,8 @@ class Contribution:
 
 def contribution_of(report: Report) -> Contribution:
     found = Contribution(Counter(), {}, defaultdict(lambda: [0, 0, 0]), {})
-    alike = Counter((row.op, row.target, row.status, row.signature) for row in report.ops if row.status in RESULTS)
+    rows = [row for row in report.ops if row.status in RESULTS]
+    alike = Counter((row.op, row.target, row.status, f"{row.signature} {row.arguments}".rstrip()) for row in rows)
     for (op, target, status, signature), nodes in alike.items():
         pair = key_text(op), key_text(target)
         found.worst[pair] = min(found.worst.get(pair, PASS), RESULTS[status])

@@ -119,6 +119,21 @@ def test_odd_text_stays_in_code_spans_in_markdown():
     assert sum(block.type == "td_open" for block in blocks) == 9
 
 
+def test_markdown_says_what_was_covered_and_gives_a_remedy_once_and_whole():
+    remedy = "--keep-fp32 " + ",".join(f"node_{number}" for number in range(200))
+    samples = [
+        Sample(name=str(size), origin=origin, tensors={"x": f"float32[{size},4]"}, rejected=rejected)
+        for size, origin, rejected in [(1, "given", ""), (8, "generated", ""), (9, "generated", "too large")]
+    ]
+    findings = [finding(name, remedy=remedy) for name in ("Softmax_1", "Softmax_2")]
+    done = report(*findings, samples=samples, environment={"onnxruntime": "1.2.3"})
+    text = render_markdown(summary(done, waivers=[{"ops": "Softmax"}]))
+    assert "on 2 samples (1 given): `x: float32[1,4], float32[8,4]`\n- **Versions:** `onnxruntime 1.2.3`" in text
+    assert (text.count(f"`{remedy}`"), text.count("--keep-fp32")) == (1, 1)
+    assert "| `onnxruntime` | accepted |" in text
+    assert "| `onnxruntime` | fail |" in render_markdown(summary(done, waivers=[{"nodes": "Softmax_1"}]))
+
+
 def test_markdown_fits_a_comment_and_cuts_passing_models_first():
     def long(severity):
         return report(*(finding("Softmax_1", severity=severity, message=severity * 5000) for _ in range(100)))

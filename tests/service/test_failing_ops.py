@@ -103,6 +103,13 @@ def test_traits_set_what_fails_beside_what_passes(service):
     }
 
 
+def test_a_pytorch_ops_arguments_are_traits(service):
+    report = with_rows(report_of(), ("Pad", "guilty", "(float32[8])"), ("Pad", "agrees", "(float32[8])"))
+    report.ops[-2].arguments, report.ops[-1].arguments = "pad=[0, 1] mode=reflect", "pad=[0, 1] mode=constant"
+    finish(service, report)
+    assert ask(service, stats_queries.traits)["mode"] == [Trait("reflect", 1, 0), Trait("constant", 0, 1)]
+
+
 def test_a_version_is_blamed_only_for_a_model_that_changed_with_it(service):
     results = {
         "steady": [("1.9", "agrees"), ("1.10", "guilty"), ("1.11", "agrees")],

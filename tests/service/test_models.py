@@ -11,9 +11,9 @@ from sqlalchemy import select
 from opblame.store.runs.tables import StoredWaiver
 from opblame.store.stats.tables import DayTally, ModelTally, TraitTally, VersionTally
 from opblame.store.tables import now
-from opblame.verifier.schema.report import Measure
+from opblame.verifier.schema.report import Build, Measure
 from tests.service.in_process import report_of
-from tests.service.test_dashboard import sign_in
+from tests.service.test_dashboard import csrf, sign_in
 from tests.service.test_failing_ops import finish, with_rows
 
 MAIN = {"branch": "main", "default_branch": "main"}
@@ -189,3 +189,20 @@ def test_a_models_page_draws_the_trend_of_its_metrics(service):
     page = sign_in(service)[0].get(f"/models/{run['model_id']}").raise_for_status().text
     assert re.findall(r'cy="([\d.]+)%"', page) == ["12.0", "0", "88.0", "50.0"]
     assert "snr_db went from 60.0 to 40.0" in page
+
+
+def test_findings_with_one_cause_are_one_card_and_are_waived_together(service):
+    report = report_of(("a", "If"), ("b", "If"), kind="unsupported")
+    for finding in report.findings:
+        finding.cause, finding.advice, finding.waiver = "Its branches differ", "Pad them", '[[waivers]]\nops = "If"'
+    shapes = {"min_shapes": {"x": [1, 4]}, "opt_shapes": {"x": [2, 4]}, "max_shapes": {"x": [16, 4]}}
+    report.targets[0].profiles = [Build(**shapes, declared=True, run_at=["min", "opt"], command="trtexec --onnx=m")]
+    report.targets[0].notes = ["The same build: trtexec --onnx=m"]
+    run = finish(service, report)
+    page = (browser := sign_in(service)[0]).get(f"/runs/{run['id']}")
+    once = ["<article", "Its branches differ", "Pad them", "[[waivers]]", "trtexec --onnx=m", "16x4", ">not run<"]
+    assert [page.text.count(text) for text in once] == [1] * len(once)
+    form = {"run": run["id"], "fingerprint": re.search(r'name="fingerprint" value="(.*?)"', page.text)[1]}
+    form |= {"reason": "Known", "author": "Kim", "expires": "2999-01-01", "csrf": csrf(page)}
+    browser.post("/waivers", data=form).raise_for_status()
+    assert service.get(run)["result"] == "accepted"

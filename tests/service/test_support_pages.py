@@ -65,6 +65,18 @@ def test_two_versions_are_compared_only_where_both_were_checked(service):
     assert re.findall(r"[▼▲] (\w+ \w+)", text) == ["broke Gather", "mended Trilu"]
 
 
+def test_the_matrix_is_of_the_project_in_the_box_and_knows_a_reports_names(service):
+    service.announce("onnxruntime", "onnxruntime@old")
+    swept(service, "onnxruntime@old", "1.9.0", {"Add/plain": "right"})
+    swept(service, "onnxruntime", "1.10.0", {"aten.avg_pool2d/plain": "wrong"})
+    swept(service, "onnxruntime", "1.10.0", {"Pad/plain": "right"}, project="later")
+    browser, _ = sign_in(service)
+    assert [list(matrix(browser, query)) for query in ("", "?project=later")] == [["aten.avg_pool2d", "Add"], ["Pad"]]
+    assert list(matrix(browser, "?q=aten.avg_pool2d.default")) == ["aten.avg_pool2d"]
+    assert "Nothing compared" in (text := words(browser.get("/support")))
+    assert "No change" not in text
+
+
 def test_the_latest_result_that_checked_a_case_stands_until_it_is_deleted(service):
     swept(service, "onnxruntime", "1.0", {"Gather/a": "wrong", "Add/a": "right"})
     later = swept(service, "onnxruntime", "1.0", {"Gather/a": "right"})

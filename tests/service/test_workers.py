@@ -88,6 +88,12 @@ def test_sigterm_finishes_the_run_in_hand_and_takes_no_other(shared, live_worker
 
 
 @pytest.mark.slow
+def test_a_worker_says_when_it_makes_a_database_of_its_own(tmp_path):
+    with Deployment(tmp_path, {}) as deployment:
+        deployment.worker()
+        wait_for(lambda: "Made a new, empty database" in deployment.log.read_text(), "the warning")
+
+
 def test_a_drain_that_takes_too_long_hands_the_run_back(deployment, tmp_path):
     deployment.serve("--no-worker")
     worker, run_id = deployment.worker(drain_seconds=1), deployment.upload(models.healthy(tmp_path))

@@ -74,6 +74,8 @@ class Node:
     """What a backend calls it when it runs the untouched file."""
     module: str = ""
     source: str = ""
+    arguments: str = ""
+    """A PyTorch op's, as `dim=1 keepdim=False`."""
     condition: str = ""
     """The tensor that picks one of its two branches, if it has such."""
     random: bool = False

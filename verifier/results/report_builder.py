@@ -209,6 +209,7 @@ class ReportBuilder:
                     reason=str(gap or ""),
                     reason_code=gap.reason if gap else None,
                     signature=self.signatures.get(node, ""),
+                    arguments=node.arguments,
                     inputs=list(dict.fromkeys(p.path for name in node.inputs if (p := graph.producer.get(name)))),
                 )
             )

@@ -123,6 +123,8 @@ class OpResult(BaseModel):
     reason_code: Reason | None = None
     signature: str = ""
     """Input types and shapes, and attributes."""
+    arguments: str = ""
+    """Those of a PyTorch op that are no tensors, as `dim=1 keepdim=False`."""
     inputs: list[str] = []
     """The paths of the nodes that feed it, in its own graph or body."""
 

@@ -80,7 +80,8 @@ class Job(ABC, Generic[W]):
     def run_sandboxed(self, module: str, job_folder: JobFolder) -> int:
         """Run a module of `sandboxed` in the sandbox, and return its exit status."""
         settings, command = self.store.settings, [*script(f"sandboxed.{module}"), str(job_folder.path)]
-        with timing_cache.lend(settings.tensorrt_timing_cache, self.project, job_folder) as environment:
+        with timing_cache.lend(settings.tensorrt_timing_cache, self.project, job_folder) as cache:
+            environment = self.context.environment | cache
             status = supervise(
                 command, job_folder, self.context.sandbox, settings, lambda: self.check_in(job_folder), environment
             )

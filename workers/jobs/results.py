@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from opblame.converters.specs import USER_ENGINE
 from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.options import Options
@@ -18,7 +19,6 @@ from opblame.workers.sandbox.supervise import DISK_FULL, last_log_line
 
 MAX_REPORT_BYTES = 256 * 1024**2
 MAX_MESSAGE_BYTES = 4000
-ENGINE_TARGET = "tensorrt-engine"
 MAX_PART_CASES = 10_000
 MAX_KEY_BYTES = 1000
 """Of a case's name, its op or a version. Two share an index, whose entries PostgreSQL limits to 2,700 bytes."""
@@ -29,7 +29,7 @@ Document = TypeVar("Document", bound=BaseModel)
 def read_report(job_folder: JobFolder, status: int, options: Options, has_engine: bool = False) -> Report:
     """Raises InputError or InternalError, with what the run's `error` should say."""
     report = _read(job_folder, status, Report)
-    _reject(_contradiction(report, [*options.targets, ENGINE_TARGET] if has_engine else options.required_targets))
+    _reject(_contradiction(report, [*options.targets, USER_ENGINE] if has_engine else options.required_targets))
     return report
 
 

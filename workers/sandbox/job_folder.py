@@ -38,6 +38,10 @@ class JobFolder:
         """The zip of a sweep's reproducer, by its place in `reproducer_names`."""
         return self.results / f"reproducer-{position}.zip"
 
+    def confine(self, sandbox: Sandbox, command: list[str], own: Path) -> list[str]:
+        """For a child of the job that may run a model's code."""
+        return sandbox.wrap(command, read=[self.given, self.temporary], write=[own], nested=True)
+
     def make(self) -> "JobFolder":
         for folder in (self.given, self.temporary, self.results):
             folder.mkdir(parents=True)

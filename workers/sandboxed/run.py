@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,7 @@ NAMES_SHOWN = 5
 
 
 def verify(job_folder: JobFolder, request: RunRequest) -> Report | Fix:
-    progress = progress_writer(job_folder)
-
-    def confine(command: list[str], folder: Path) -> list[str]:
-        return request.sandbox.wrap(command, read=[job_folder.given, job_folder.temporary], write=[folder], nested=True)
+    progress, confine = progress_writer(job_folder), partial(job_folder.confine, request.sandbox)
 
     def opened(path: Path, role: str) -> Contents:
         contents = Contents(path, [], [])

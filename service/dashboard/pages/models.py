@@ -52,7 +52,8 @@ def model_page(id: str, request: Request, store: TheStore, caller: Reader, page:
     limit, offset = window(page, RUN_ROWS)
     with store.database.read() as session:
         standing = models.standing(session, caller, id)
-        histories = [(state, models.history(session, standing.model, state, RUNS_DRAWN)) for state in standing.states]
+        states = sorted(standing.states, key=lambda state: results.WORST_FIRST.index(state.judged.result))
+        histories = [(state, models.history(session, standing.model, state, RUNS_DRAWN)) for state in states]
         found = queries.listed(session, caller, limit=limit, offset=offset, model_id=id)
         return render(
             request,
@@ -78,8 +79,13 @@ def act_on_model(id: str, action: Literal["retire", "restore"], store: TheStore,
 
 @router.post("/waivers")
 def add_waiver(form: Annotated[WaiverForm, Form()], store: TheStore, caller: Writer) -> Response:
-    waiver = api.add_waiver(schemas.WaiverRequest(**form.model_dump(exclude={"csrf", "once"})), store, caller)
-    return RedirectResponse(f"/runs/{form.run}#finding-{waiver.fingerprint}", 303)
+    """A card may stand for several findings with one cause, whose fingerprints are parted by spaces."""
+    fingerprints = form.fingerprint.split(" ")
+    with store.database.write() as session:
+        run = queries.run(session, caller, form.run)
+        for fingerprint in fingerprints:
+            waivers.add(session, caller, run, fingerprint, form.reason, form.author, form.expires)
+    return RedirectResponse(f"/runs/{run.id}#finding-{fingerprints[0]}", 303)
 
 
 @router.post("/waivers/{id}/delete")

@@ -21,6 +21,7 @@ from opblame.store.runs import queries, results
 from opblame.store.runs import steps as run_steps
 from opblame.store.runs.tables import OUTPUT_ROLES
 from opblame.store.tables import RunStatus, now
+from opblame.verifier.schema.causes import by_cause, merged
 from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.report import OpResult, Report, Stage, Status, Verdict
 from opblame.views import wording
@@ -83,11 +84,11 @@ def run_page(
         fix = Fix.model_validate_json(queries.fix(session, caller, id)) if run.fix else None
 
     known = {finding.fingerprint for finding in comparison.known}
-    ordered = sorted(
-        report.findings, key=lambda finding: (finding.severity, bool(finding.waived), finding.fingerprint in known)
-    )
+    for finding in report.findings if comparison.baseline else ():
+        finding.change = "known" if finding.fingerprint in known else "new"
+    ordered = sorted(report.findings, key=lambda it: (it.severity, bool(it.waived), it.change == "known"))
     limit, offset = window(findings, FINDING_ROWS)
-    shown = ordered[offset:][:limit]
+    shown = list(map(merged, by_cause(ordered)[offset:][:limit]))
     by_target = {name: _rows(report, name) for name in (target.name for target in report.targets)}
     groups = {name: error_plot.wrong_together(each, report.findings) for name, each in by_target.items()}
     graphs = {name: Graph(_rows(report, name)) for name in {finding.target for finding in shown}}
@@ -106,7 +107,6 @@ def run_page(
         waiver_ends=now().date() + WAIVER_LASTS,
         report=report,
         comparison=comparison,
-        known=known,
         upgrades=[(wording.upgrade_title(report, it), wording.upgrade_changes(report, it)) for it in report.upgrades],
         stages=get_args(Stage),
         statuses={name: Counter(row.status for row in each) for name, each in by_target.items()},
