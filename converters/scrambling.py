@@ -36,7 +36,8 @@ def random_like(array: Array, generator: np.random.Generator) -> Array:
     if not (largest := float(np.abs(finite).max(initial=0))):
         return array
     typical = largest * math.sqrt(np.square(finite / largest).mean())
-    limit = min(2 * 2.0 ** math.floor(math.log2(largest)), float(ml_dtypes.finfo(array.dtype).max))
+    most = float(ml_dtypes.finfo(array.dtype).max)  # type: ignore[no-untyped-call]
+    limit = min(2 * 2.0 ** math.floor(math.log2(largest)), most)
     noise = np.clip(generator.standard_normal(array.shape) * 2.0 ** math.floor(math.log2(typical)), -limit, limit)
     noise = np.abs(noise) if finite.min() >= 0 else -np.abs(noise) if finite.max() <= 0 else noise
     return np.where(np.isfinite(values), noise, values).astype(array.dtype)

@@ -106,7 +106,9 @@ def _fill(models: sa.Table, targets: sa.Table, states: sa.Table) -> None:
     for start in range(0, len(every), BATCH):
         batch = every[start : start + BATCH]
         query = sa.select(reports).where(reports.c.run_id.in_([run.id for run in batch]))
-        summaries, changes, rows = dict(connection.execute(query).all()), [], []
+        summaries = {row.run_id: row.summary for row in connection.execute(query)}
+        changes: list[dict[str, Any]] = []
+        rows: list[dict[str, Any]] = []
         for run in batch:
             key = hashlib.sha256(json.dumps([run.project, run.repository, run.name]).encode()).hexdigest()[:16]
             known[key] = {"id": key, "project": run.project, "repository": run.repository, "name": run.name}
@@ -144,7 +146,8 @@ def _states(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Of one model: on each target the latest run that counts, and the first since which the verdict has held."""
     tier = max(row["tier"] for row in rows) or NO_BRANCH
     states: dict[tuple[str, str], dict[str, Any]] = {}
-    verdicts, latest = {}, {}
+    verdicts: dict[tuple[str, str], str] = {}
+    latest = {}
     for row in sorted((row for row in rows if row["tier"] == tier), key=lambda row: (row["as_of"], row["created_at"])):
         key = row["precision"], row["target"]
         since = states[key]["since_id"] if verdicts.get(key) == row["verdict"] else row["run_id"]

@@ -102,7 +102,7 @@ def is_same_model(report: Report, other: Report) -> bool:
     )
     if all(ends) and ends[0].isdisjoint(ends[1]):
         return False
-    return 2 * (ops[0] & ops[1]).total() >= min(ops[0].total(), ops[1].total())
+    return bool(2 * (ops[0] & ops[1]).total() >= min(ops[0].total(), ops[1].total()))
 
 
 def _interface(report: Report) -> set[str]:

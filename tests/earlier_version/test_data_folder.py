@@ -5,15 +5,19 @@ import io
 import json
 import sqlite3
 import zipfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from alembic import command
+from dbos import DBOS
 from standardwebhooks.webhooks import Webhook
 
-from opblame.store.core import Store
+from opblame.store.core import Store, alembic_config
 from opblame.store.settings import Settings
 from tests.integrations.server import Server
+from tests.service.backing import Postgres
 from tests.service.deployment import Deployment, bearer
 from tests.service.in_process import InProcessService
 from tests.service.test_dashboard import sign_in
@@ -34,16 +38,38 @@ def restore(data, listener):
         database.execute("UPDATE workers SET alive_until = '2000-01-01 00:00:00.000000'")  # Whatever the clock says.
 
 
+def move_to_postgres(data, url):
+    """The same rows, in the tables that the same migrations make there."""
+    source = sa.create_engine(f"sqlite:///{data / 'opblame.db'}", poolclass=sa.NullPool)
+    target = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
+    DBOS.migrate(url)
+    with source.connect() as old, target.begin() as new:
+        command.upgrade(alembic_config(new), old.scalar(sa.text("SELECT version_num FROM alembic_version")))
+        theirs, ours = sa.MetaData(), sa.MetaData()
+        theirs.reflect(old)
+        ours.reflect(new)
+        ours.reflect(new, schema="dbos", only=["workflow_status", "workflow_input"])
+        for table in (table for table in ours.sorted_tables if table.name != "alembic_version"):
+            new.execute(table.delete())
+            for row in old.execute(theirs.tables[table.name].select()).mappings():
+                new.execute(table.insert().values({k: v for k, v in row.items() if v is not None and k in table.c}))
+    (data / "opblame.db").unlink()
+
+
 @pytest.fixture
 def listener():
     with Server() as listener:
         yield listener
 
 
-@pytest.fixture
-def upgraded(tmp_path, listener):
-    with Deployment(tmp_path, SETTINGS) as deployment:
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def upgraded(request, tmp_path, listener):
+    with ExitStack() as held:
+        backing = held.enter_context(Postgres()).new_database() if request.param == "postgres" else {}
+        deployment = held.enter_context(Deployment(tmp_path, SETTINGS | backing))
         restore(deployment.data, listener)
+        if backing:
+            move_to_postgres(deployment.data, *backing.values())
         deployment.serve("--no-worker")
         deployment.api.headers.update(bearer(THEN["token"]))
         yield deployment

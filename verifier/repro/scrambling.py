@@ -70,8 +70,8 @@ class Scrambler:
                 inline = not is_outer and numpy_helper.from_array(new.array(), weight.name)
                 weight.CopyFrom(inline or as_weight(weight.name, new, self.space.folder))
         for part in (model, model.graph, *model.functions, *nodes):
-            part.doc_string = ""
-            del part.metadata_props[:]
+            part.ClearField("doc_string")
+            part.ClearField("metadata_props")
         static = excerpt.runner.graph.static
         feeds = {
             name: tensor
@@ -181,7 +181,8 @@ def _holds_data(node: onnx.NodeProto) -> bool:
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    return (inner for body in (model.graph, *model.functions) for node in body.node for inner in nested(node))
+    outer = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    return (inner for node in outer for inner in nested(node))
 
 
 def _weights(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto, bool]]:

@@ -17,8 +17,10 @@ from opblame.verifier.schema.errors import InputError
 from opblame.workers.sandbox import gpus
 from opblame.workers.sandbox.confinement import KINDS, Kind, Sandbox, make_sandbox
 
-TUNING = ("ATEN_", "CUBLAS_", "CUDA_", "CUDNN_", "FLAGS_", "MKL_", "NVIDIA_TF32_", "OMP_", "ONEDNN_", "OPENBLAS_")
-TUNING += ("PYTORCH_", "TORCH_", "LD_PRELOAD")
+TUNING = (
+    *("ATEN_", "CUBLAS_", "CUDA_", "CUDNN_", "FLAGS_", "MKL_", "NVIDIA_TF32_", "OMP_", "ONEDNN_", "OPENBLAS_"),
+    *("PYTORCH_", "TORCH_", "LD_PRELOAD"),
+)
 """The beginnings of the variables that steer frameworks. A CI job's secrets have other names."""
 PADDLE_WEIGHTS = ".pdiparams"
 

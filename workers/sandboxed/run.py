@@ -31,7 +31,7 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report | Fix:
         return contents
 
     source = opened(request.model, "model")
-    converted = request.converted and opened(request.converted, "converted")
+    converted = opened(request.converted, "converted") if request.converted else None
     inputs = [
         unpack_inputs(path, job_folder.temporary / "inputs" / str(number), request.max_unpacked_bytes)
         if path.is_file() and is_archive(path)

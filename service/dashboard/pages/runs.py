@@ -88,10 +88,10 @@ def run_page(
         finding.change = "known" if finding.fingerprint in known else "new"
     ordered = sorted(report.findings, key=lambda it: (it.severity, bool(it.waived), it.change == "known"))
     limit, offset = window(findings, FINDING_ROWS)
-    shown = list(map(merged, by_cause(ordered)[offset:][:limit]))
+    shown = by_cause(ordered)[offset:][:limit]
     by_target = {name: _rows(report, name) for name in (target.name for target in report.targets)}
     groups = {name: error_plot.wrong_together(each, report.findings) for name, each in by_target.items()}
-    graphs = {name: Graph(_rows(report, name)) for name in {finding.target for finding in shown}}
+    graphs = {name: Graph(_rows(report, name)) for name in {group[0].target for group in shown}}
     return render(
         request,
         "report.html",
@@ -112,7 +112,7 @@ def run_page(
         statuses={name: Counter(row.status for row in each) for name, each in by_target.items()},
         plots={name: error_plot.plot(each, groups[name]) for name, each in by_target.items()},
         groups=groups,
-        findings=[(finding, graphs[finding.target].around(finding.paths)) for finding in shown],
+        findings=[(merged(group), graphs[group[0].target].around(group[0].paths)) for group in shown],
         finding_page=findings,
         finding_rows=FINDING_ROWS,
         ops=[OpResult.model_validate(row.document) for row in rows],
