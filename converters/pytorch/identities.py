@@ -92,17 +92,6 @@ def squeeze_as_reshape(op, x, dim=None):
     return x.reshape([size for at, size in enumerate(x.shape) if at not in axes or size != 1])
 
 
-@identity("div floor_divide")
-def divide_integers(op, x, y, rounding_mode=None):
-    is_floor = rounding_mode == "floor" or op.overloadpacket is torch.ops.aten.floor_divide
-    if torch.result_type(x, y).is_floating_point or not (is_floor or rounding_mode):
-        return NotImplemented
-    y = torch.as_tensor(y, dtype=torch.result_type(x, y))
-    rest = torch.fmod(x, y)
-    quotient = torch.ops.prims.div(*torch.broadcast_tensors(x.to(rest.dtype), y))
-    return quotient - ((rest != 0) & ((rest < 0) != (y < 0))).to(rest.dtype) if is_floor else quotient
-
-
 @identity("div")
 def divide_by_floor(op, x, y, rounding_mode=None):
     if torch.result_type(x, y).is_floating_point or not rounding_mode:

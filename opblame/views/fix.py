@@ -13,11 +13,18 @@ SETBACKS = {
     "not_checked": "it could not be checked",
 }
 ATTEMPTS_SHOWN = 12
+NODES_SHOWN = 3
+OPS_SHOWN = 6
+WARNINGS_SHOWN = 5
 
 
 def line(change: Change) -> str:
-    ops = ", ".join(list(dict.fromkeys(change.ops))[:4])
-    subject = f"{ops} at {wording.names(change.nodes)}: " if change.nodes else ""
+    ops, nodes = list(dict.fromkeys(change.ops)), change.nodes
+    if len(nodes) > NODES_SHOWN:
+        kinds = ", ".join([*ops[:OPS_SHOWN], *["..."] * (len(ops) > OPS_SHOWN)])
+        subject = f"{len(nodes)} nodes ({kinds}), such as {', '.join(nodes[:NODES_SHOWN])}: "
+    else:
+        subject = f"{', '.join(ops)} at {', '.join(nodes)}: " if nodes else ""
     targets = f"  [{', '.join(change.targets)}]" if change.targets else ""
     return f"{subject}{change.summary}{targets}"
 
@@ -52,18 +59,10 @@ def _ending(fix: Fix) -> list[str]:
         return [f"Wrote {written}, which is only partly repaired." if written else "No file was written."]
     report = fix.after
     targets = ", ".join(target.name for target in report.targets if target.name != "onnx")
-    warnings = sum(finding.severity == "warning" for finding in report.findings)
-    return [
-        *(
-            [f"It still has {warnings} warning{'s' * (warnings > 1)}, which `opblame verify` shows."]
-            if warnings
-            else []
-        ),
-        *(
-            f"{each.name}: {row}"
-            for each in report.targets
-            if report.metrics and not all(change.exact for change in fix.changes)
-            for row in wording.metrics(report, each.name)
-        ),
-        f"Wrote {written}. It passes on {targets}, also on inputs that the search did not see.",
-    ]
+    checks = [report, *([fix.unseen] if fix.unseen else [])]
+    warnings = list({each.fingerprint: each for check in checks for each in check.findings}.values())
+    lines = [f"Warning: {wording.subject(each)} [{each.target}]: {each.message}" for each in warnings[:WARNINGS_SHOWN]]
+    lines += [f"{len(warnings) - WARNINGS_SHOWN} more warnings are in --json FILE."] * (len(warnings) > WARNINGS_SHOWN)
+    if not all(change.exact for change in fix.changes):
+        lines += [f"{each.name}: {row}" for each in report.targets for row in wording.metrics(report, each.name)]
+    return [*lines, f"Wrote {written}. It passes on {targets}, also on inputs that the search did not see."]

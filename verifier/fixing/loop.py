@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -176,7 +177,7 @@ class Fixer:
         return Fix(
             verdict=verdict,
             files=list(map(str, self._write(verdict == "pass"))),
-            changes=list(self.candidate.changes),
+            changes=_net(self.candidate.changes),
             attempts=[each for tried in attempts for each in tried if verdict != "pass" and blamed & set(each.nodes)],
             before=before,
             after=after,
@@ -418,6 +419,8 @@ class Fixer:
             self.candidate = replace(self.candidate, conversions=self._conversions(file), file=file)
 
     def _write(self, passed: bool) -> list[Path]:
+        if not passed and self.output.exists():
+            self.notes.append(f"{self.output} is from an earlier run, and was left as it is.")
         if not (passed or self.candidate.changes):
             return []
         file = self.candidate.file if passed else self._save(self._draft(), files.partial_file(self.output).name)
@@ -433,3 +436,15 @@ def _verdict_of_unseen(report: Report) -> Verdict:
     compared = {row.target for row in report.outputs} >= {target.name for target in report.targets}
     is_settled = report.verdict == "incomplete" and compared and all(gap.effect == Effect.OPEN for gap in gaps)
     return "pass" if is_settled else report.verdict
+
+
+def _net(changes: Sequence[Change]) -> list[Change]:
+    """Without a region that was put back again as part of a wider one."""
+    return [
+        change
+        for at, change in enumerate(changes, 1)
+        if not any(
+            later.rewrites == change.rewrites == ["restore"] and set(later.nodes) >= set(change.nodes)
+            for later in changes[at:]
+        )
+    ]

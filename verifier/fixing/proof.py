@@ -65,8 +65,10 @@ class Proof:
 
     def on_references(self, rewritten: Excerpt) -> Objection | None:
         for case in (*self.samples[1:], *self.edges):
-            why = "no reference can run it"
+            why = ""
             for runner in rewritten.references.runners:
+                if why and runner.runtime.spec.name == TIE_BREAK:  # Its optimiser may turn it back into the original.
+                    continue
                 if has_all(
                     outcome := replace(runner, limited=True).run_untouched(case.references.feeds), rewritten.whole
                 ):
@@ -74,7 +76,7 @@ class Proof:
                         break
                     why = difference.message
             else:
-                return Objection("differs", f"on {case.name}: {why}")
+                return Objection("differs", f"on {case.name}: {why or 'no reference can run it'}")
         return None
 
     def on_targets(self, rewritten: Excerpt) -> Objection | None:

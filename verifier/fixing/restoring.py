@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx
 from onnx import defs, helper, version_converter
@@ -13,8 +14,9 @@ from opblame.verifier.blame.settling import settle_regions
 from opblame.verifier.fixing.editing import Names, Patch, drawn, drop, graft, localised, rename_tensors, renamed
 from opblame.verifier.fixing.files import opset_of
 from opblame.verifier.fixing.rounds import Round
+from opblame.verifier.graph import floats
 from opblame.verifier.graph.bodies import functions_called
-from opblame.verifier.graph.structure import Graph, Node, Piece, in_order
+from opblame.verifier.graph.structure import DType, Graph, Node, Piece, in_order
 from opblame.verifier.judging.references import References
 from opblame.verifier.numerics.arrangements import Shape
 from opblame.verifier.results.findings import Finding
@@ -140,7 +142,8 @@ class Restoring:
             is_turned = not way or (
                 way.split == regions.source[twin].shape and way.shape == tuple(way.split[at] for at in way.order)
             )
-            return is_turned and name not in regions.grids and name not in self.derived.static
+            is_typed = _alike(regions.source[twin].dtype, self.derived.dtype(name))
+            return is_turned and is_typed and name not in regions.grids and name not in self.derived.static
 
         usable = {name: twin for name, twin in regions.anchors.items() if is_usable(name, twin)}
         return usable | self.conversion.inputs | self.conversion.outputs
@@ -186,7 +189,10 @@ class Restoring:
 
         def adapted(name: str, have: Graph, want: Graph, pair: tuple[str, str], order: Sequence[int] | None) -> str:
             old, new = have.dtype(pair[0]), want.dtype(pair[1])
-            steps = [("Cast", {"to": helper.np_dtype_to_tensor_dtype(new)})] if old and new and old != new else []
+            if want is self.derived and old and not _alike(old, new):
+                self._declare_type(pair[1], new := old)
+            steps: list[tuple[str, dict[str, Any]]] = []
+            steps += [("Cast", {"to": helper.np_dtype_to_tensor_dtype(new)})] if old and new and old != new else []
             for op, attributes in [*steps, *([("Transpose", {"perm": order})] if order else [])]:
                 made = self.names.fresh(f"{pair[0]}/{op}")
                 nodes.append(helper.make_node(op, [name], [made], made, **attributes))
@@ -223,6 +229,10 @@ class Restoring:
         return patch, in_order(
             node for node in piece.nodes if not self.source.static.issuperset(node.outputs)
         ) or piece.nodes
+
+    def _declare_type(self, name: str, dtype: DType) -> None:
+        for value in (value for value in self.draft.graph.output if value.name == name):
+            value.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
 
     def _add_input(self, name: str) -> str:
         if all(value.name != name for value in self.draft.graph.input):
@@ -271,6 +281,11 @@ class Restoring:
                 ]
                 if theirs.HasField("shape") and sizes[0] != sizes[1]:
                     own.shape.CopyFrom(theirs.shape)
+
+
+def _alike(own: DType, other: DType | None) -> bool:
+    """A converter may choose another float type. Any other change of type may be the fault."""
+    return other is None or own == other or (floats.is_float(own) and floats.is_float(other))
 
 
 def _since(op: str, opset: int) -> int:
