@@ -29,7 +29,8 @@ def has_gpu() -> bool:
     """Whether this process may use one, even if its driver is broken. It starts no CUDA, so a parent may ask."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
     in_wsl = Path("/dev/dxg").exists() and Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
-    return bool(visible) and not visible.startswith("-") and (in_wsl or any(Path("/dev").glob("nvidia[0-9]*")))
+    has_device = in_wsl or Path("/dev/nvgpu").exists() or any(Path("/dev").glob("nvidia[0-9]*"))
+    return bool(visible) and not visible.startswith("-") and has_device
 
 
 def driver_version() -> str:

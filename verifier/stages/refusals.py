@@ -93,6 +93,6 @@ def explain(finding: Finding, runner: Runner, target: str) -> None:
 
 
 def _is_classic_only(node: Node) -> bool:
-    """As docs/operators.md of onnx-tensorrt has it. Neither build takes a ScatterND with a reduction."""
+    """As the list of operators in onnx-tensorrt has it. Neither build takes a ScatterND with a reduction."""
     reduces = node.op == "ScatterElements" and node.attribute("reduction", b"none") != b"none"
     return node.is_standard and (reduces or node.op in ("NonZero", "NonMaxSuppression"))
