@@ -178,4 +178,5 @@ def _node(entry: NodeEntry, index: int) -> Node:
         module=entry.get("module", ""),
         source=entry.get("source", ""),
         condition=entry.get("condition", ""),
+        arguments=entry.get("arguments", ""),
     )
