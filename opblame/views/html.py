@@ -1,7 +1,6 @@
 """One HTML file that needs nothing else: no script, font, image or style from outside."""
 
 import math
-from importlib.resources import files
 
 from opblame import __version__
 from opblame.ci.gate import Summary
@@ -16,14 +15,19 @@ STATUS_ORDER = ("guilty", "disputed", "not_checked", "downstream", "agrees")
 
 
 def render_html(summary: Summary) -> str:
-    from jinja2 import Environment, StrictUndefined
+    from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, finalize=_printable, trim_blocks=True, lstrip_blocks=True
+        loader=PackageLoader("opblame.views", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "share": _share}
     environment.globals["measures"] = measures
-    template = environment.from_string(files("opblame.views").joinpath("report.html").read_text(encoding="utf-8"))
+    template = environment.get_template("report.html")
     return template.render(summary=summary, wording=wording, ops_of=_ops_of, most=OPS_SHOWN, version=__version__)
 
 

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 
 from fastapi import Depends, Query, Request
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from opblame.service.presenters import words
 from opblame.store.tables import now
@@ -85,7 +85,7 @@ def summed(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
 
 
 templates = Environment(
-    loader=PackageLoader("opblame.service.dashboard"),
+    loader=ChoiceLoader([PackageLoader("opblame.service.dashboard"), PackageLoader("opblame.views", ".")]),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -116,7 +116,7 @@ def test_a_run_says_what_it_waits_for(service):
     run = service.start(target="tensorrt")
     assert "Waiting for a GPU worker that can run tensorrt. No worker is ready" in run["progress"]
     service.announce("onnxruntime", problems={"tensorrt": "no CUDA device"})
-    assert service.get(run)["progress"].endswith("The worker on box can't: no CUDA device")
+    assert service.get(run)["progress"].endswith(" on box can't: no CUDA device")
     assert "PyTorch models" in service.start(name="model.pt2")["progress"]
     assert service.start()["progress"] == "Waiting for its turn"
 

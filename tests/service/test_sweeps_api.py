@@ -167,7 +167,7 @@ def test_reproducers_are_kept_while_the_matrix_shows_their_sweep(service):
         ({"targets": ["onnxruntime@gone"]}, "No worker has announced"),
         ({"targets": [f"target{number}" for number in range(17)]}, "at most 16"),
         ({"suites": ["nodes"]}, "'node'"),
-        ({"ops": ["Gather, Add"]}, "pattern"),
+        ({"ops": ["Gather, Add"]}, "Write an op's name"),
         ({"targets": ["torch-tensorrt-network"], "ops": ["Gather"]}, "leave no case"),
         ({"op": ["Gather"]}, "'op'"),
     ],
