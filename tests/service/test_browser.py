@@ -68,7 +68,7 @@ def test_the_upload_page_sends_every_kind_of_option(page, deployment):
     page.get_by_label("Precision").select_option("fp16")
     page.get_by_label("Try edge inputs").check()
     page.get_by_text("More options").click()
-    page.get_by_label("Shapes").fill("x=2x3\n\nx=4x3\n")
+    page.get_by_label("Shapes, one a line", exact=True).fill("x=2x3\n\nx=4x3\n")
     page.get_by_label("Absolute tolerance").fill("1e-3")
     page.get_by_role("button", name="Verify").click()
     page.wait_for_url("**/runs/*")
