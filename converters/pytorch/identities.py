@@ -98,7 +98,7 @@ def divide_by_floor(op, x, y, rounding_mode=None):
         return NotImplemented
     if rounding_mode == "floor":
         return torch.floor_divide(x, y)
-    y = torch.as_tensor(y, dtype=torch.result_type(x, y))
+    y = y if isinstance(y, torch.Tensor) else x.new_full((), y, dtype=torch.result_type(x, y))
     return torch.floor_divide(x.abs(), y.abs()) * x.sign() * y.sign()
 
 
@@ -106,16 +106,7 @@ def divide_by_floor(op, x, y, rounding_mode=None):
 def elu_by_formula(op, x, alpha=1, scale=1, input_scale=1):
     if scale == input_scale == 1:
         return NotImplemented
-    return (
-        torch.where(
-            x > 0,
-            x,
-            torch.nn.functional.elu(x * input_scale * (x <= 0), alpha)
-            if input_scale > 0
-            else alpha * torch.expm1(x * input_scale),
-        )
-        * scale
-    )
+    return torch.where(x > 0, x, alpha * torch.expm1(x * input_scale)) * scale
 
 
 @identity("avg_pool1d avg_pool2d avg_pool3d")
@@ -227,7 +218,7 @@ def running_by_mask(op, x, dim, dtype=None):
 @identity("searchsorted bucketize")
 def search_by_counting(op, a, b, out_int32=False, right=False, side=None, sorter=None):
     edges, x = (b, a) if "bucketize" in op.name() else (a, b)
-    edges, x = edges.unsqueeze(-2) if edges.dim() > 1 else edges, torch.as_tensor(x).unsqueeze(-1)
+    edges, x = edges.unsqueeze(-2) if edges.dim() > 1 else edges, x.unsqueeze(-1) if isinstance(x, torch.Tensor) else x
     passed = ~(edges > x) if right or side == "right" else ~(edges >= x)
     return passed.long().sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
@@ -275,9 +266,7 @@ def select_by_index(op, x, mask):
 
 @identity("histc")
 def histogram_by_counting(op, x, bins=100, min=0, max=0):
-    low, high = (
-        (x.min(), x.max()) if min == max else (torch.tensor(min, dtype=x.dtype), torch.tensor(max, dtype=x.dtype))
-    )
+    low, high = (x.min(), x.max()) if min == max else (x.new_full((), min), x.new_full((), max))
     low, high = low - (low == high).to(x.dtype), high + (low == high).to(x.dtype)
     z = x.reshape(-1, 1)
     at = ((z - low) * bins / (high - low)).floor().clamp(max=bins - 1)
@@ -297,7 +286,7 @@ def hypot_by_formula(op, x, y):
 
 @identity("copysign")
 def copysign_by_choice(op, x, y):
-    y = torch.as_tensor(y)
+    y = y if isinstance(y, torch.Tensor) else torch.full((), float(y))
     return torch.where((y < 0) | (1 / y < 0), -x.abs(), x.abs()).to(torch.result_type(x, 1.0))
 
 

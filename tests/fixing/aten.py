@@ -53,7 +53,9 @@ CALLS = {
     "solve_by_elimination": [(aten.linalg_inv.default, SQUARE), (aten.linalg_solve.default, SQUARE, X[:2, :3].clone())],
     "cholesky_by_columns": [(aten.linalg_cholesky.default, SQUARE @ SQUARE.mT)],
     "divide_by_floor": [
-        (aten.div.Tensor_mode, INTEGERS, INTEGERS[1], {"rounding_mode": mode}) for mode in ("floor", "trunc")
+        (aten.div.Tensor_mode, INTEGERS, y, {"rounding_mode": mode})
+        for mode in ("floor", "trunc")
+        for y in (INTEGERS[1], -3)
     ],
 }
 

@@ -56,7 +56,7 @@ def test_it_equals_the_op(space, name, row):
         ("Relu", lambda b, x: b.Abs(x), ""),
         ("Round", lambda b, x: b.Floor(x + 0.5), "ties"),
         ("Softplus", lambda b, x: b.Log(b.Exp(x) + 1), "probe"),
-        ("Neg", lambda b, x: -x.cut(0, 0, 4), ""),
+        ("Neg", lambda b, x: -x.cut(0, 0, 8), "other shapes"),
     ],
 )
 def test_a_false_identity_is_caught(space, op, false, where):

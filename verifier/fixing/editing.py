@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import onnx
@@ -38,13 +38,17 @@ class Names:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._taken = set[str]()
         for graph in graphs_in(model.graph):
-            self._taken |= {each.name for each in (*graph.input, *graph.initializer, *graph.node)}
+            self._taken |= {each.name for each in _named(graph.input, graph.initializer, graph.node)}
             self._taken |= {name for node in graph.node for name in node.output}
 
     def fresh(self, stem: str) -> str:
         name = next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in self._taken)
         self._taken.add(name)
         return name
+
+
+def _named(*lists: Iterable[Any]) -> Iterator[Any]:
+    return chain(*lists)
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -137,7 +141,7 @@ def rename_tensors(graph: onnx.GraphProto, names: dict[str, str]) -> None:
     nodes = [renamed(node, names) for node in graph.node]
     del graph.node[:]
     graph.node.extend(nodes)
-    for each in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+    for each in _named(graph.input, graph.output, graph.value_info, graph.initializer):
         each.name = names.get(each.name, each.name)
 
 
@@ -146,7 +150,7 @@ def localised(node: onnx.NodeProto, names: Names) -> onnx.NodeProto:
     copy = copy_of(node)
     for body in [body for inner in nested(copy) for body in subgraphs(inner)][::-1]:
         own = [
-            *(each.name for each in (*body.input, *body.initializer)),
+            *(each.name for each in _named(body.input, body.initializer)),
             *(n for e in body.node for n in e.output if n),
         ]
         rename_tensors(body, {name: names.fresh(name) for name in dict.fromkeys(own)})

@@ -38,7 +38,7 @@ def open_draft(path: Path, folder: Path) -> onnx.ModelProto:
 def keep_metadata(model: onnx.ModelProto, old: onnx.ModelProto) -> None:
     """Also the declared shapes of the inputs and outputs."""
     for key in METADATA:
-        if old.HasField(key):  # type: ignore[arg-type]
+        if old.HasField(key):
             setattr(model, key, getattr(old, key))
     model.graph.name, model.graph.doc_string = old.graph.name, old.graph.doc_string
     for ours, theirs in ((model, old), (model.graph, old.graph)):

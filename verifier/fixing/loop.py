@@ -218,7 +218,7 @@ class Fixer:
     def _mend(self, round: Round) -> bool:
         """False where nothing is left to try."""
         errors = round.conversion_errors
-        if errors and (self._take_back(round) or self._mend_conversion(round)):
+        if (errors or self._is_own_export) and (self._take_back(round) or self._mend_conversion(round)):
             return True
         if not round.conversions.deployment or round.conversions.has_holes:
             return False
@@ -251,9 +251,8 @@ class Fixer:
         conversions, errors = round.conversions, [each for each in round.conversion_errors if not each.requirement]
         if any(map(is_baked, errors)) and not conversions.has_holes and self._unbake(round):
             return True
-        is_own_export = self.given.program and not self.given.converted and not self._lossy
-        if errors and is_own_export:
-            if repair := self._reexporting.run(round):
+        if self._is_own_export:
+            if repair := self._reexporting.run(round) if errors or round.invalid else None:
                 self.candidate = Candidate(self.given, None)
                 self._hopeless.clear()
             return bool(repair and self._adopt(repair.model, repair.changes))
@@ -264,6 +263,10 @@ class Fixer:
         if self._is_lossy(round) and not self._lossy and self._search_precision(round.graph):
             return True
         return self._restore(round)
+
+    @property
+    def _is_own_export(self) -> bool:
+        return bool(self.given.program) and not self.given.converted and not self._lossy
 
     def _unbake(self, round: Round) -> bool:
         """A model that runs at one size says nothing of others. The result, which equals it there, takes its place."""
@@ -308,7 +311,7 @@ class Fixer:
         conversions = Conversions(self.space, self.reference, self.given.program)
         conversions.add_export()
         round = self._check(conversions, self.trials[0], chosen=[])
-        if round.conversion_errors and (repair := self._reexporting.run(round)):
+        if (round.conversion_errors or round.invalid) and (repair := self._reexporting.run(round)):
             return self._conversions(self._save(repair.model)).steps[0]
         return None if conversions.has_holes else export(self.space, self.given.program)[0]
 

@@ -21,6 +21,10 @@ from opblame.verifier.schema.fix import Setback
 from opblame.verifier.schema.options import Options
 from opblame.verifier.stages.runtime_subject import without_builder
 
+GROWTHS = ((1, 1), (2, 0), (4, 3))
+"""A factor and a term for a dynamic axis. The last is only for small inputs."""
+SMALL_BYTES = 2**14
+
 
 @dataclass(frozen=True)
 class Objection:
@@ -142,7 +146,9 @@ class Proof:
             {size for name in free for size, is_free in zip(arrays[name].shape, free[name], strict=True) if is_free}
         )
         for chosen in dict.fromkeys([*((size,) for size in sizes), tuple(sizes)] if sizes else []):
-            for scale, shift in ((1, 1), (2, 0)):
+            for scale, shift in (
+                GROWTHS if sum(tensor.nbytes for tensor in feeds.values()) < SMALL_BYTES else GROWTHS[:2]
+            ):
                 grown = {
                     name: stretched(
                         arrays[name],

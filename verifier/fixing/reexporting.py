@@ -50,9 +50,11 @@ class Reexporting:
         spoilt = [each for each in errors if each.remedy and each.remedy.action == "export_option"]
         self._optimised_away += [node for finding in spoilt for node in finding.nodes]
         self.optimize &= not spoilt
-        wrong = self._ops([node for finding in errors if finding not in spoilt for node in finding.nodes])
+        wrong = self._ops(
+            [node for finding in errors if finding not in spoilt for node in finding.nodes] + round.invalid
+        )
         best: Repair | None = None
-        fewest = len(errors)
+        fewest = len(errors) + len(round.invalid)
         for _ in range(MOST_CHECKS):
             before = self.optimize, dict(self.chosen)
             export = self._advance(wrong)
@@ -66,8 +68,9 @@ class Reexporting:
                 continue
             trial = self.check(model := self._named(export))
             wrong = self._still_wrong(trial)
-            if len(trial.conversion_errors) < fewest and not self.chosen.keys() & set(wrong):
-                best, fewest = Repair(model, self._changes(model)), len(trial.conversion_errors)
+            left = len(trial.conversion_errors) + len(trial.invalid)
+            if left < fewest and not self.chosen.keys() & set(wrong):
+                best, fewest = Repair(model, self._changes()), left
                 start = self.optimize, dict(self.chosen)
             if not (wrong or trial.conversion_errors):
                 break
@@ -82,7 +85,7 @@ class Reexporting:
 
     def _still_wrong(self, trial: Round) -> list[str]:
         """A decomposition must be right on the probes too."""
-        builder, wrong = trial.checked.verification.builder, []
+        builder, wrong = trial.checked.verification.builder, self._ops(trial.invalid)
         for finding in (finding for stage in builder.stages_of(ONNX) for finding in stage.findings):
             for node in builder.own(finding.nodes):
                 is_chosen = (op := aten_name(node)) in self.chosen
@@ -135,7 +138,7 @@ class Reexporting:
         rename_tensors(graph, {name: fresh(name) for name in wanted if name not in names} | names)
         return model
 
-    def _changes(self, model: onnx.ModelProto) -> list[Change]:
+    def _changes(self) -> list[Change]:
         changes = []
         if not self.optimize:
             changes.append(
@@ -171,7 +174,7 @@ class Reexporting:
             "table = {",
             "    op: functools.partial(function, op)",
             f"    for packet, function in [{pairs}]",
-            "    for op in map(packet.__getattr__, packet.overloads())",
+            "    for op in (getattr(packet, name) for name in packet.overloads())",
             "    if torch._C._dispatch_has_kernel(op.name())",
             "}",
             f'torch.onnx.export(program.run_decompositions(table), f="model.onnx"{"".join(flags)})',

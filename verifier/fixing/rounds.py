@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnx import TypeProto, checker, defs, shape_inference
+
 from opblame.converters.process.tensors import Values
 from opblame.verifier.execution.workspace import Workspace
-from opblame.verifier.graph.structure import Graph
+from opblame.verifier.fixing.files import opset_of
+from opblame.verifier.graph.structure import Graph, Node
 from opblame.verifier.inputs import Sample
 from opblame.verifier.pipeline import Checked
 from opblame.verifier.results.findings import Finding
@@ -48,6 +51,14 @@ class Round:
     def conversion_errors(self) -> list[Finding]:
         return [finding for target, finding in self.errors if target == ONNX]
 
+    @cached_property
+    def invalid(self) -> list[Node]:
+        """The model's nodes that became ONNX which breaks the rules of its op. A lenient reference may run that."""
+        if not self.conversions.deployment:
+            return []
+        broken = [node for node in self.graph.nodes if _is_invalid(self.graph, node)]
+        return list(self.checked.verification.builder.own(broken))
+
     def samples_for(self, finding: Finding) -> list[Sample]:
         """The one that showed it, and then others."""
         rejected = {row.name for row in self.report.samples if row.rejected}
@@ -56,3 +67,15 @@ class Round:
 
     def feeds(self, sample: Sample, graph: Graph) -> Values:
         return self.conversions.feeds(self.space.store(sample.arrays))[graph]
+
+
+def _is_invalid(graph: Graph, node: Node) -> bool:
+    if node.proto.domain or node.bodies or not defs.has(node.op) or not all(map(graph.dtype, node.inputs)):
+        return False
+    types = {name: graph.types[name] for name in node.inputs} | {"": TypeProto()}
+    data = {name: each for name in node.inputs if (each := graph.weights.get(name)) and not each.external_data}
+    try:
+        shape_inference.infer_node_outputs(defs.get_schema(node.op, opset_of(graph.shell)), node.proto, types, data)
+    except (shape_inference.InferenceError, checker.ValidationError, defs.SchemaError, ValueError):
+        return True
+    return False

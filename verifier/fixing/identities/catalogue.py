@@ -67,7 +67,8 @@ class Identity:
             call = signature.bind(builder, *inputs, **attributes)
         except TypeError:
             return None
-        with suppress(UnfitError):
+        # The others come of a node that breaks the rules of its op, or has a mode that nobody here knows.
+        with suppress(UnfitError, LookupError, ValueError, ArithmeticError, NotImplementedError):
             results = self.function(*call.args, **call.kwargs)
             return builder.patch([results] if isinstance(results, Value) else results, self.name)
         return None

@@ -47,7 +47,7 @@ def fused_conv(
 
 
 @identity(_ops("FusedGemm"), STANDARD)
-def fused_gemm(b: Builder, *inputs: Value, activation: str, **attributes: float) -> Value:
+def fused_gemm(b: Builder, *inputs: Value, activation: str, **attributes: Any) -> Value:
     own = {key.removeprefix("activation_"): each for key, each in attributes.items() if key.startswith("activation_")}
     return b.op(activation, gemm_as_matmul(b, *inputs, **attributes), **own)
 

@@ -62,8 +62,8 @@ def shift_as_arithmetic(b: Builder, value: Value, amount: Value, *, direction: s
     x, n, width = _signed(value), _signed(amount), 8 * value.dtype.itemsize
     is_out = (n < 0) | (n > width - 1)
     if direction == "LEFT":
-        powers = np.array([2**k for k in range(width)], np.uint64).astype(x.dtype)
-        product = x * b.Gather(b.constant(powers), b.Where(is_out, 0, n))
+        table = np.array([2**k for k in range(width)], np.uint64)
+        product = x * b.Gather(b.constant(table, x.dtype), b.Where(is_out, 0, n))
         return b.Where(is_out, 0, wrapped(b, product, value.dtype)).to(value.dtype)
     most = width - (value.dtype.kind == "i")
     is_out = is_out | (n > most - 1)

@@ -37,7 +37,7 @@ class Windows:
         count, mode = len(kernel), attributes.get("auto_pad", "NOTSET")
         strides, dilations = (list(attributes.get(key) or [1] * count) for key in ("strides", "dilations"))
         pads = list(attributes.get("pads") or [0] * 2 * count) if mode == "NOTSET" else [0] * 2 * count
-        own = cls(list(kernel), strides, dilations, pads[:count], pads[count:], pads[count:])
+        own = cls(list(kernel), strides, dilations, [*pads[:count]], [*pads[count:]], [*pads[count:]])
         for at, (span, stride) in enumerate(zip(own.spans, strides, strict=True)):
             size = x.size(at + 2) if stride > 1 else 1
             if mode.startswith("SAME"):

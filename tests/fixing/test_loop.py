@@ -1,0 +1,136 @@
+"""What `fix` promises of its result, its files and its exit status."""
+
+import json
+import shlex
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import opblame
+from opblame.cli import main
+from opblame.verifier.fixing import files
+from opblame.verifier.schema.fix import Fix
+from tests.models import faulty_pair, healthy, normal, parse, planted, save
+
+
+def fix(*words):
+    return main(["fix", *map(str, words)])
+
+
+def run(path, **inputs):
+    return onnxruntime.InferenceSession(path).run(None, inputs)
+
+
+def test_a_healthy_model_is_written_as_it_is(tmp_path, capsys):
+    model = healthy(tmp_path)
+    assert fix(model, "--target", "onnxruntime", "-o", tmp_path / "new" / "fixed.onnx") == 0
+    assert (tmp_path / "new" / "fixed.onnx").read_bytes() == model.read_bytes()
+    assert capsys.readouterr().out.startswith("PASS  healthy.onnx: no changes")
+
+
+def test_the_result_is_right_keeps_the_rest_and_is_the_same_each_time(tmp_path, capsys):
+    text = "g (float[batch,64] x) => (float[batch,64] y) { m = MatMul(x, w) squash = Softsign(m) y = Sin(squash) }"
+    model = parse(text, w=normal(64, 64) / 8)
+    model.producer_name, model.doc_string, model.model_version = "ours", "Read me", 7
+    onnx.helper.set_model_props(model, {"labels": "cat,dog"})
+    path = save(tmp_path, "model.onnx", model)
+    for name in ("one", "two"):
+        assert (
+            fix(path, "--target", "planted", "-o", tmp_path / name / "fixed.onnx", "--json", tmp_path / "fix.json") == 0
+        )
+    assert (tmp_path / "one/fixed.onnx").read_bytes() == (tmp_path / "two/fixed.onnx").read_bytes()
+    assert "  Softsign at squash: " in capsys.readouterr().out
+
+    fixed = onnx.load(tmp_path / "one/fixed.onnx")
+    onnx.checker.check_model(fixed, full_check=True)
+    assert "Softsign" not in [node.op_type for node in fixed.graph.node]
+    assert (fixed.graph.node[0], fixed.graph.node[-1]) == (model.graph.node[0], model.graph.node[-1])
+    x = normal(9, 64)
+    np.testing.assert_allclose(run(tmp_path / "one/fixed.onnx", x=x)[0], run(path, x=x)[0], atol=1e-6)
+    for each in (fixed, model):
+        del each.graph.node[:], each.graph.initializer[1:]
+    assert fixed == model
+
+    result = Fix.model_validate_json((tmp_path / "fix.json").read_text())
+    (change,) = result.changes
+    assert (change.kind, change.nodes, change.targets) == ("op", ["squash"], ["planted"])
+    assert [node.op for node in change.before] == ["Softsign"]
+    assert change.after[-1].outputs == ["squash"]
+    assert (result.before.verdict, result.after.verdict, result.unseen.verdict) == ("fail", "pass", "pass")
+    assert result.unseen.seed != result.after.seed
+
+
+def test_a_fault_that_remains_leaves_only_a_partial_file(tmp_path, capsys):
+    text = "g (float[n,4] x) => (float[n,4] y) { s = Softsign(x) refused = Atan(s) y = Neg(refused) }"
+    model, output = save(tmp_path, "model.onnx", parse(text)), tmp_path / "fixed.onnx"
+    assert fix(model, "--target", "planted", "-o", output, "--json", tmp_path / "fix.json") == 1
+    assert not output.exists()
+    assert [node.op_type for node in onnx.load(tmp_path / "fixed.partial.onnx").graph.node].count("Softsign") == 0
+    said = capsys.readouterr().out
+    assert all(words in said for words in ("NOT FIXED", "Atan at refused", "What was tried", "fixed.partial.onnx"))
+    assert {each["setback"] for each in json.loads((tmp_path / "fix.json").read_text())["attempts"]} == {"refused"}
+
+
+def test_what_can_not_be_checked_is_not_written(tmp_path):
+    model = parse("g (float[2] x) => (float[2] y) { y = local.Unknown(x) }")
+    result = opblame.fix(
+        parse("g (float[0] x) => (float[0] y) { y = Sin(x) }"), None, "onnxruntime", output=tmp_path / "a.onnx"
+    )
+    assert (result.verdict, result.files, list(tmp_path.iterdir())) == ("incomplete", [], [])
+    assert opblame.fix(model, None, "onnxruntime", output=tmp_path / "a.onnx").verdict != "pass"
+
+
+def test_a_fault_that_only_unseen_inputs_show_is_mended_too(tmp_path):
+    model = parse("g (float[n] x) => (float[n] y) { s = Sin(x) y = Add(s, x) }")
+    converted = parse("g (float[n] x) => (float[n] y) { s = Sin(x) r = Relu(s) y = Add(r, x) }")
+    result = opblame.fix(model, np.float32([1, 2]), "onnxruntime", converted=converted, output=tmp_path / "fixed.onnx")
+    assert (result.before.verdict, result.verdict, len(result.changes)) == ("pass", "pass", 1)
+    np.testing.assert_allclose(run(tmp_path / "fixed.onnx", x=np.float32([-1]))[0], np.sin(-1) - 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("victim", ["model", "link", "converted", "inputs", "weights", "partial"])
+def test_inputs_are_never_overwritten(tmp_path, victim, capsys):
+    model, converted = faulty_pair(tmp_path)
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="w.onnx.data", size_threshold=0)
+    converted = converted.rename(tmp_path / "c.partial.onnx")
+    np.save(inputs := tmp_path / "x.npy", normal(2, 8))
+    (link := tmp_path / "link.onnx").symlink_to(model)
+    outputs = {"model": model, "link": link, "converted": converted, "inputs": inputs}
+    output = (outputs | {"weights": tmp_path / "w.onnx", "partial": tmp_path / "c.onnx"})[victim]
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert fix(model, "--converted", converted, "--inputs", inputs, "-o", output) == 2
+    assert fix(model, "--converted", converted, "-o", tmp_path / "new.onnx", "--json", model) == 2
+    assert "would be overwritten" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("most", [2**30, 0])
+def test_external_data_is_carried_over(tmp_path, monkeypatch, most):
+    monkeypatch.setattr(files, "MOST_INLINE_BYTES", most)
+    model = parse("g (float[n,32] x) => (float[n,32] y) { m = MatMul(x, w) y = Softsign(m) }", w=normal(32, 32))
+    (tmp_path / "in").mkdir()
+    onnx.save(model, path := tmp_path / "in" / "model.onnx", save_as_external_data=True, location="weights")
+    expected = run(path, x=normal(2, 32))[0]
+    results = [
+        opblame.fix(path, normal(2, 32), name, output=tmp_path / f"{name}.onnx") for name in ("onnxruntime", "planted")
+    ]
+    (tmp_path / "in" / "weights").unlink()
+    for result in results:
+        assert len(result.files) == (1 if most else 2)
+        np.testing.assert_allclose(run(result.files[0], x=normal(2, 32))[0], expected, atol=1e-6)
+
+
+def test_a_failing_verify_ends_with_a_command_that_mends_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = planted(tmp_path).rename("my model.onnx")
+    assert main(["verify", str(model), "--target", "planted", "--seed", "3"]) == 1
+    _, *words = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": ")[2])
+    assert words == ["fix", "my model.onnx", "--target", "planted", "--seed", "3", "-o", "my model.fixed.onnx"]
+    assert main(words) == 0
+
+
+def test_a_target_that_takes_no_onnx_is_refused(tmp_path):
+    with pytest.raises(opblame.InputError):
+        opblame.fix(healthy(tmp_path), None, "torch-cuda", output=tmp_path / "fixed.onnx")
