@@ -45,6 +45,18 @@ def test_a_gpu_that_takes_no_engine_is_not_the_models_fault(tmp_path, monkeypatc
         run(tmp_path, model(RESHAPE), RESHAPE_FEEDS, engine)
 
 
+def test_rtx_is_tried_where_classic_does_not_start(monkeypatch):
+    def start(module):
+        if module == "tensorrt":
+            raise UnavailableError("the driver is too old")
+        return module
+
+    monkeypatch.setattr(library, "gpu_name", lambda: "Voodoo")
+    monkeypatch.setattr(library.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(library, "Library", start)
+    assert library.load.__wrapped__() == "tensorrt_rtx"
+
+
 def test_shape_inputs_of_any_rank_and_length_are_known(tmp_path):
     text = """(float[1, 1, 1, 1, 2] x, int64[10] pads, int64[1, 2] size, int64[2] ids) => (float[] y, int64[2] z) {
         p = Pad(x, pads) s = Squeeze(size) y = Reshape(p, s) z = Neg(ids)

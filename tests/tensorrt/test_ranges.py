@@ -28,7 +28,7 @@ ONE_HOT = """g (float[n, 3] x) => (float[] y) {
 }"""
 NUMBERS = {"zero": np.int64(0), "off_on": np.float32([0, 1])}
 DETECTOR = """g (float[1, 6, 4] raw, float[1, 1, 6] scores) => (float[] y) {{
-    {before} boxes = Abs(raw) kept = NonMaxSuppression(boxes, scores, most)
+    boxes = {before}(raw) kept = NonMaxSuppression(boxes, scores, most)
     rows = Gather<axis = 1>(kept, two) found = Gather<axis = 1>(boxes, rows) {behind}
 }}"""
 
@@ -146,13 +146,40 @@ def test_a_wrong_value_that_only_the_maximum_shows():
     assert reports[1].findings[0].sample == "the maximum of the range"
 
 
+def test_a_probe_does_not_answer_for_a_declared_end():
+    pool = "y = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1>(x)"
+    model = parse(f"g (float[1, 1, w] x) => (float[] y) {{ {pool} }}", 22)
+    report = network(model, {"x": normal(1, 1, 4)}, min_shapes="x:1x1x1", max_shapes="x:1x1x8", edges=True)
+    assert "float32[1,1,1]" in [each.tensors["x"] for each in report.samples if each.origin == "probe"]
+    assert [(each.severity, each.sample) for each in report.findings] == [("error", "the minimum of the range")]
+
+
+def test_a_waiver_for_a_range_that_is_refused_leaves_its_ends_open():
+    model = parse("g (float[n, 4] x) => (float[] y) { r = Reshape(x, rows) y = Trilu(r) }", rows=np.int64([4, 4]))
+    report = network(model, {"x": normal(4, 4)}, max_shapes="x:8x4")
+    assert ["r"] in blamed(report)
+    assert "the ends of the range were not run" in report.targets[-1].not_checked[0]
+
+
+def test_the_range_of_a_converted_file_is_in_its_own_names_and_layout():
+    model = parse(
+        "g (float[n, h, 5, 3] image) => (float[n, 3] y) { y = ReduceMean<keepdims = 0>(image, a) }", a=np.int64([1, 2])
+    )
+    theirs = parse(
+        "g (float[n, 3, h, 5] x) => (float[n, 3] y) { y = ReduceMean<keepdims = 0>(x, a) }", a=np.int64([2, 3])
+    )
+    report = network(model, {"image": normal(2, 7, 5, 3)}, converted=theirs, max_shapes="x:4x3x20x5")
+    assert (report.verdict, report.samples[-1].tensors) == ("pass", {"image": "float32[4,20,5,3]"})
+    assert report.targets[-1].profiles[0].command.startswith("trtexec --onnx=converted.onnx --minShapes=x:2x3x7x5")
+
+
 def test_an_input_that_holds_a_shape_takes_a_range_of_values():
     model = parse("g (float[1, 1] x, int64[2] size) => (float[] y) { y = Expand(x, size) }")
     report = network(model, {"x": normal(1, 1), "size": np.int64([2, 3])}, min_shapes="size:1x1", max_shapes="size:4x9")
     assert (report.verdict, report.targets[0].profiles[0].run_at) == ("pass", ["min", "opt", "max"])
 
 
-def detector(before="", behind="y = Neg(found)"):
+def detector(before="Abs", behind="y = Neg(found)"):
     return parse(DETECTOR.format(before=before, behind=behind), most=np.int64([4]), two=np.int64(2), **NUMBERS)
 
 
@@ -160,10 +187,11 @@ def detector(before="", behind="y = Neg(found)"):
     ("model", "status", "node"),
     [
         (detector(), 0, ""),
+        (detector(before="Trilu"), 1, "Trilu at boxes"),
         (detector(behind="y = Trilu(found)"), 1, "Trilu at y"),
         (detector(behind="n = Size(rows) y = OneHot(rows, n, off_on)"), 1, "OneHot at y"),
     ],
-    ids=["sound", "wrong behind", "unbuildable behind"],
+    ids=["sound", "wrong before", "wrong behind", "unbuildable behind"],
 )
 def test_the_printed_waiver_accepts_only_a_model_whose_rest_is_right(model, status, node, tmp_path, capsys):
     inputs = {"raw": normal(1, 6, 4), "scores": np.abs(normal(1, 1, 6))}

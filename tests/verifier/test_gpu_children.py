@@ -24,6 +24,7 @@ PLUGIN = """
 import os
 
 GPU = {gpu}
+built = []
 
 def describe():
     return {{}}
@@ -33,6 +34,9 @@ def build(model, inputs):
         raise RuntimeError("refused")
     if model.name == "memory":
         raise MemoryError
+    if model.name == "large" and built:
+        raise MemoryError
+    built.append(model)
     if model.name == "assertion":
         import torch
 
@@ -65,6 +69,17 @@ def is_restarted(folder, monkeypatch, failure, gpu):
 )
 def test_a_child_that_may_have_spoilt_its_gpu_is_replaced(failure, gpu, restarted, tmp_path, monkeypatch):
     assert is_restarted(tmp_path, monkeypatch, failure, gpu) == restarted
+
+
+def test_kept_builds_give_way_when_the_gpu_is_full(tmp_path, monkeypatch):
+    (tmp_path / "numbered.py").write_text(PLUGIN.format(gpu=True))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    runtime = Runtime(replace(SPECS["onnxruntime"], plugin="numbered"), tmp_path)
+    try:
+        runs = [runtime.run(tmp_path / name, {}, 120, 0, True, {}) for name in ("good", "large", "memory")]
+    finally:
+        runtime.child.close()
+    assert [bool(run.unavailable) for run in runs] == [False, False, True]
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from opblame.cli import main
 from opblame.converters import ort_cuda
 from opblame.converters.specs import SPECS
 from opblame.verifier.pipeline import verify_files
@@ -66,3 +67,9 @@ def test_onnxruntime_on_cuda_does_not_pass_what_ran_on_the_cpu():
 def test_a_healthy_program_passes_on_cuda():
     require_gpu(TorchCuda)
     assert verify(Small(), (torch.from_numpy(normal(2, 4)),), "torch-cuda").verdict == "pass"
+
+
+@pytest.mark.gpu
+def test_the_gpu_suite_finds_nothing_amiss(tmp_path):
+    require_gpu()
+    assert main(["doctor", "--full", str(tmp_path / "doctor.json")]) != 1

@@ -92,7 +92,7 @@ class EngineStage(RangeStage):
     def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
         if not self._allows(feeds):
             return Run({}, unavailable="no profile of the engine holds these shapes")
-        self._note(self._index_for(feeds), feeds)
+        self._note(self._index_for(feeds), feeds, probe)
         outcome, graph = self._runner_for(feeds, probe).run_untouched(feeds), self.runner.graph
         if isinstance(outcome, Run):  # Its builder may have been told to give float16 or int32.
             for name, tensor in outcome.outputs.items():

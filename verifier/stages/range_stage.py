@@ -33,7 +33,7 @@ class RangeStage(RuntimeStage):
     saves: bool = False
     outside: dict[str, None] = field(default_factory=dict)
     """The names of the samples that were left out, as the engine will never meet their shapes."""
-    _ran: list[tuple[int, Sizes]] = field(default_factory=list)
+    _ran: list[tuple[int, Sizes, bool]] = field(default_factory=list)
     first: Values | None = None
     """The inputs of the first sample that was checked."""
     built: tuple[Profile, Outcome] | None = None
@@ -74,11 +74,12 @@ class RangeStage(RuntimeStage):
             self.outside[sample.name] = None
         return self._allows(feeds)
 
-    def has_run(self, sizes: Sizes) -> bool:
-        return (self.preferred, sizes) in self._ran
+    def has_run(self, sizes: Sizes, or_probed: bool) -> bool:
+        """A probe can only warn, so it does not answer for an end that is declared."""
+        return any((self.preferred, sizes, probe) in self._ran for probe in (False, or_probed))
 
     def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
-        self._note(0, feeds)
+        self._note(0, feeds, probe)
         runner = self._runner_for(feeds, probe)
         outcome, profile = self._run_whole(runner, feeds, probe), runner.settings.profile
         is_unbuilt = not outcome.built if isinstance(outcome, Failure) else outcome.unavailable
@@ -113,8 +114,8 @@ class RangeStage(RuntimeStage):
     def _allows(self, feeds: Values) -> bool:
         return not self.ranges or any(each.allowed.holds(each.allowed.sizes_of(feeds)) for each in self.ranges)
 
-    def _note(self, index: int, feeds: Values) -> None:
-        if self.ranges and (run := (index, self.ranges[index].covered.sizes_of(feeds))) not in self._ran:
+    def _note(self, index: int, feeds: Values, probe: bool) -> None:
+        if self.ranges and (run := (index, self.ranges[index].covered.sizes_of(feeds), probe)) not in self._ran:
             self._ran.append(run)
 
     def _profile_for(self, feeds: Values) -> Profile | None:
