@@ -226,3 +226,10 @@ def test_samples_are_generated_inside_a_fixed_engine(tmp_path):
     report = run(tmp_path, chain(), (), engine=plan)
     assert report.verdict == "pass"
     assert np.all([each.tensors["x"] == "float32[5,4]" for each in report.samples if each.origin == "generated"])
+
+
+def test_a_data_set_of_many_shapes_runs_on_one_engine_with_tf32(tmp_path, builds):
+    model = parse("own (float[n, 4] x) => (float[n, 4] y) { [rounded] y = MatMul(x, w) }", w=normal(4, 4))
+    report = run(tmp_path, model, range(2, 42))
+    assert (report.verdict, report.findings, report.metrics[0].samples) == ("pass", [], 40)
+    assert [each["profile"] for each in builds("own")] == [{"x": [[2, 4], [2, 4], [41, 4]]}]
