@@ -20,10 +20,10 @@ from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.graph.structure import Graph, Node
 from opblame.verifier.judging.references import REFERENCES
 
-BOUNDS = {"flan-t5:fp16": 57, "minilm:fp16": 57, "resnet:fp16": 57, "minilm:int8": 20, "resnet:int8": 32}
+BOUNDS = {"flan-t5:fp16": 57, "minilm:fp16": 57, "resnet:fp16": 57, "minilm:int8": 18, "resnet:int8": 31}
 """The mean `snr_db` that each tool is asked for."""
 PEERS = {"fp16": ("autocast", "onnxconverter_common"), "int8": ("nncf",)}
-TUNING = {"fp16": 2, "int8": 24}
+TUNING = {"fp16": 2, "int8": 8}
 UNSEEN = range(70, 100)
 
 

@@ -190,3 +190,23 @@ def test_a_numbered_json_file_does_not_hide_the_rest_of_its_folder(tmp_path):
     np.savez(tmp_path / "1.npz", **SAMPLES[1])
     report = verify(classifier(), tmp_path)
     assert [sample.name for sample in report.samples if sample.origin == "given"] == ["0.json", "1.npz"]
+
+
+def test_a_large_data_set_is_held_to_its_bound_as_it_is_deployed():
+    """The samples that miss it lie where the file is no longer run as it is written."""
+    quiet = [{"x": normal(2, 8, seed=seed) / 50} for seed in range(9)]
+    samples = [*(SAMPLES * 3)[:101], *quiet]
+    report = verify(classifier(), samples, converted=quantised(0.01), require="snr_db>=49.5")
+    counts = {row.target: row.samples for row in report.metrics}
+    assert counts == {"onnx": 101, "onnxruntime": 110}
+    assert means(report, "onnx")["snr_db"] > 49.5 > means(report)["snr_db"]
+    assert [(each.target, "cost it most" in each.message) for each in report.findings if each.requirement] == [
+        ("onnxruntime", True)
+    ]
+
+
+def test_a_target_that_refuses_the_model_is_not_asked_for_every_sample():
+    model = parse("g (float[n,8] x) => (int64[2,m] y) { y = NonZero(x) }")
+    report = verify(model, SAMPLES, "tensorrt-network")
+    assert (report.verdict, len([each for each in report.samples if each.origin == "given"])) == ("fail", 3)
+    assert any("the other 37 were not run whole" in gap for gap in report.targets[0].not_checked)

@@ -1,6 +1,7 @@
 """Runs every sample of a data set whole, and picks the few on which each op is checked."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ ORDERS = ("noise", "labels", "absolute", "large")
 WORST = 2
 PROGRESS_EVERY = 100
 NOTES_SHOWN = 3
+GIVEN_UP_AFTER = 3
 AS_WRITTEN, AS_WRITTEN_EVERY = 100, 10
 """A quantised file counts as it is deployed. As it is written, which is slow, it is run on these first, then on few."""
 
@@ -53,6 +55,9 @@ class DataSet:
     _suspects: list[Sample] = field(default_factory=list)
     """Those whose outputs are further off than the user allows, or else than a conversion that keeps the precision."""
     _suspects_left_out: int = 0
+    _silent: Counter[str] = field(default_factory=Counter)
+    """On how many of the first samples each target gave no outputs."""
+    _not_run: Counter[str] = field(default_factory=Counter)
     _checked: set[str] = field(default_factory=set)
 
     def sift(self, inputs: Given, notes: list[str]) -> Given:
@@ -109,6 +114,9 @@ class DataSet:
             why = f"the outputs differ on {self._suspects_left_out} more samples, which were only run whole"
             for stage in builder.stages:
                 stage.obligations.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
+        for target, count in self._not_run.items():
+            why = f"it gave no outputs on the first {GIVEN_UP_AFTER} samples, so the other {count} were not run whole"
+            builder.add_stage(target).obligations.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
         checked = f"Each op was checked on {len(self._checked)} of them, the worst first."
         return [f"All {self.size} samples were run whole. {checked}"] if self.size else []
 
@@ -130,11 +138,15 @@ class DataSet:
     def _run_whole(self, sample: Sample, number: int) -> _Runs:
         verification = self.verification
         feeds, graphs = verification.space.store(sample.arrays), dict(wholes.of_graphs(verification))
+        given_up = {target for target in graphs if self._silent[target] == GIVEN_UP_AFTER <= number}
+        graphs = {target: whole for target, whole in graphs.items() if target not in given_up}
+        self._not_run.update(given_up)
         is_quantised = any(step.quantised for step in verification.conversions.steps)
         spared = is_quantised and number >= AS_WRITTEN and number % AS_WRITTEN_EVERY and graphs.pop(ONNX, None)
         started = {target: verification.space.start(partial(whole, feeds)) for target, whole in graphs.items()}
         source = screening.reference_outputs(verification.conversions, feeds)
         outputs = {target: outputs_of(future.result()) for target, future in started.items()}
+        self._silent.update(target for target in outputs if source and not outputs[target] and number < GIVEN_UP_AFTER)
         if spared and not any(outputs.values()):
             outputs[ONNX] = outputs_of(spared(feeds))
         if not isinstance(source, str) and source:
