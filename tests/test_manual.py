@@ -90,7 +90,7 @@ def test_the_example_is_a_report():
 def test_every_flag_is_explained(command, page, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    flags = set(re.findall(r"(?<![\w-])--[a-z0-9-]+", capsys.readouterr().out)) - {"--help"}
+    flags = set(re.findall(r"(?<![\w-])--[a-zA-Z0-9-]+", capsys.readouterr().out)) - {"--help"}
     assert "--target" in flags
     assert not unnamed(flags, text_of(f"reference/{page}"))
 
