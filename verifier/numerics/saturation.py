@@ -24,7 +24,7 @@ def product_db(codes: Array, zero: int, weights: Array) -> float:
     lost = np.zeros((b.shape[1], len(a)))
     np.add.at(lost, column, (sums - np.clip(sums, -(2**15), 2**15 - 1)).T)
     signal = np.linalg.norm((a - zero).astype(np.float32) @ b.astype(np.float32))
-    return decibels(float(np.linalg.norm(lost) / max(signal, 1)))
+    return decibels(float(np.linalg.norm(lost)) / max(float(signal), 1))
 
 
 def convolution_db(codes: Array, zero: int, weights: Array) -> float:

@@ -115,7 +115,7 @@ def _set_operands_apart(graph: onnx.GraphProto, products: Collection[str]) -> di
 
 def _origins(source: Graph, derived: Graph) -> dict[Node, tuple[Node, ...]]:
     """A node that was added stands for the one that reads it."""
-    by_path = {node.path: (node,) for node in with_inner(source.nodes)}
+    by_path: dict[str, tuple[Node, ...]] = {node.path: (node,) for node in with_inner(source.nodes)}
     origins = {node: by_path[node.path] for node in with_inner(derived.nodes) if node.path in by_path}
     for node in reversed(derived.nodes):
         readers = (origins[each] for name in node.outputs for each in derived.consumers[name] if each in origins)

@@ -142,7 +142,8 @@ class DataSet:
         graphs = {target: whole for target, whole in graphs.items() if target not in given_up}
         self._not_run.update(given_up)
         is_quantised = any(step.quantised for step in verification.conversions.steps)
-        spared = is_quantised and number >= AS_WRITTEN and number % AS_WRITTEN_EVERY and graphs.pop(ONNX, None)
+        is_spared = is_quantised and number >= AS_WRITTEN and number % AS_WRITTEN_EVERY
+        spared = graphs.pop(ONNX, None) if is_spared else None
         started = {target: verification.space.start(partial(whole, feeds)) for target, whole in graphs.items()}
         source = screening.reference_outputs(verification.conversions, feeds)
         outputs = {target: outputs_of(future.result()) for target, future in started.items()}

@@ -71,7 +71,7 @@ class _Product:
         """None where that kernel does not run it."""
         node, op = self.node, ops.in_floats(self.node.op)
         codes, zero, weights = self._stated() if node.op in PRODUCTS else self._fused()
-        if codes is None or weights is None or (codes.dtype, weights.dtype) != (np.uint8, np.int8):
+        if codes is None or weights is None or codes.dtype != np.uint8 or weights.dtype != np.int8:
             return None
         if not (codes.size and weights.size):
             return None

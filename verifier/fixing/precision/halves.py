@@ -124,7 +124,7 @@ class Halving:
         free = [node for node in light if node not in self.fixed]
         if len(self.nodes) <= SMALL_GRAPH:
             return [(node,) for node in free if node.op not in ops.MOVING]
-        islands = [(node,) for node in free if node.op in ops.MATRIX]
+        islands: list[Island] = [(node,) for node in free if node.op in ops.MATRIX]
         joined = _connected(self.graph, [node for node in free if node.op not in ops.MATRIX])
         islands += [each for each in joined if not all(node.op in ops.EXACT for node in each)]
         islands.sort(key=lambda each: (each[0].op in ops.MATRIX, each[0].position))
