@@ -159,6 +159,16 @@ TEXT = """g (float[n,3,6,6] x) => (float[n,4] y) {
 NET = parse(TEXT, **WEIGHTS)
 
 PAIRS = {
+    "a shape that is read again": (
+        parse(
+            "g (float[n,4] x) => (float[n,4] y) { s = Shape(x) a = Expand(k, s) b = Mul(x, k) c = Reshape(b, s) y = Add(a, c) }",
+            k=normal(4),
+        ),
+        parse(
+            "g (float[n,4] x) => (float[n,4] y) { s = Shape(x) a = Expand(k, s) b = Mul(x, k) c = Reshape(b, s) y = Sub(a, c) }",
+            k=normal(4),
+        ),
+    ),
     "a flipped weight": (NET, parse(TEXT, **WEIGHTS | {"w": WEIGHTS["w"][:, :, ::-1]})),
     "a wrong fold under other names": (
         NET,

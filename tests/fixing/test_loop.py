@@ -2,6 +2,8 @@
 
 import json
 import shlex
+from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ import pytest
 import opblame
 from opblame.cli import main
 from opblame.verifier.fixing import files
-from opblame.verifier.schema.fix import Fix
+from opblame.verifier.schema.fix import Attempt, Change, ChangeKind, Fix, GraphNode, Setback
 from tests.models import faulty_pair, healthy, normal, parse, planted, save
 
 
@@ -134,3 +136,9 @@ def test_a_failing_verify_ends_with_a_command_that_mends_it(tmp_path, capsys, mo
 def test_a_target_that_takes_no_onnx_is_refused(tmp_path):
     with pytest.raises(opblame.InputError):
         opblame.fix(healthy(tmp_path), None, "torch-cuda", output=tmp_path / "fixed.onnx")
+
+
+def test_the_reference_explains_every_key():
+    page = (Path(__file__).parents[2] / "docs/reference/fix.md").read_text()
+    keys = [key for model in (Fix, Change, Attempt, GraphNode) for key in model.model_fields]
+    assert [word for word in (*keys, *get_args(ChangeKind), *get_args(Setback)) if f"`{word}`" not in page] == []

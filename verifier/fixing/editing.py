@@ -78,6 +78,10 @@ def graft(graph: onnx.GraphProto, patch: Patch) -> None:
     nodes = _stably_sorted(needed([*old, *patch.nodes], [*outputs, *unused]))
     del graph.node[:]
     graph.node.extend(nodes)
+    taken = {node.name for node in nodes if defined.isdisjoint(node.output)} - {""}
+    for node in (node for node in graph.node if node.name and not defined.isdisjoint(node.output)):
+        node.name = next(name for n in count() if (name := f"{node.name}_{n}" if n else node.name) not in taken)
+        taken.add(node.name)
 
     known = {name for node in nodes for name in (*reads(node), *node.output)}
     known |= {*outputs, *(value.name for value in graph.input)}
