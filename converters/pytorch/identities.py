@@ -361,3 +361,55 @@ def cholesky_by_columns(op, a, upper=False):
         a = a - column.unsqueeze(-1) * column.unsqueeze(-2)
         columns.append(column)
     return torch.stack(columns, -2 if upper else -1)
+
+
+@identity("fmax fmin")
+def extreme_without_nan(op, x, y):
+    return torch.where((y != y) | (x > y if "max" in op.name() else x < y), x, y)
+
+
+@identity("gcd lcm")
+def euclid_unrolled(op, x, y):
+    a, b = torch.broadcast_tensors(x.abs(), y.abs())
+    for _ in range(12 * a.element_size()):  # Each step takes off a factor of the golden ratio, or more.
+        a, b = torch.where(b == 0, a, b), torch.remainder(a, b.clamp(min=1))
+    return a if "gcd" in op.name() else (torch.floor_divide(x, a.clamp(min=1)) * y).abs()
+
+
+@identity("frexp")
+def mantissa_by_logarithm(op, x):
+    z = x.double()
+    is_plain = (z != 0) & (z.abs() < torch.inf)
+    power = torch.where(is_plain, z.abs().log2().floor() + 1, 0)
+    scaled = z.abs() / 2**power
+    power = power + (is_plain & (scaled >= 1)).double() - (is_plain & (scaled < 0.5)).double()
+    return (z / 2**power).to(x.dtype), power.int()
+
+
+@identity("i0 special_i0")
+def bessel_by_series(op, x):
+    z = x.double().abs()
+    near, far = torch.ones_like(z), torch.ones_like(z)
+    for n in range(40, 0, -1):
+        near = 1 + near * (z / (2 * n)) ** 2
+    for n in range(12, 0, -1):
+        far = 1 + far * (2 * n - 1) ** 2 / (8 * n * z)
+    return torch.where(z < 20, near, far * (z - (2 * torch.pi * z).log() / 2).exp()).to(torch.result_type(x, 1.0))
+
+
+@identity("linalg_slogdet slogdet")
+def log_determinant_of_scaled(op, a):
+    scale = a.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(a.dtype).tiny)
+    determinant = torch.linalg.det(a / scale)
+    return determinant.sign(), determinant.abs().log() + scale.log().sum((-2, -1))
+
+
+@identity("linalg_matrix_exp matrix_exp")
+def exponential_by_squaring(op, a):
+    halvings = a.abs().sum(-1, keepdim=True).amax(-2, keepdim=True).clamp(min=1).log2().ceil()
+    z, y = (a / 2**halvings).double(), torch.eye(a.shape[-1], dtype=torch.float64).expand(a.shape)
+    for n in range(18, 0, -1):
+        y = torch.eye(a.shape[-1], dtype=torch.float64) + z @ y / n
+    for n in range(32):
+        y = torch.where(halvings > n, y @ y, y)
+    return torch.where(halvings > 32, torch.nan, y).to(a.dtype)

@@ -12,6 +12,12 @@ SQUARE = torch.randn(2, 3, 3) + 3 * torch.eye(3)
 BLIND = torch.ones(7, 7).tril(-1).bool()
 
 CALLS = {
+    "extreme_without_nan": [(aten.fmax.default, X.log().nan_to_num(-3), Y), (aten.fmin.default, X, Y.log())],
+    "euclid_unrolled": [(aten.gcd.default, INTEGERS, INTEGERS + 6), (aten.lcm.default, INTEGERS[1], INTEGERS[1] - 4)],
+    "mantissa_by_logarithm": [(aten.frexp.Tensor, torch.tensor([0, 0.5, -8, 3.7, 1e-20]))],
+    "bessel_by_series": [(aten.i0.default, X * 15)],
+    "log_determinant_of_scaled": [(aten.linalg_slogdet.default, SQUARE)],
+    "exponential_by_squaring": [(aten.linalg_matrix_exp.default, SQUARE)],
     "promote_operands": [(aten.pow.Tensor_Tensor, INTEGERS[1], Y[0].abs().round())],
     "widen_operands": [(aten.add.Tensor, X > 0, Y > 0), (aten.index.Tensor, X, [torch.tensor([2, 0]).int()])],
     "pytorchs_own": [(aten.hardswish.default, X)],

@@ -1,7 +1,7 @@
 """Exports a program again: without the exporter's optimiser, or with the ops that it gets wrong decomposed."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,7 +42,7 @@ class Reexporting:
     chosen: dict[str, str] = field(default_factory=dict)
     attempts: dict[str, list[Attempt]] = field(default_factory=dict)
     _nodes: dict[str, list[Node]] = field(default_factory=dict)
-    _untried: dict[str, Iterator[str]] = field(default_factory=dict)
+    _untried: dict[str, list[str]] = field(default_factory=dict)
     _optimised_away: list[Node] = field(default_factory=list)
 
     def run(self, round: Round) -> Repair | None:
@@ -96,25 +96,34 @@ class Reexporting:
         return list(dict.fromkeys(wrong))
 
     def _advance(self, wrong: list[str]) -> Export:
-        """Gives each op its next decomposition that can be exported."""
-        export = None
-        for op in filter(None, wrong) if isinstance(self.program, TorchSource) else ():
-            assert isinstance(self.program, TorchSource)
-            if op not in self._untried:
-                self._untried[op] = iter(self.program.decompositions(op))
-            for name in self._untried[op]:
-                self.chosen[op] = name
-                self.progress(f"Exporting with aten.{op} decomposed by {name}")
-                export = self._export()
-                others = [node for each in wrong if each not in self.chosen for node in self._nodes[each]]
-                if export.path and len(export.unsupported) <= len(others):
-                    break
-                if why := export.failure or next(iter(export.unsupported.values()), ""):
-                    self._note(op, "refused", why)
-            else:
-                self.chosen.pop(op, None)
-                export = None
+        """Gives each op its next decomposition that can be exported. To save exports, all are first tried at once."""
+        if not isinstance(self.program, TorchSource):
+            return self._export()
+        for op in (op for op in wrong if op not in self._untried):
+            self._untried[op] = list(self.program.decompositions(op)) if op else []
+        before, export = dict(self.chosen), None
+        if len(wrong) > 1 and all(self._untried[op] for op in wrong):
+            self.progress(f"Exporting with {len(wrong)} ops decomposed")
+            self.chosen |= {op: self._untried[op][0] for op in wrong}
+            if (export := self._export()).path and not export.unsupported:
+                self._untried |= {op: self._untried[op][1:] for op in wrong}
+                return export
+            self.chosen = before
+        for op in wrong:
+            export = self._next(op, sum(len(self._nodes[each]) for each in wrong if each not in (op, *self.chosen)))
         return export or self._export()
+
+    def _next(self, op: str, holes: int) -> Export | None:
+        """`holes` is how many nodes of other ops may still lack a translation."""
+        while self._untried[op]:
+            self.chosen[op] = self._untried[op].pop(0)
+            self.progress(f"Exporting with aten.{op} decomposed by {self.chosen[op]}")
+            if (export := self._export()).path and len(export.unsupported) <= holes:
+                return export
+            if why := export.failure or next(iter(export.unsupported.values()), ""):
+                self._note(op, "refused", why)
+        self.chosen.pop(op, None)
+        return None
 
     def _export(self) -> Export:
         if self.chosen and isinstance(self.program, TorchSource):
