@@ -142,3 +142,12 @@ def test_the_reference_explains_every_key():
     page = (Path(__file__).parents[2] / "docs/reference/fix.md").read_text()
     keys = [key for model in (Fix, Change, Attempt, GraphNode) for key in model.model_fields]
     assert [word for word in (*keys, *get_args(ChangeKind), *get_args(Setback)) if f"`{word}`" not in page] == []
+
+
+def test_a_model_that_takes_no_generated_inputs_is_proved_on_varied_ones(tmp_path):
+    text = "g (float[4] x, int64[2] s) => (float[2,2] y) { d = Sub(s, k) r = Reshape(x, d) y = Softsign(r) }"
+    model = parse(text, k=np.int64([40, 50]))
+    inputs = {"x": np.float32([1000.5, 2000, 3000, 4000]), "s": np.int64([42, 52])}
+    result = opblame.fix(model, inputs, "planted", output=tmp_path / "fixed.onnx")
+    assert result.verdict == "pass", str(result)
+    assert result.unseen.samples[0].name == "given inputs, varied"
