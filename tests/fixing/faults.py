@@ -10,6 +10,10 @@ from tests.upstream.runtimes import CASES
 TENSORRT, OPENVINO, ORT = "tensorrt-network", "openvino", "onnxruntime"
 
 ON_TARGETS = {
+    "a function whose body holds another": (
+        TENSORRT,
+        parse("g (float[3,5] x) => (float y) { y = SoftmaxCrossEntropyLoss(x, k) }", k=i64(4, 0, 2)),
+    ),
     "axes that are computed": (
         TENSORRT,
         parse(

@@ -113,7 +113,8 @@ class Rewriting:
             self.hopeless[tuple(node.path for node in core)] = search.attempts
             return None
         self._patches[graph].append((core[0], patch))
-        self.history.update({node.name: (*used, *patch.rewrites) for node in patch.nodes})
+        heirs = [node for node in patch.nodes if any(node.op_type == old.op for old in core)]
+        self.history.update({node.name: (*used, *patch.rewrites) for node in heirs})
         return patch
 
     def _profile(self, finding: Finding, core: Sequence[Node]) -> Profile | None:

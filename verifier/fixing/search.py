@@ -99,7 +99,15 @@ class Search:
             return None
         guilty, used = {node for unit in suspects for node in unit.nodes}, (*fault.used, patch.rewrites[0])
         for unit in suspects:
-            inner = Fault(rewritten.traced, unit.nodes, guilty.difference(unit.nodes), used, depth=fault.depth + 1)
+            # A function's body may hold another op that has one.
+            is_same_op = not {node.op for node in fault.core}.isdisjoint(node.op for node in unit.nodes)
+            inner = Fault(
+                rewritten.traced,
+                unit.nodes,
+                guilty.difference(unit.nodes),
+                used if is_same_op else (),
+                depth=fault.depth + 1,
+            )
             if not (further := self.mend(inner)):
                 return None
             patch = patch.then(further)
