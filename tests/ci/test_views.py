@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
 from opblame.ci.gate import STATUS, Outcome
-from opblame.verifier.schema.report import Element, OutputResult, Sample, TargetResult
+from opblame.verifier.schema.report import Element, Measure, OutputResult, Sample, TargetResult
 from opblame.views import terminal
 from opblame.views.html import render_html
 from opblame.views.junit import render_junit
@@ -132,6 +132,20 @@ def test_markdown_says_what_was_covered_and_gives_a_remedy_once_and_whole():
     assert (text.count(f"`{remedy}`"), text.count("--keep-fp32")) == (1, 1)
     assert "| `onnxruntime` | accepted |" in text
     assert "| `onnxruntime` | fail |" in render_markdown(summary(done, waivers=[{"nodes": "Softmax_1"}]))
+
+
+def test_the_page_has_a_row_for_each_metric():
+    own = {
+        "metric": "snr_db",
+        "mean": 0.9,
+        "worst": 0.5,
+        "rows": 9,
+        "samples": 9,
+        "quartiles": [0.5, 0.8, 0.9, 0.95, 1],
+    }
+    measure = Measure(target="onnxruntime", output="<y>", worst_sample="7.npz", **own)
+    page = render_html(summary(report(metrics=[measure])))
+    assert all(text in page for text in ("<code>&lt;y&gt;</code></td><td>snr_db", '<svg class="box"', "7.npz"))
 
 
 def test_markdown_fits_a_comment_and_cuts_passing_models_first():
