@@ -60,7 +60,8 @@ def test_what_cannot_be_verified_is_refused_with_its_cause(tmp_path, files, give
 def test_in_an_archive_the_content_tells_the_model_from_its_inputs(tmp_path, model, files, inputs):
     write(tmp_path, {"m.zip": zipped(files)})
     contents = archives.unpack(tmp_path / "m.zip", tmp_path / "out", 2**30)
-    assert (contents.model.name, [path.name for path in contents.inputs], contents.unused) == (model, [inputs], [])
+    assert (contents.model.name, [path.name for path in contents.inputs]) == (model, [inputs])
+    assert set(contents.unused) == files.keys() - {model, inputs}
 
 
 def test_in_an_artifact_each_model_gets_its_weights_inputs_and_conversion(tmp_path):
