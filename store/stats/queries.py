@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from sqlalchemy import ColumnElement, func, select, true
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
 from opblame.store.access import Caller
 from opblame.store.runs.tables import FindingOp, FindingRow, ModelState, is_waived
@@ -120,6 +120,7 @@ def ranked(session: Session, caller: Caller, where: Where) -> list[FailingOp]:
 def _current(session: Session, caller: Caller, where: Where) -> Iterable[Any]:
     """The ops that the models' present states blame, each with target, precision, model and whether it is waived."""
     named = (FindingOp.run_id == ModelState.run_id) & (FindingOp.target == ModelState.target)
+    named &= FindingOp.run_id.in_(select(aliased(ModelState).run_id))  # Or SQLite goes through every finding there is.
     finding = (FindingRow.run_id == FindingOp.run_id) & (FindingRow.position == FindingOp.position)
     query = select(*_triple(FindingOp), ModelState.model_id, is_waived(ModelState.model_id)).select_from(ModelState)
     wanted = {"severity": where.severity, "stage": where.stage, "branch": where.branch}

@@ -6,7 +6,7 @@ from datetime import timedelta
 from random import Random
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import event, select
 
 from opblame.store.runs.tables import StoredWaiver
 from opblame.store.stats.tables import DayTally, ModelTally, TraitTally, VersionTally
@@ -206,3 +206,16 @@ def test_findings_with_one_cause_are_one_card_and_are_waived_together(service):
     form |= {"reason": "Known", "author": "Kim", "expires": "2999-01-01", "csrf": csrf(page)}
     browser.post("/waivers", data=form).raise_for_status()
     assert service.get(run)["result"] == "accepted"
+
+
+def test_what_fails_now_is_found_without_going_through_old_findings(service):
+    if not (database := service.store.database).file:
+        pytest.skip("needs SQLite")
+    finish(service, report_of(TRILU))
+    asked = []
+    event.listen(database.engine, "before_cursor_execute", lambda *call: asked.append(call[2:4]))
+    failing_now(service)
+    [(statement, values)] = [each for each in asked if "model_states" in each[0]]
+    with database.engine.connect() as connection:
+        plan = [row[-1] for row in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values)]
+    assert not [step for step in plan if step.startswith("SCAN finding")]
