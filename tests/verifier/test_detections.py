@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from opblame.verifier.numerics.detections import Detections, box_column, match
 from tests.models import parse, save
-from tests.verifier.checks import verify
+from tests.verifier.checks import blamed, verify
 
 TEXT = """g (float[1,40,4] x, float[1,1,40] raw) => (%s) {
     %s
@@ -75,3 +76,10 @@ def test_a_match_needs_the_place_the_class_and_the_score():
 )
 def test_the_box_is_found_in_the_usual_rows(row, start):
     assert box_column(np.array([row])) == start
+
+
+def test_a_fault_behind_the_suppression_is_the_only_error_in_fp16(tmp_path):
+    moved = "float[n,4] y, float[n] scores", "y = Add(boxes, step)"
+    source = save(tmp_path, "m.onnx", detector(moved, EXACT, step=0))
+    converted = convert_float_to_float16(detector(moved, EXACT, step=6), keep_io_types=True)
+    assert blamed(verify(source, sample(0), converted=converted)) == [["y"]]

@@ -184,3 +184,17 @@ def test_one_lost_column_and_a_zero_point_that_is_off_by_one_are_errors(form, tm
         converted, _ = quantised(source, form)
         change(converted, name, how)
         assert blamed(verify(source, ROWS, converted=converted)) == [["side"]]
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize(("right", "wrong"), [(normal(64) / 2, np.zeros(64)), (np.full(64, 20), np.full(64, 20.7))])
+def test_a_constant_that_was_lost_or_moved_before_quantising_is_an_error(right, wrong, form, tmp_path):
+    text = "g (float[16,64] x) => (float[16,64] y) { h = MatMul(x, w) moved = Add(h, b) y = MatMul(moved, w) }"
+    source, other = (
+        save(tmp_path, name, parse(text, w=normal(64, 64) / 8, b=np.float32(b)))
+        for name, b in (("right.onnx", right), ("wrong.onnx", wrong))
+    )
+    settings = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QUInt8}
+    for model, due in ((source, []), (other, [["moved"]])):
+        quantization.quantize_static(model, tmp_path / "q.onnx", Reader(), quantization.QuantFormat[form], **settings)
+        assert blamed(verify(source, ROWS, converted=tmp_path / "q.onnx")) == due

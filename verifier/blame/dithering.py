@@ -19,9 +19,10 @@ from opblame.verifier.numerics.compare import Difference
 from opblame.verifier.numerics.fidelity import FEW, decibels, mask_floor
 
 SUSPECT_DB = 24
-"""A cleaner op is not worth the runs."""
+"""A cleaner op is only worth the runs if it is off by more than the step of its result."""
 BEYOND = 4
 """How many times larger than the dither's the error must be. The dither is itself 2.4 times as large as rounding."""
+OFFSET_BEYOND = 2
 CODES = {
     **dict.fromkeys(ops.REQUANTISING, (0,)),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul", "QGemm"), (0, 3)),
@@ -46,18 +47,34 @@ def beyond_scales(regions: Regions, piece: Piece, run: Run) -> Difference:
             continue
         if not (np.isfinite(got).all() and np.isfinite(want).all()) or want.min() <= mask_floor(want):
             continue
-        error, signal = _energy(np.clip(want, got.min(), got.max()), got), _energy(want, 0)
-        if error <= signal * 10 ** (-SUSPECT_DB / 10) or not signal or _clips_input(regions, piece, run):
+        errors = np.clip(want, got.min(), got.max()).astype(np.float64) - got
+        error, signal = _energy(errors, 0), _energy(want, 0)
+        # Rounding leans to no side, so less is allowed of an offset.
+        weighted = max(error / BEYOND**2, errors.mean() ** 2 * errors.size / OFFSET_BEYOND**2)
+        is_clean = error <= signal * 10 ** (-SUSPECT_DB / 10)
+        if not signal or (is_clean and weighted <= got.size * _step(regions, name) ** 2 / 2):
+            continue
+        if _clips_input(regions, piece, run):
             continue
         explained = 0.0
         for energy in _dithered(regions, piece, name, run):
-            if (explained := explained + energy) * BEYOND**2 >= error:
+            if (explained := explained + energy) >= weighted:
                 break
         else:
             db, allowed = (decibels(math.sqrt(each / signal)) for each in (error, explained))
             message = f"Its signal to noise ratio is {db} dB, though its scales allow {allowed} dB or more"
             return Difference(math.inf, message=f"{message}. Its weights, bias, scales or zero points are wrong")
     return Difference(0)
+
+
+def _step(regions: Regions, name: str) -> float:
+    """Of a result that is quantised with one scale. Infinite for any other."""
+    graph = regions.conversion.derived
+    if grid := regions.grids.get(name):
+        return grid.scale
+    maker = graph.producer.get(name)
+    scale = graph.weights.get(maker.operand(1)) if maker and maker.op == "DequantizeLinear" else None
+    return float(weight_array(scale, regions.space.folder).max()) if scale else math.inf
 
 
 def _dithered(regions: Regions, piece: Piece, output: str, run: Run) -> Iterator[float]:
@@ -73,6 +90,8 @@ def _dithered(regions: Regions, piece: Piece, output: str, run: Run) -> Iterator
     for name, reader in reversed(readers.items()):
         if name in graph.weights:
             codes = weight_array(graph.weights[name], regions.space.folder)
+            if not _has_values(regions, run, reader, name, codes):
+                continue
         elif name in values:
             codes = values[name].array()
         else:
@@ -87,6 +106,14 @@ def _dithered(regions: Regions, piece: Piece, output: str, run: Run) -> Iterator
         yield _energy(regions.as_numbers(again.outputs)[output].array(), got) if has_all(again, rest) else math.inf
 
 
+def _has_values(regions: Regions, run: Run, reader: Node, name: str, codes: Array) -> bool:
+    """A constant that is all zeros has been given an arbitrary scale, which says nothing of how coarse it is."""
+    if reader.op != "DequantizeLinear" and reader.op not in ops.REQUANTISING:
+        return True
+    zero = _array(regions, run, reader.operand(list(reader.proto.input).index(name) + 2))
+    return bool((codes != (0 if zero is None else zero.flat[0])).any())
+
+
 def _coded(node: Node) -> range | tuple[int, ...]:
     return range(2, len(node.proto.input), 3) if node.op == "QLinearConcat" else CODES.get(node.op, ())
 
@@ -96,7 +123,8 @@ def _dither(codes: Array, reader: Node) -> Array:
     is_packed = reader.op in ("MatMulNBits", "GatherBlockQuantized") and codes.dtype == np.uint8
     lowest = 255 // (2 ** reader.attribute("bits", 4) - 1) if is_packed else 1
     bits = np.ascontiguousarray(codes).view(f"u{codes.dtype.itemsize}")
-    flips = np.random.default_rng(0).integers(0, 256, bits.shape, np.uint8) & lowest
+    flips = np.asarray(np.random.default_rng(0).integers(0, 256, bits.shape, np.uint8) & lowest)
+    flips.flat[0] = lowest
     dithered = (bits ^ flips).view(codes.dtype).reshape(codes.shape)
     return np.where(dithered == dithered, dithered, codes)
 

@@ -37,11 +37,8 @@ def wrong_codes(regions: Regions, piece: Piece, run: Run) -> Difference:
         offset, gain = np.rint(np.median(exact - codes)), float(exact @ codes / (exact @ exact))
         steps = np.abs(exact - codes - offset)
         fits.append((np.mean(steps <= HALF_STEP), -offset, np.mean(steps > FAR_STEPS)))
-        if (
-            is_stated
-            and abs(gain - 1) > LEAST_GAIN
-            and np.mean(np.abs(exact * gain - codes) <= HALF_STEP) > ALL_ROUNDED
-        ):
+        is_scaled = np.mean(np.abs(exact * gain - codes) <= HALF_STEP) > ALL_ROUNDED > fits[-1][0] + 1 - ALL_ROUNDED
+        if is_stated and is_scaled and abs(gain - 1) > LEAST_GAIN:
             message = f"Its weights are {gain:.3g} times as large as the source's. A scale is wrong"
             return Difference(math.inf, message=message)
     plain, offset, far = max(fits, default=(0, 0, 0))

@@ -116,6 +116,7 @@ class DataSet:
                 stage.obligations.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
         for target, count in self._not_run.items():
             why = f"it gave no outputs on the first {GIVEN_UP_AFTER} samples, so the other {count} were not run whole"
+            why += f". Of {FEW} samples or fewer, the parts around a refused op are compared on each"
             builder.add_stage(target).obligations.obstacles.append(Gap(Reason.NOT_EVALUATED, why))
         checked = f"Each op was checked on {len(self._checked)} of them, the worst first."
         return [f"All {self.size} samples were run whole. {checked}"] if self.size else []

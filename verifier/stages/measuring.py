@@ -81,7 +81,8 @@ class Measuring:
             if listing and is_listed and len(listing.matching.ours):
                 sides = listing.paired(name, keep_rows=len(want.shape) >= len(pairs[listing.boxes][0].shape))
             for metric, rows in metrics.by_row(*sides, axis, not is_listed and self._ranks(name, want)).items():
-                self._tally(target, label, metric).add(sample, rows)
+                share = listing.matching.share if listing and is_listed and metric == "exact" else 1
+                self._tally(target, label, metric).add(sample, rows * share)
 
     def _tally(self, target: str, label: str, metric: Metric) -> Tally:
         return self.tallies.setdefault((target, label, metric), Tally(target, label, metric))
@@ -105,7 +106,12 @@ class Measuring:
             is_known = any(stage.known(probe=False) for stage in builder.stages_of(target))
             if not is_known and (finding := self.qualities.worsened(target, self.labels)):
                 builder.add_stage(target).findings.append(finding)
-        is_first = True
+        is_first = not any(
+            each.nodes
+            for stage in builder.stages_of(ONNX)
+            for each in stage.known(probe=False)
+            if each.stage != "precision"
+        )
         for target in builder.targets if self.required else ():
             if target == ONNX and (
                 not self.conversions.steps or self._counts[ONNX] < max(self._counts.values(), default=0)
@@ -114,7 +120,11 @@ class Measuring:
             results, missed = builder.add_stage(target), list(self._missed(target))
             results.obligations.obstacles += [Gap(Reason.NOT_EVALUATED, why) for why in self._unknown(target)]
             for requirement, tally in missed:
-                message, is_first = _miss(requirement, tally) + (costs(names[tally.output]) if is_first else ""), False
+                lists_costs = is_first and tally.metric != "matched"
+                message, is_first = (
+                    _miss(requirement, tally) + (costs(names[tally.output]) if lists_costs else ""),
+                    False,
+                )
                 finding = Finding(self._stage(target), "values", (), message, sample=tally.worst_sample)
                 finding.requirement = f"{tally.output}:{tally.metric}"
                 results.findings.append(finding)

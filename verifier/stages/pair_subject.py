@@ -96,6 +96,9 @@ class PairSubject(Subject):
             regions.difference(piece) if run is regions.outcomes.get(piece) else regions.compare(piece, run.outputs)
         )
         masks = regions.align(piece, run.outputs)[1]
+        is_group = self.conversion.rounded and piece not in regions.outcomes
+        if is_group and not difference.agrees and any(node.op == "NonMaxSuppression" for node in piece.nodes):
+            return Comparison(difference, masks, Gap(Reason.LEFT_TO_OUTPUTS, "rounding may reorder its detections"))
         if difference.agrees and any(is_all_open(name, masks) for name in piece.outputs):
             source = self.conversion.source
             acting = [

@@ -21,6 +21,8 @@ from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.stages.pair_subject import PairSubject
 
+SELECTING = ("NonMaxSuppression", "TopK")
+"""Their lists change with the noise of the ops before them."""
 CHECKS = (ratings.before_quantiser, ratings.wrong_gain, wrong_codes, beyond_scales)
 """Each finds a wrong conversion, as against lost precision."""
 
@@ -52,6 +54,8 @@ class QuantisedSubject(PairSubject):
 
     def review(self, unit: Piece, run: Run, comparison: Comparison, guilty: Collection[Node]) -> Comparison:
         if self.probe or comparison.masks or not (comparison.difference.agrees and self.regions.is_quantised(unit)):
+            return comparison
+        if any(node.op in SELECTING for node in unit.nodes[-1:]):
             return comparison
         db = min(ratings.own_db(self.regions, name, run.outputs) for name in unit.outputs)
         nodes = principals(self.regions, unit, self.nodes(unit))

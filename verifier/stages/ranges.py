@@ -244,6 +244,11 @@ class Ranges:
                 ]
             if search.unbuilt and is_declared and not found.errors:
                 found.obstacles.append(Gap(Reason.NOT_EVALUATED, f"the range of shapes: {search.unbuilt}"))
+        if sized := sorted({node.op for node in out if node.op in ops.DATA_SIZED}):
+            found.notes.append(
+                f"The data decides how much {' and '.join(sized)} gives. What follows was checked only for as much as "
+                "the samples give, so include your densest."
+            )
         results.enter(found, "", probe=False)
         return bool(found.errors)
 
