@@ -306,7 +306,7 @@ class Builder:
         ]
         proto = onnx.NodeProto(op_type=op)
         proto.attribute.extend(
-            helper.make_attribute(key, value, attr_type=schema.attributes[key].type.value)
+            helper.make_attribute(key, value, attr_type=schema.attributes[key].type.value)  # type: ignore[attr-defined]
             for key, value in sorted(named.items())
         )
         return self.emit(proto, values, outputs)
