@@ -81,5 +81,5 @@ def test_the_box_is_found_in_the_usual_rows(row, start):
 def test_a_fault_behind_the_suppression_is_the_only_error_in_fp16(tmp_path):
     moved = "float[n,4] y, float[n] scores", "y = Add(boxes, step)"
     source = save(tmp_path, "m.onnx", detector(moved, EXACT, step=0))
-    converted = convert_float_to_float16(detector(moved, EXACT, step=6), keep_io_types=True)
+    converted = convert_float_to_float16(detector(moved, EXACT, step=3), keep_io_types=True)
     assert blamed(verify(source, sample(0), converted=converted)) == [["y"]]
