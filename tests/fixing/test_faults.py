@@ -32,4 +32,4 @@ def test_a_wrong_conversion_is_mended(case, tmp_path):
     assert fixed.input == converted.graph.input
     replaced = {node.name for change in fix.changes for node in change.before}
     assert {node.name for node in converted.graph.node} - replaced <= {node.name for node in fixed.node}
-    assert len(replaced) < 3
+    assert len(replaced) <= 3  # What an op reads that only shapes decide goes with it, as that may be baked.
