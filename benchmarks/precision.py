@@ -14,6 +14,7 @@ from benchmarks.precision_peers import snr_db
 from benchmarks.processes import Command, start
 from opblame.verifier.execution.runner import Runner, outputs_of
 from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.fixing.precision.scaling import SCALED
 from opblame.verifier.fixing.precision.sizes import Sizes
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.onnx_graph import load_graph
@@ -42,7 +43,11 @@ def judge(source: Path, result: Path, samples: list[Path]) -> str:
         outputs = [
             [outputs_of(each.run_untouched(fed))[each.graph.outputs[0]].array() for each in runners] for fed in feeds
         ]
-        low = {node.name for node in graphs[1].nodes if node.op in ops.MATRIX and is_low(graphs[1], node)}
+        low = {
+            node.name.removesuffix(SCALED)
+            for node in graphs[1].nodes
+            if node.op in ops.MATRIX and is_low(graphs[1], node)
+        }
         share = Sizes.of(space, graphs[0], feeds[:1]).share_outside([n for n in graphs[0].nodes if n.name not in low])
         return f"{np.mean([snr_db(*pair) for pair in outputs]):.1f} dB, {share:.1%} of the multiply-adds low"
 

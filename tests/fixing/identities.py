@@ -61,7 +61,7 @@ ROWS = {
     "with_one_rank": [binary("PRelu")],
     "broadcast_first": [binary("Add"), row("float[3,1] x, float[4] z => y: y = Mul(x, z)")],
     "drop_unused_outputs": [row("float[1,1,4] x => y: y, at = MaxPool<kernel_shape = [2]>(x)")],
-    "function_body": [unary("Softplus"), row("float[n,2,3,4] q => y: y = Attention<is_causal = 1>(q, q, q)", 23)],
+    "function_body": [unary("Softsign"), row("float[n,2,3,4] q => y: y = Attention<is_causal = 1>(q, q, q)", 23)],
     "inline_function": [
         (
             """g (float[n] x) => (y) { y = local.Leak<slope = 0.5>(x) }

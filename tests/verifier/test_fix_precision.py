@@ -51,6 +51,7 @@ def test_a_product_that_overflows_is_scaled_and_stays_in_fp16_with_a_margin(tmp_
     done, fixed = fix(tmp_path, source := block(tmp_path, 1000), precision="fp16")
     assert [change.nodes for change in done.changes if change.rewrites == ["scale_by_power_of_two"]] == [["down"]]
     assert kept(done).isdisjoint({"up", "act", "y"})
+    assert not [each for each in done.after.findings if each.nodes == ["down"]]
     assert "100.0% of the multiply-adds" in done.changes[-1].summary
     assert db(source, fixed, {"x": 4 * normal(16, 64, seed=5)}) > 50
     casts = {node.output[0] for node in fixed.graph.node if node.op_type == "Cast"}
@@ -59,7 +60,7 @@ def test_a_product_that_overflows_is_scaled_and_stays_in_fp16_with_a_margin(tmp_
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_sound_conversion_keeps_nothing(precision, tmp_path):
-    done, fixed = fix(tmp_path, mlp(tmp_path), precision=precision)
+    done, fixed = fix(tmp_path, mlp(tmp_path), targets=("tensorrt-network",), precision=precision)
     assert kept(done) == set()
     assert {weight.data_type for weight in fixed.graph.initializer} == {10 if precision == "fp16" else 16}
 
@@ -125,3 +126,17 @@ def test_a_cheap_item_is_preferred_and_a_needless_one_is_spared():
         return cheapest(noise, cost, lambda some: sum(noise[each] for each in noise.keys() - set(some)) <= bound)
 
     assert [choose(bound) for bound in (220.5, 125, 105, 0, -1)] == [["tiny"], ["big"], ["dear"], list(noise), None]
+
+
+def test_bf16_is_refused_for_a_runtime_that_could_not_load_it(tmp_path):
+    with pytest.raises(opblame.InputError, match="would not load"):
+        fix(tmp_path, mlp(tmp_path), precision="bf16")
+
+
+def test_arithmetic_on_indices_stays_in_float32(tmp_path):
+    text = """g (float[16,64] x, int64[4] n) => (float[16,64] y, int64[4] half) {
+        y = MatMul(x, w) f = Cast <to = 1> (n) d = Div(f, two) low = Floor(d) half = Cast <to = 7> (low) }"""
+    source = save(tmp_path, "m.onnx", parse(text, w=normal(64, 64) / 8, two=np.float32(2)))
+    _, fixed = fix(tmp_path, source, ROWS | {"n": np.arange(4)}, precision="fp16")
+    halves = ReferenceEvaluator(fixed).run(None, ROWS | {"n": np.array([5003, 100001, 0, 1])})[1]
+    assert halves.tolist() == [2501, 50000, 0, 0]

@@ -23,6 +23,7 @@ from opblame.verifier.fixing.rounds import Round
 from opblame.verifier.fixing.tuning import Tuning
 from opblame.verifier.fixing.unbaking import Unbaking, is_baked
 from opblame.verifier.fixing.unseen import varied, verdict_of, were_unfit
+from opblame.verifier.graph import floats
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import Given
 from opblame.verifier.schema.errors import InputError
@@ -89,6 +90,10 @@ def fix_in(
         fed=options.feed.values(),
         opset=options.opset,
     )
+    graphs = [given.deployment.graph] if given.deployment else []
+    has_bf16 = options.precision == "bf16" or any(floats.HALVES["bf16"] in graph.dtypes for graph in graphs)
+    if has_bf16 and (name := next((name for name in chosen if declared(name).lacks_bf16), "")):
+        raise InputError(f"{name} lacks bfloat16 kernels, so the result would not load there. Give another --target.")
     file = converted or (model if given.model.is_onnx else None)
     candidates = Candidates(given, model, output, chosen, progress, module, Candidate(given, file))
     fix = Fixer(candidates, options, inputs).run()
@@ -248,9 +253,10 @@ class Fixer:
             if self.given.converted:
                 return False
             self.candidates.reference = self.candidates.load(self.candidates.save(draft))
-            self.notes.append(
+            note = (
                 f"{self.candidates.model.name} runs at one size only, so the result was compared with it at that size."
             )
+            self.notes += [] if note in self.notes else [note]
         return self.candidates.adopt(draft, changes)
 
     def _restore(self, round: Round) -> bool:

@@ -1,5 +1,6 @@
 """Takes a size that is baked into a graph from the shape of an input again."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,8 @@ from opblame.verifier.fixing.editing import Names, Patch, drawn, graft
 from opblame.verifier.fixing.excerpt import Traced
 from opblame.verifier.fixing.rounds import Round
 from opblame.verifier.graph.onnx_graph import make_graph
-from opblame.verifier.graph.structure import Graph
+from opblame.verifier.graph.structure import Graph, Node
+from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.resizing import FreeAxis, resized, stretched
 from opblame.verifier.judging.references import REFERENCES, References
@@ -62,13 +64,15 @@ class Unbaking:
         ]
         require(cures and grown and not any(cure.node.body for cure in cures))
         traced = Traced(space, graph, [References(space, graph, working, False, False).values])
+        require(self.round.conversions.converted or not self._divides_by(axis.value, [each.node for each in cures]))
         names, whole, changes = Names(self.draft), Patch(), []
         for node in dict.fromkeys(cure.node for cure in cures):
             b = Builder(traced, node, names)
             inputs, length = list(b.inputs), b.Gather(b.Shape(b.tensor(grown[0][0])), np.array([grown[0][1]]))
             for cure in (cure for cure in cures if cure.node is node):
                 old = array_of(self._runner(graph), traced.traces[0], node.operand(cure.position))
-                inputs[cure.position] = _operand(b, cure, old, length, axis.value)
+                computed = None if node.operand(cure.position) in graph.constant else inputs[cure.position]
+                inputs[cure.position] = _operand(b, cure, old, length, axis.value, computed)
             whole = whole.then(patch := b.patch(b.again(*inputs), "unbake"))
             weights = {*graph.weights, *b.weights}
             changes.append(
@@ -90,6 +94,18 @@ class Unbaking:
         self._prove(freed, working, failing, axis)
         self.draft.CopyFrom(freed)
         return changes
+
+    def _divides_by(self, size: int, cured: list[Node]) -> bool:
+        """Such a number may be the size, as in a mean. No error would show that, and nothing says what is right."""
+        graph, folder = self.round.graph, self.round.space.folder
+        factors = {"Div": size, "Mul": 1 / size}
+        return size > 1 and any(
+            math.prod(weight.dims) == 1
+            and np.allclose(weight_array(weight, folder).astype(float), factors[node.op], 1e-3)
+            for node in graph.descendants(cured)
+            if node.op in factors
+            for weight in filter(None, map(graph.weights.get, node.inputs))
+        )
 
     def _prove(self, freed: onnx.ModelProto, working: Values, failing: Values, axis: FreeAxis) -> None:
         """It must give what it gave, and for a batch of repeated rows, those results repeated."""
@@ -115,8 +131,12 @@ class Unbaking:
         return Runner(space, space.runtime(REFERENCES[0]), graph, wide=True, limited=True)
 
 
-def _operand(b: Builder, cure: Cure, old: Array, length: Value, baked: int) -> Value:
-    def size(was: int, now: int) -> Size:
+def _operand(b: Builder, cure: Cure, old: Array, length: Value, baked: int, computed: Value | None) -> Value:
+    """`computed` is the operand, where it is no constant. Its other sizes may then be free already."""
+
+    def size(was: int, now: int, at: int | None = None) -> Size:
+        if now == was and computed is not None and at is not None:
+            return b.Gather(computed.to(np.dtype(np.int64)), np.array([at]))
         if now in (was, -1):
             return now
         require(now == FACTOR * was and not was % baked)
@@ -124,7 +144,8 @@ def _operand(b: Builder, cure: Cure, old: Array, length: Value, baked: int) -> V
 
     if SIZES_AT.get(cure.node.op) == cure.position:
         require(old.dtype.kind == "i")
-        sizes = b.vector(list(map(size, old.reshape(-1).tolist(), cure.operand.reshape(-1).tolist()))).to(old.dtype)
+        olds, news = old.reshape(-1).tolist(), cure.operand.reshape(-1).tolist()
+        sizes = b.vector(list(map(size, olds, news, range(old.size)))).to(old.dtype)
         return sizes if old.ndim else sizes.squeeze(0)
     # A table that was folded at the traced size, and only repeats itself along it.
     first = old[tuple(slice(1 if was != now else None) for was, now in zip(old.shape, cure.operand.shape, strict=True))]

@@ -8,7 +8,7 @@ from opblame.converters.process.tensors import Tensor
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.fixing.precision import choosing
 from opblame.verifier.fixing.precision.changes import change, kept_in_float32
-from opblame.verifier.fixing.precision.scaling import LIMIT, scaled
+from opblame.verifier.fixing.precision.scaling import LIMIT, SCALED, scaled
 from opblame.verifier.fixing.precision.scoring import Score, Scorer
 from opblame.verifier.fixing.precision.sizes import Sizes
 from opblame.verifier.fixing.task import Repair, Task
@@ -56,7 +56,9 @@ class Halving:
             if n.op not in ops.READS_SHAPE_ONLY and not n.bodies and large & {*n.inputs, *n.outputs}
         }
         paths = {node.path for node in asked}
-        self.fixed = self.hot | {node for node in with_inner(graph.nodes) if node.path in paths}
+        self.fixed = (
+            self.hot | _index_arithmetic(graph) | {node for node in with_inner(graph.nodes) if node.path in paths}
+        )
         self.nodes = [n for n in with_inner(graph.nodes) if not n.bodies and floats.FLOAT32 in graph.dtypes_at(n)]
         self.least_db: float = LEAST_DB[self.precision]
 
@@ -64,13 +66,15 @@ class Halving:
         """Whether a plain conversion does, with the margin."""
         score = self._score(())
         is_enough = bool(self.scorer.required) or score.worst_db >= SOUND_DB[self.precision]
-        return not (self.hot or self.base.factors) and is_enough and self._is_good(score)
+        return (
+            not (self.hot or self.base.factors or _index_arithmetic(self.graph)) and is_enough and self._is_good(score)
+        )
 
     def repair(self) -> Repair:
         kept = self._tidied(() if self.is_sound() else self._search())
         self.task.progress(f"Converting to {self.precision}")
         lowered, names = self._lowered(kept), {node.path: node for node in with_inner(self.task.source.nodes)}
-        own = [names[node.path] for node in in_order(kept) if node.path in names]
+        own = [names[path] for node in in_order(kept) if (path := node.path.removesuffix(SCALED)) in names]
         share = f"{self.sizes.share_outside(own):.1%} of the multiply-adds are in {self.precision}"
         changes = [
             change(
@@ -163,6 +167,18 @@ class Halving:
     def _lowered(self, kept: Collection[Node]) -> Graph:
         rewrite = Lower(self.precision, tuple(node.path for node in in_order(kept)), self._narrowed)
         return rewrite.apply(self.task.space, Deployment(self.graph)).graph
+
+
+def _index_arithmetic(graph: Graph) -> set[Node]:
+    """What makes integers of integers by way of floats. Half precision holds too few of them, whatever the samples."""
+    found = set[Node]()
+    known = {name for name in graph.types if graph.dtype(name) != floats.FLOAT32}
+    for node in graph.nodes:
+        if node.op in ops.CASTS and getattr(graph.dtype(node.outputs[0]), "kind", "") in ("i", "u"):
+            piece = graph.closure(node.outputs, known)
+            if all(name in known or name in graph.constant for name in piece.inputs) and len(piece.nodes) > 1:
+                found.update(() if any(each.op in ops.MATRIX for each in piece.nodes) else piece.nodes)
+    return found
 
 
 def _neighbours(graph: Graph, node: Node) -> Iterable[Node]:

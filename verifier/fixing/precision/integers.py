@@ -42,8 +42,8 @@ KEPT_SHARE = 0.85
 COSINE_LOSS = 0.002
 """What a sound file may lose by being brought into another form."""
 SAME_NOISE = 0.9
-ENOUGH_TO_CALIBRATE = 8
-"""On fewer samples, ranges are only found anew where there is no other way."""
+ENOUGH_TO_CALIBRATE = 6
+"""What the search sees of eight samples. On fewer, ranges are only found anew where there is no other way."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from opblame.verifier.numerics.compare import rms
 from opblame.verifier.rewrites.quantising import products
 from opblame.verifier.rewrites.whole_models import empty_model, whole_model
 
+SCALED = ":scaled"
 MARGIN = 8
 """Other inputs may give values this many times as large as the samples did."""
 LIMIT = floats.largest(floats.HALVES["fp16"]) / MARGIN
@@ -64,6 +65,7 @@ def scaled(space: Workspace, graph: Graph, peaks: dict[str, float], chosen: set[
                 proto.input[at] = times(proto.input[at], 2.0**-power, names.fresh(f"{proto.input[at]}:scaled"))
         nodes.append(proto)
         if total := sum(powers):
+            proto.name += SCALED  # Under its own name, a verification would expect the source's result of it.
             proto.output[0] = names.fresh(f"{node.outputs[0]}:scaled")
             result.peaks[proto.output[0]] = peaks.get(node.outputs[0], 0) / 2**total
             times(proto.output[0], 2**total, node.outputs[0])
