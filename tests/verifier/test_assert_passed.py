@@ -24,7 +24,8 @@ def report(model):
 def test_its_text_is_the_terminals(model, report, capsys):
     main(["verify", str(model), "--target=planted"])
     printed, text = (re.sub(r"\(\S+ s\)", "", each) for each in (capsys.readouterr().out, f"{report}\n"))
-    assert text == printed
+    assert printed.startswith(text)
+    assert "opblame fix " in printed.removeprefix(text)
     assert str(opblame.Report.model_validate_json(report.model_dump_json())) == str(report)
 
 
