@@ -140,3 +140,10 @@ def test_arithmetic_on_indices_stays_in_float32(tmp_path):
     _, fixed = fix(tmp_path, source, ROWS | {"n": np.arange(4)}, precision="fp16")
     halves = ReferenceEvaluator(fixed).run(None, ROWS | {"n": np.array([5003, 100001, 0, 1])})[1]
     assert halves.tolist() == [2501, 50000, 0, 0]
+
+
+def test_a_sound_file_is_not_undone_by_inputs_outside_its_ranges(tmp_path):
+    quiet = {"x": ROWS["x"] / 50}
+    done, fixed = fix(tmp_path, mlp(tmp_path), quiet, precision="int8")
+    assert [change.rewrites for change in done.changes] == [["quantise"]]
+    assert sum(node.op_type == "QuantizeLinear" for node in fixed.graph.node) == 3

@@ -155,6 +155,8 @@ class Fixer:
             return trial, candidates.check(candidates.current.conversions, trial)
 
         held, self.tuning.held_back = self.tuning.held_back, []
+        if any(step.quantised for step in seen.conversions.steps):  # It is only meant for the range of its data.
+            held = held or varied(seen.checked.samples, seed)
         trial, round = check(held)
         if not held and were_unfit(round.report) and (others := varied(seen.checked.samples, seed)):
             trial, round = check(others)
