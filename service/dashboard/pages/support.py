@@ -54,11 +54,12 @@ TheScope = Annotated[Scope, Depends(_scope)]
 def matrix_page(request: Request, store: TheStore, caller: Reader, scope: TheScope, page: PageNumber = 1) -> Response:
     wanted = chosen(request, "target", "suite", "outcome")
     with store.database.read() as session:
+        # First, or a sweep that ends meanwhile would leave a page that lacks its last part and is never renewed.
+        running = [sweep for sweep in sweep_queries.active(session, caller) if sweep.project == scope.project]
         families = support.families(support.versions(session, scope))
         newest = [column for family in families.values() for column in family[-NEWEST_VERSIONS:]]
         columns = families.get(wanted["target"], []) if wanted["target"] else newest
         matrix = support.matrix(session, scope, columns)
-        running = [sweep for sweep in sweep_queries.active(session, caller) if sweep.project == scope.project]
         rows = [(op, cells) for op, cells in matrix.rows.items() if _has(cells, wanted["outcome"])]
         limit, offset = window(page, OP_ROWS)
         return render(
