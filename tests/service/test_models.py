@@ -209,13 +209,14 @@ def test_findings_with_one_cause_are_one_card_and_are_waived_together(service):
 
 
 def test_what_fails_now_is_found_without_going_through_old_findings(service):
-    if not (database := service.store.database).file:
-        pytest.skip("needs SQLite")
+    """It takes one query. PostgreSQL's plan for tables this small says nothing, so only SQLite's is read."""
+    database = service.store.database
     finish(service, report_of(TRILU))
     asked = []
     event.listen(database.engine, "before_cursor_execute", lambda *call: asked.append(call[2:4]))
     failing_now(service)
     [(statement, values)] = [each for each in asked if "model_states" in each[0]]
-    with database.engine.connect() as connection:
-        plan = [row[-1] for row in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values)]
-    assert not [step for step in plan if step.startswith("SCAN finding")]
+    if database.file:
+        with database.engine.connect() as connection:
+            plan = [row[-1] for row in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values)]
+        assert not [step for step in plan if step.startswith("SCAN finding")]
