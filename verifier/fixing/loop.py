@@ -31,7 +31,7 @@ from opblame.verifier.schema.fix import Attempt, Change, Fix
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.conversion import Conversion, pair_converted
-from opblame.verifier.sources.conversions import Conversions, export, make_conversions
+from opblame.verifier.sources.conversions import Conversions, check_calibration, export, make_conversions
 from opblame.verifier.sources.formats import model_format
 from opblame.verifier.stages.eager import Module
 from opblame.verifier.stages.stage import Progress
@@ -73,8 +73,7 @@ def fix_in(
     files.check_destinations(files.destinations(output), [model, converted], paths)
     if options.keep_fp32 and options.precision in FULL_PRECISIONS:
         raise InputError("--keep-fp32 is for a lower --precision.")
-    if options.precision == "int8" and not inputs:
-        raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
+    check_calibration(options.precision, inputs)
     chosen = targets.choose(space, options, is_program=model_format(model) == "pt2")
     if name := next((name for name in chosen if declared(name).takes != "onnx"), ""):
         raise InputError(f"fix writes an ONNX file, which the target {name} does not take. Choose one that does.")

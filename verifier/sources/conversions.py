@@ -130,8 +130,7 @@ def make_conversions(
         raise InputError("An opset is for opblame's own export of a PyTorch model to ONNX, and this run makes none.")
     if keep and precision in ("fp32", "tf32"):
         raise InputError("--keep-fp32 is for --precision fp16, bf16 or int8.")
-    if precision == "int8" and not inputs:
-        raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
+    check_calibration(precision, inputs)
     if converted and model_format(converted) != "onnx":
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
@@ -168,6 +167,12 @@ def make_conversions(
     elif precision != "fp32" and conversions.deployment:
         _add_lowered(conversions, conversions.deployment, precision, keep)
     return conversions
+
+
+def check_calibration(precision: Precision, inputs: Given) -> None:
+    """Raises InputError."""
+    if precision == "int8" and not inputs:
+        raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
 
 
 def export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Conversion | None, str]:

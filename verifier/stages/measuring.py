@@ -121,10 +121,8 @@ class Measuring:
             results.obligations.obstacles += [Gap(Reason.NOT_EVALUATED, why) for why in self._unknown(target)]
             for requirement, tally in missed:
                 lists_costs = is_first and tally.metric != "matched"
-                message, is_first = (
-                    _miss(requirement, tally) + (costs(names[tally.output]) if lists_costs else ""),
-                    False,
-                )
+                message = _miss(requirement, tally) + (costs(names[tally.output]) if lists_costs else "")
+                is_first = False
                 finding = Finding(self._stage(target), "values", (), message, sample=tally.worst_sample)
                 finding.requirement = f"{tally.output}:{tally.metric}"
                 results.findings.append(finding)
