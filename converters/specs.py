@@ -20,6 +20,8 @@ RESERVED = ("onnx", "pt2", "paddle")
 """Reports and workers use these for other things than targets."""
 USER_ENGINE = "tensorrt-engine"
 """The target of an engine that the user gives. It is not asked for by name."""
+REFERENCES = ("onnxruntime-plain", "onnx-reference", "openvino")
+"""In the order in which they are asked: the fastest, the most independent, and a tie-break where installed."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, Unpack
 import numpy as np
 import onnx
 
+from opblame.converters.process.stopping import Stop
 from opblame.converters.process.tensors import ALIGNMENT
 from opblame.globs import matching
 from opblame.option_arguments import OptionArguments
@@ -72,7 +73,9 @@ def verify(
     """
     chosen = _options("verify", targets, shapes, options)
     own_engine = None if engine is None else Path(engine)
+    stop = Stop(chosen.time_limit)  # The time for capturing a module counts too.
     with _as_files(model, inputs, converted, chosen, dynamic_shapes, own_engine) as (path, given):
+        given["stop"] = stop
         report = verify_files(path, chosen, engine=own_engine, repro=None if repro is None else Path(repro), **given)
     return Report(**dict(report))
 

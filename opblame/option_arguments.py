@@ -35,6 +35,8 @@ class OptionArguments(TypedDict, total=False):
     """The axis along which an output's rows lie, for its metrics. By default the last."""
     search_seconds: float | None
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    time_limit: float | None
+    """The time after which the run of a model ends with what it has found. The rest is reported as not checked."""
     opset: int | None
     """The opset at which to export a PyTorch model, in place of the exporter's default."""
     source_toolchain: str | None

@@ -15,6 +15,16 @@ sys.path.append(PLUGIN)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PLUGIN]))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm_children():
+    from tests.spares import Lender
+
+    with Lender() as lender, pytest.MonkeyPatch.context() as patch:
+        for module in ("verifier.execution.workspace", "cli.local_runs"):
+            patch.setattr(f"opblame.{module}.Spares", lender.lend)
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--fleet", action="store_true", help="run the service on PostgreSQL and S3, not SQLite and a folder"

@@ -53,11 +53,21 @@ def main() -> None:
 
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(requests,), daemon=True).start()
+    failure = None
+    try:  # It may have been started ahead of its first request, which then gets any error.
+        importlib.import_module(sys.argv[1])
+    except Exception as error:
+        failure = error
     host = None
     reply: Answered | Unavailable
     while True:
         request = requests.get()
+        if request["command"] == "forget":
+            host = None
+            continue
         try:
+            if failure:
+                raise failure
             host = host or open_host(sys.argv[1], Path(sys.argv[2]))
             reply = {"result": getattr(host, request["command"])(**request["arguments"])}
         except UnavailableError as error:

@@ -2,11 +2,8 @@
 
 import inspect
 import json
-import os
 import select
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,18 +16,19 @@ from typing import Any, TypeVar, cast
 import psutil
 
 from opblame.converters.backend import UnavailableError
+from opblame.converters.process.launching import QUIET_BLAS as QUIET_BLAS
+from opblame.converters.process.launching import Confine as Confine
+from opblame.converters.process.launching import Launch, Process, Spares, end, kill
 from opblame.converters.process.messages import Answered, Commands, Request, Unavailable
+from opblame.converters.process.stopping import Stop, Stopped
 from opblame.converters.toolchains import Toolchain
 
-Confine = Callable[[list[str], Path], list[str]]
-"""Wraps a child's command so that it can write only in the given folder."""
 Hosted = TypeVar("Hosted", bound=Commands)
 
-CHILD = Path(__file__).with_name("child.py")
 START_SECONDS = 300
 WATCH_SECONDS = 0.1
-QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
-"""Children run side by side, and BLAS threads that wait for a core spin and starve the others."""
+FROM_OUTSIDE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+"""A service manager or a container's end sends these to every process. No runtime raises them."""
 
 
 class CrashError(Exception):
@@ -68,18 +66,18 @@ class Child:
         verbose: bool = False,
         confine: Confine | None = None,
         toolchain: Toolchain | None = None,
+        stop: Stop | None = None,
+        spares: Spares | None = None,
     ) -> None:
-        folder.mkdir(exist_ok=True)
+        """Once `stop` has come, every call raises Stopped. One of the `spares` saves starting a process."""
+        self._launch = Launch.of(module, folder, verbose, confine, toolchain)
         self.folder = folder
-        self.verbose = verbose
         self.toolchain = toolchain
-        # -E keeps our own PYTHONPATH out of another environment, where it would hide the versions asked for.
-        python = [str(toolchain.python), "-E"] if toolchain else [sys.executable]
-        self.command = [*python, "-P", str(CHILD), module, str(folder)]
-        if confine:
-            self.command = confine(self.command, folder)
+        self.reusable = False
+        """Whether its process may serve another run. That takes a host which holds no GPU and no global state."""
+        self._early_stop, self._spares = stop or Stop(), spares
         self._lock = threading.RLock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
         self._family: list[psutil.Process] = []
         self.versions: dict[str, str] = {}
         self._closed = False
@@ -114,30 +112,34 @@ class Child:
         with self._lock:
             self._stop()
 
+    def release(self) -> None:
+        """As `close`, but an idle process becomes a spare."""
+        if self.reusable and self._spares and self._lock.acquire(blocking=False):
+            self._closed, process, self._process = True, self._process, None
+            if process:
+                self._spares.keep(self._launch, process)
+            self._lock.release()
+        self.close()
+
     def close(self) -> None:
         self._closed = True
         if process := self._process:
-            _kill(process)
+            kill(process)
         with self._lock:
             self._stop()
 
     def _start(self) -> None:
         if self._closed:
             raise UnavailableError("the run has ended")
-        self._process = subprocess.Popen(
-            self.command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if self.verbose else subprocess.DEVNULL,
-            cwd=self.folder,
-            env=_environment(self.folder),
-            process_group=0,
-        )
+        self._process = self._spares.take(self._launch) if self._spares else self._launch.start()
         try:
             self.versions = self._exchange("describe", START_SECONDS, {})
         except (CrashError, UnavailableError) as error:
             self._stop()
             raise UnavailableError(str(error)) from None
+        except Stopped:
+            self._stop()
+            raise
         with suppress(psutil.Error):  # A sandbox runs the host in a process below its own.
             own = psutil.Process(self._process.pid)
             self._family = [own, *own.children(recursive=True)]
@@ -151,29 +153,21 @@ class Child:
     def _exchange(self, command: str, seconds: float, arguments: dict[str, object], memory: int | None = None) -> Any:
         process = self._process
         assert process
-        assert process.stdin
-        assert process.stdout
-        most = None if memory is None else self._allocated() + memory
-        with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(Request(command=command, arguments=arguments)).encode() + b"\n")
-            process.stdin.flush()
-        waiting = select.poll()
-        waiting.register(process.stdout, select.POLLIN)
-        deadline = time.monotonic() + seconds
-        while not waiting.poll(WATCH_SECONDS * 1000):
-            if most is not None and self._allocated() > most:
-                self._stop()
-                raise OutgrownError(f"it took over {memory:,} bytes of memory")
-            if time.monotonic() > deadline:
-                self._stop()
-                raise CrashError(f"gave no answer in {seconds:.0f} s", hung=True)
-        line = process.stdout.readline()
+        self._early_stop.check()
+        try:
+            line = self._answer(process, Request(command=command, arguments=arguments), seconds, memory)
+        except BaseException:  # It is still at work, and its answer would pass for that of the next call.
+            self._stop()
+            raise
         if not line.endswith(b"\n"):
             status = process.wait()
             self._stop()
             status = (
                 128 - status if 128 < status < 128 + signal.SIGRTMIN else status
             )  # As a sandbox passes on a signal.
+            self._early_stop.check()
+            if -status in FROM_OUTSIDE:
+                raise UnavailableError(f"its process was ended from outside, with {signal.Signals(-status).name}")
             if status == -signal.SIGKILL:
                 raise UnavailableError("its process was killed from outside, most likely for lack of memory")
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
@@ -183,22 +177,25 @@ class Child:
             raise UnavailableError(reply["unavailable"])
         return reply["result"]
 
+    def _answer(self, process: Process, request: Request, seconds: float, memory: int | None) -> bytes:
+        assert process.stdin
+        assert process.stdout
+        most = None if memory is None else self._allocated() + memory
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+            process.stdin.flush()
+        waiting = select.poll()
+        waiting.register(process.stdout, select.POLLIN)
+        deadline = time.monotonic() + seconds
+        while not waiting.poll(WATCH_SECONDS * 1000):
+            self._early_stop.check()
+            if most is not None and self._allocated() > most:
+                raise OutgrownError(f"it took over {memory:,} bytes of memory")
+            if time.monotonic() > deadline:
+                raise CrashError(f"gave no answer in {seconds:.0f} s", hung=True)
+        return process.stdout.readline()
+
     def _stop(self) -> None:
         if process := self._process:
             self._process = None
-            _kill(process)
-            with suppress(BrokenPipeError), process:
-                pass
-
-
-def _environment(folder: Path) -> dict[str, str]:
-    environment = {**QUIET_BLAS, **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)}
-    if paths := environment.get("PYTHONPATH"):  # A child starts in its own folder.
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
-    return environment
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            end(process)

@@ -9,8 +9,10 @@ from typing import Literal
 from opblame.converters.backend import Settings, UnavailableError
 from opblame.converters.process import tensors
 from opblame.converters.process.host import RUNNING
+from opblame.converters.process.launching import Spares
 from opblame.converters.process.messages import PluginCommands, RuntimeCommands
 from opblame.converters.process.parent import START_SECONDS, Child, Confine, CrashError, OutgrownError
+from opblame.converters.process.stopping import Stop
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import Spec, as_described
 from opblame.converters.toolchains import Toolchain
@@ -60,17 +62,20 @@ class Runtime:
         settings: Settings | None = None,
         toolchain: Toolchain | None = None,
         confine: Confine | None = None,
+        stop: Stop | None = None,
+        spares: Spares | None = None,
     ) -> None:
         self.spec = spec
         self.toolchain = toolchain
         self.settings = {**spec.settings, **(settings or {})}
-        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, confine, toolchain)
+        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, confine, toolchain, stop, spares)
         self.builds = 0
         self._holds_builds = False
         if spec.plugin:
             with suppress(UnavailableError, CrashError):  # The first run meets the same, and reports it.
                 traits = self.child.ask(PluginCommands, START_SECONDS).traits()
                 self.spec = as_described(spec, traits["gpu"], traits["built_on"], traits["containers"])
+        self.child.reusable = not self.spec.gpu
 
     def sibling(self, name: str) -> str:
         """The name of another runtime in this one's environment."""

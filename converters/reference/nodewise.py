@@ -26,6 +26,7 @@ class TooSlow(BaseException):
 
 
 def describe() -> dict[str, str]:
+    _too_slow.clear()  # Each run begins with this call, and must not depend on the last.
     return {"onnx": onnx.__version__}
 
 

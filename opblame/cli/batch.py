@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from opblame.ci.baselines import read_baselines
@@ -21,23 +22,38 @@ from opblame.views.html import render_html
 from opblame.views.junit import render_junit
 from opblame.views.markdown import render_markdown
 
+Work = Callable[[], Verified]
 VIEWS: dict[str, Callable[[Summary], str]] = {"junit": render_junit, "markdown": render_markdown, "html": render_html}
 
 
 def given_baselines(plan: Plan, args: Namespace) -> dict[str, Report]:
     if not args.baseline:
         return {}
-    is_rewritten = bool(args.json) and args.json.resolve() == args.baseline.resolve()
-    return read_baselines(args.baseline, [check.name for check in plan.checks], is_rewritten, terminal.complain)
+    return read_baselines(args.baseline, [check.name for check in plan.checks], _is_baseline(args), terminal.complain)
 
 
-def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified], baselines: dict[str, Report]) -> int:
-    """Returns the exit status. A model that can't be read, or on which opblame crashes, does not stop the others."""
+def _is_baseline(args: Namespace) -> bool:
+    """Whether --json is to replace it."""
+    return bool(args.json and args.baseline and args.json.resolve() == args.baseline.resolve())
+
+
+def run_plan(
+    plan: Plan,
+    args: Namespace,
+    verify: Callable[[Check], Verified],
+    baselines: dict[str, Report],
+    start: Callable[[Check, Work], Work] = lambda _, work: work,
+) -> int:
+    """Returns the exit status. A model that can't be read, or on which opblame crashes, does not stop the others.
+
+    `start` may begin a model's work ahead of its turn, and returns what waits for it.
+    """
     today, has_several = datetime.now(UTC).date(), len(plan.checks) > 1
+    work = partial(_with_shareable_only, verify=verify) if args.shareable_only else verify
     outcomes = []
-    for check in plan.checks:
+    for check, result in [(check, start(check, partial(work, check))) for check in plan.checks]:
         try:
-            verified = _with_shareable_only(check, verify) if args.shareable_only else verify(check)
+            verified = result()
             if args.baseline:
                 verified = replace(verified, baseline=baselines.get(check.name), baseline_name=str(args.baseline))
             verified.report.model.known_as = "" if check.name == verified.report.model.name else check.name
@@ -56,7 +72,9 @@ def run_plan(plan: Plan, args: Namespace, verify: Callable[[Check], Verified], b
 
     # All are rendered before any is written, so that a crash here leaves no file that speaks of a pass.
     texts = {path: render(summary) for flag, render in VIEWS.items() if (path := getattr(args, flag))}
-    if args.json and (document := summary if plan.config else outcomes[0].report):
+    if _is_baseline(args) and any(outcome.report and outcome.report.stopped for outcome in outcomes):
+        terminal.complain(f"{args.json} is also the baseline, so a run that was stopped does not replace it.")
+    elif args.json and (document := summary if plan.config else outcomes[0].report):
         texts[args.json] = document.model_dump_json(indent=1)
     _add_to_step_summary(summary)
     for path, text in texts.items():

@@ -22,12 +22,12 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 def _verify(args: Namespace) -> int:
-    from opblame.ci.gate import STATUS, Verified
+    from opblame.ci.gate import STATUS
     from opblame.cli.batch import given_baselines, run_plan
     from opblame.cli.destinations import prepare
     from opblame.cli.fix import suggest
-    from opblame.cli.plan import Check
-    from opblame.views.terminal import Progress
+    from opblame.cli.local_runs import LocalRuns
+    from opblame.cli.signals import Signals
 
     plan = prepare(args)
     if args.fail_on == "new" and not args.baseline:
@@ -36,26 +36,11 @@ def _verify(args: Namespace) -> int:
         _check_targets(plan)
     baselines = given_baselines(plan, args)
 
-    def run(check: Check) -> Verified:
-        from opblame.verifier.pipeline import verify_files
-        from opblame.workers.sandbox.local import confiner
-
-        with Progress() as progress:
-            report = verify_files(
-                check.model,
-                check.options,
-                inputs=check.inputs,
-                converted=check.converted,
-                repro=check.repro,
-                engine=check.engine,
-                save_engine=check.save_engine,
-                progress=progress,
-                verbose=args.verbose,
-                confine=confiner([check.model, check.engine]),
-            )
-        return Verified(report)
-
-    if (status := run_plan(plan, args, run, baselines)) == STATUS["fail"] and not plan.checks[0].engine:
+    with Signals() as signals, LocalRuns(plan.checks, signals.stop, args.verbose) as runs:
+        status = run_plan(plan, args, runs.verify, baselines, runs.start)
+    if signals.status:
+        return signals.status
+    if status == STATUS["fail"] and not plan.checks[0].engine:
         suggest(args, plan)
     return status
 

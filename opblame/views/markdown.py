@@ -44,7 +44,7 @@ def _blocks(summary: Summary) -> Iterator[str]:
 
 
 def _report(outcome: Outcome, report: Report) -> Iterator[str]:
-    yield f"{ICONS['warning']} {_code(report.caution)}" if report.caution else ""
+    yield from (f"{ICONS['warning']} {_code(text)}" for text in wording.cautions(report))
     findings = wording.shown(outcome)
     remedies = [finding.remedy for finding in findings[:FINDINGS_SHOWN]]
     for at, finding in enumerate(findings[:FINDINGS_SHOWN]):

@@ -1,7 +1,10 @@
 """Reports and progress as text for a terminal or a CI log."""
 
+import errno
 import os
 import sys
+from threading import RLock
+from typing import TextIO
 
 from opblame.ci.gate import Outcome, Summary
 from opblame.verifier.schema.escaping import for_terminal
@@ -9,11 +12,28 @@ from opblame.verifier.schema.report import Finding, Report
 from opblame.views import wording
 
 FINDINGS_SHOWN = 25
+TIMINGS_SHOWN = 3
+SLOW_SECONDS = 30
 COLOURS = {"pass": "32", "accepted": "32", "fail": "31", "error": "31", "incomplete": "33", "warning": "33"}
 
 
+WRITING = RLock()
+
+
+def write(stream: TextIO, text: str) -> None:
+    """In the place of the progress bar. A reader that has gone must not cost the files that are still to be written."""
+    with WRITING:
+        for each, part in ((sys.stderr, "\r\x1b[K" if sys.stderr.isatty() else ""), (stream, text)):
+            try:
+                print(part, end="", file=each, flush=True)
+            except OSError as error:
+                if error.errno not in (errno.EIO, errno.EPIPE):
+                    raise
+                os.dup2(os.open(os.devnull, os.O_WRONLY), each.fileno())
+
+
 def complain(message: str) -> None:
-    print(for_terminal(f"opblame: {message}"), file=sys.stderr)
+    write(sys.stderr, f"{for_terminal(f'opblame: {message}')}\n")
 
 
 class Progress:
@@ -27,19 +47,18 @@ class Progress:
         if step != self.last:
             self.last = step
             text = for_terminal(step)
-            print(f"\r\x1b[K{text[:78]}" if self.live else f"{text}\n", end="", file=sys.stderr, flush=True)
+            write(sys.stderr, text[:78] if self.live else f"{text}\n")
 
     def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.live:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        write(sys.stderr, "")
 
 
 def render(outcome: Outcome, colour: bool = False) -> str:
     lines = [_headline(outcome, colour)]
-    lines += [for_terminal(outcome.report.caution)] if outcome.report and outcome.report.caution else []
+    lines += map(for_terminal, wording.cautions(outcome.report)) if outcome.report else []
     findings = wording.shown(outcome)
     for finding in findings[:FINDINGS_SHOWN]:
         mark = f" ({standing})" if (standing := wording.standing(finding)) else ""
@@ -54,20 +73,27 @@ def render(outcome: Outcome, colour: bool = False) -> str:
     if len(findings) > FINDINGS_SHOWN:
         lines += ["", f"{len(findings) - FINDINGS_SHOWN} more findings are in the full report (--html or --json FILE)."]
     if report := outcome.report:
-        rest = [*_targets(report), *_upgrades(report), *_noise(report), *_baseline(report), *report.notes]
+        rest = [
+            *_targets(report),
+            *_upgrades(report),
+            *_noise(report),
+            *_baseline(report),
+            *report.notes,
+            *_time(report),
+        ]
         lines += ["", *map(for_terminal, rest)]
     return "\n".join(lines)
 
 
 def show(outcome: Outcome, spaced: bool = False) -> None:
-    print(render(outcome, _has_colour()), end="\n\n" if spaced else "\n", flush=True)
+    write(sys.stdout, render(outcome, _has_colour()) + ("\n\n" if spaced else "\n"))
 
 
 def show_summary(summary: Summary) -> None:
     for outcome in summary.models if len(summary.models) > 1 else []:
-        print(_headline(outcome, _has_colour(), width=len("incomplete")))
+        write(sys.stdout, _headline(outcome, _has_colour(), width=len("incomplete")) + "\n")
     for notice in summary.notices:
-        print(f"{_badge('warning', _has_colour())}  {for_terminal(notice)}")
+        write(sys.stdout, f"{_badge('warning', _has_colour())}  {for_terminal(notice)}\n")
 
 
 def _has_colour() -> bool:
@@ -93,6 +119,12 @@ def _targets(report: Report) -> list[str]:
         lines += [f"  {note}" for note in [*wording.wrong_outputs(report, target.name), *target.notes]]
         lines += [f"  {line}" for line in wording.metrics(report, target.name)]
     return lines
+
+
+def _time(report: Report) -> list[str]:
+    rows = wording.timings(report)[:TIMINGS_SHOWN] if report.stopped or report.seconds >= SLOW_SECONDS else []
+    parts = [f"{label[0].lower()}{label[1:]} {seconds:.1f} s" for label, seconds in rows]
+    return [f"Most of the time went to: {'; '.join(parts)}."] if parts else []
 
 
 def _noise(report: Report) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from opblame.ci.gate import Outcome
 from opblame.verifier.schema.causes import Merged, by_cause, merged
 from opblame.verifier.schema.measures import by_output, figure, telling
+from opblame.verifier.schema.progress import title
 from opblame.verifier.schema.report import Finding, OutputResult, Report, Upgrade
 
 NAMES_SHOWN = 10
@@ -165,3 +166,14 @@ def metrics(report: Report, target: str) -> list[str]:
 def noise(report: Report) -> list[str]:
     noisy = sorted((op.noise_db, op.op, op.path) for op in report.ops if op.noise_db is not None)
     return [f"{db:5.1f} dB  {op} at {node}" for db, op, node in noisy[:NOISY_OPS_SHOWN]]
+
+
+def cautions(report: Report) -> list[str]:
+    """What every view shows first."""
+    return [text for text in (report.stopped, report.caution) if text]
+
+
+def timings(report: Report) -> list[tuple[str, float]]:
+    """The longest first."""
+    rows = sorted(report.timings, key=lambda row: -row.seconds)
+    return [(title(row.stage, row.target), row.seconds) for row in rows]

@@ -13,6 +13,7 @@ One word says what happens. It works in bodies and functions too, on numbers, fr
     refused     the build raises
     raises      the run raises
     crashes     the build ends the process
+    stalls      the build never ends, unless the graph has a node marked `wrong`
 
 Another may say when. Without one, it always happens.
 
@@ -31,6 +32,7 @@ which children and the workers' sandbox inherit.
 import os
 import re
 import sys
+import threading
 
 import onnx
 import onnxruntime
@@ -75,6 +77,7 @@ class Planting:
             "untouched": graph.name == "untouched",
         }
         self.raising = ""
+        self.has_wrong = any("wrong" in words_of(node) for node in graph.node)
 
     def plant_in_graph(self, graph):
         self.plant(graph, exposed={output.name for output in graph.output})
@@ -99,6 +102,8 @@ class Planting:
     def spoil(self, node, words):
         if "crashes" in words:
             os.abort()
+        if "stalls" in words and not self.has_wrong:
+            threading.Event().wait()
         if "refused" in words:
             raise NotImplementedError(f"there is no kernel for the {node.op_type} at {node.name}")
         if "raises" in words:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opblame.converters.process import parent
+from opblame.converters.process import launching
 from opblame.store.settings import Settings
 from opblame.verifier.execution import targets
 from opblame.verifier.execution.self_check import PASSED
@@ -23,7 +23,7 @@ from tests.tensorrt import stand_in
 @pytest.fixture
 def describe(tmp_path, monkeypatch):
     """The survey runs in this process, as the stand-in does not reach into another."""
-    monkeypatch.setattr(parent, "CHILD", Path(stand_in.__file__))
+    monkeypatch.setattr(launching, "CHILD", Path(stand_in.__file__))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(targets, "available", lambda: ["tensorrt"])
     monkeypatch.setattr(machine, "supervise", lambda _, job_folder, *__: survey.main(job_folder))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opblame.cli import main
-from opblame.converters.process import parent
+from opblame.converters.process import launching
 from opblame.converters.tensorrt.gpu import has_gpu
 from opblame.verifier import gpu_suite
 from opblame.verifier.execution import self_check, targets
@@ -37,7 +37,7 @@ def test_with_no_gpu_the_file_says_so():
 
 
 def test_a_broken_gpu_fails_the_suite(monkeypatch):
-    monkeypatch.setattr(parent, "CHILD", Path(stand_in.__file__))
+    monkeypatch.setattr(launching, "CHILD", Path(stand_in.__file__))
     monkeypatch.setenv("STAND_IN", "wrong")
     assert main(["doctor", "--full"]) == 1
     assert self_check.HEALTH in written()["checks"][0]["detail"]
@@ -54,7 +54,7 @@ def test_the_suite_ends_in_time_whatever_hangs(monkeypatch):
 def test_the_whole_suite_on_the_stand_in(monkeypatch):
     """The stand-in runs ONNX Runtime, which gets Trilu right where TensorRT does not. The suite must notice."""
     cases = [case for case in gpu_suite.node_cases() if case.label.name in ("test_relu", "test_add", "test_triu")]
-    monkeypatch.setattr(parent, "CHILD", Path(stand_in.__file__))
+    monkeypatch.setattr(launching, "CHILD", Path(stand_in.__file__))
     monkeypatch.setattr(gpu_suite, "node_cases", lambda: cases)
     monkeypatch.setattr(gpu_suite, "PRECISIONS", ("fp32", "tf32"))
     assert main(["doctor", "--full"]) == 1

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorrt_rtx
 
-from opblame.converters.process import parent
+from opblame.converters.process import launching
 from opblame.converters.tensorrt import engine, plans
 from opblame.verifier.execution import self_check, targets
 from opblame.verifier.execution.workspace import Workspace
@@ -37,7 +37,7 @@ def builds(tmp_path, cache, monkeypatch):
     """Gives those of a graph's name."""
     log = tmp_path / "builds"
     log.touch()
-    monkeypatch.setattr(parent, "CHILD", Path(stand_in.__file__))
+    monkeypatch.setattr(launching, "CHILD", Path(stand_in.__file__))
     monkeypatch.setenv("STAND_IN_LOG", str(log))
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     return lambda name: [each for each in map(json.loads, log.read_text().splitlines()) if each["graph"] == name]

@@ -17,6 +17,7 @@ OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be 
 
 def check_groups(inquiry: Inquiry) -> None:
     subject = inquiry.subject
+    inquiry.on_step("groups")
     if not subject.variants:
         inquiry.rest_doubt = Gap(Reason.HIDDEN_BY_ERROR, f"{subject.title} can't run the rest of the model apart")
     # Open elements may spread over all that follows, so the units that leave some are first left out.
@@ -59,6 +60,7 @@ class _GroupCheck:
         search = Search(joiner, self._symptom, inquiry.budget)
         for group in search.groups(rest):
             self._report(group)
+            inquiry.on_step("groups")
             rest = [unit for unit in rest if unit not in set(group.units)]
             if not group.smallest or search.unfinished:
                 break

@@ -1,7 +1,7 @@
 """What the steps of `localise` have learnt of one subject so far."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opblame.converters.backend import Array
@@ -15,6 +15,7 @@ from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import Proof
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema.reasons import Gap, Reason
+from opblame.verifier.schema.report import Activity
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Inquiry:
     subject: Subject
     budget: Budget
     known: Sequence[Finding]
+    on_step: Callable[[Activity], None] = lambda _: None
     results: SampleResults = field(default_factory=SampleResults)
     proofs: dict[Piece, Proof] = field(default_factory=dict)
     """For each unit."""
@@ -47,6 +49,7 @@ class Inquiry:
     wrong_outputs: set[str] = field(default_factory=set)
     within_tolerance: bool = False
     """The user has set one, and all outputs keep to it."""
+    is_closed: bool = False
 
     @cached_property
     def whole(self) -> Outcome:
@@ -79,6 +82,33 @@ class Inquiry:
         if units:
             self.deviations.append(Deviation(tuple(units), finding))
 
+    def sure(self) -> list[Finding]:
+        """A finding on an export, or on a node with bodies, may yet be narrowed."""
+        errors = [] if self.subject.probe else self.results.errors
+        named = (each for each in errors if each.stage != "export" and not any(node.bodies for node in each.nodes))
+        return list(filter(self._is_confirmed, named))
+
+    def cut_short(self) -> SampleResults:
+        """Only what was measured is kept. Every other proof may rest on a step that was not taken."""
+        if self.subject.probe:
+            return SampleResults()
+        if not self.is_closed:
+            self.close()
+        results = self.results
+        findings = [
+            each if each.caveat or self._is_confirmed(each) else each.unconfirmed() for each in results.findings
+        ]
+        if self.wrong_outputs and not self.errors and not any(each.is_unconfirmed for each in findings):
+            names = ", ".join(sorted(self.subject.outputs.get(name, name) for name in self.wrong_outputs)[:3])
+            message = f"Each op is right alone, but the output {names} differs"
+            findings += [] if results.outputs else [Finding("execute", "values", (), message).unconfirmed()]
+        return replace(results, findings=findings, proofs=[each for each in results.proofs if each[1].difference])
+
+    def _is_confirmed(self, error: Finding) -> bool:
+        """The outputs decide whether the user's tolerance covers wrong values."""
+        may_be_tolerated = self.subject.tolerance and error.kind in ("values", "nan") and not self.results.outputs
+        return bool(error.nodes) and not may_be_tolerated
+
     def is_error(self, finding: Finding) -> bool:
         return finding.severity == "error" or finding in self.known
 
@@ -88,7 +118,7 @@ class Inquiry:
 
     def close(self) -> None:
         """Turn the units' proofs into those of the nodes that they answer for."""
-        subject = self.subject
+        subject, self.is_closed = self.subject, True
         named = {node for finding in self.results.findings for node in finding.nodes}
         behind_wrong = set(subject.graph.closure(self.wrong_outputs, ()).nodes)
         for unit, proof in self.proofs.items():

@@ -20,21 +20,31 @@ def localise(
     subject: Subject, budget: Budget, known: Sequence[Finding] = (), compared: Container[About] = ()
 ) -> SampleResults:
     """The findings on one sample, and what it proves. `known` and `compared` are of earlier samples."""
+    inquiry = open_inquiry(subject, budget, known)
+    check_ops(inquiry)
+    return check_rest(inquiry, known, compared)
+
+
+def open_inquiry(subject: Subject, budget: Budget, known: Sequence[Finding]) -> Inquiry:
+    """For a caller that takes the two steps itself, so as to check each op of several subjects before any group."""
     level = subject.reach.graph if isinstance(subject.reach.graph, Body) else None
     here = [each for each in known if any(node.body is level for node in each.nodes) or not (each.nodes or level)]
-    inquiry = _inquire(subject, budget, here)
-    if not inquiry.results.obstacles:
-        check_bodies(inquiry, lambda inner, found: localise(inner, budget, found, compared), known, compared)
-    return inquiry.results
+    return Inquiry(subject, budget, here)
 
 
-def _inquire(subject: Subject, budget: Budget, known: Sequence[Finding]) -> Inquiry:
-    inquiry = Inquiry(subject, budget, known)
-    if obstacle := subject.obstacle():
+def check_ops(inquiry: Inquiry) -> None:
+    if obstacle := inquiry.subject.obstacle():
         inquiry.results.obstacles.append(obstacle)
-        return inquiry
-    check_units(inquiry)
+        inquiry.is_closed = True
+    else:
+        check_units(inquiry)
+
+
+def check_rest(inquiry: Inquiry, known: Sequence[Finding], compared: Container[About]) -> SampleResults:
+    if inquiry.is_closed:
+        return inquiry.results
     inquiry.results.whole = inquiry.whole
+    inquiry.on_step("outputs")
     if isinstance(inquiry.whole, Failure):
         explain_failure(inquiry, inquiry.whole)
     else:
@@ -42,6 +52,9 @@ def _inquire(subject: Subject, budget: Budget, known: Sequence[Finding]) -> Inqu
         if not outputs.all_agree():
             check_groups(inquiry)
         outputs.conclude()
-    subject.conclude(inquiry.results)
+    inquiry.subject.conclude(inquiry.results)
     inquiry.close()
-    return inquiry
+    inquiry.on_step("ops")
+    if not inquiry.results.obstacles:
+        check_bodies(inquiry, lambda inner, found: localise(inner, inquiry.budget, found, compared), known, compared)
+    return inquiry.results

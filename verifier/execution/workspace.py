@@ -1,19 +1,20 @@
 """One run's temporary folder and child processes."""
 
 import hashlib
-import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from opblame.converters.backend import Array, Settings
 from opblame.converters.containers import with_layout
 from opblame.converters.process import tensors
+from opblame.converters.process.launching import Spares
 from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.runtime import Runtime
+from opblame.converters.process.stopping import Stop
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import declared, locate
 from opblame.converters.toolchains import Toolchain
@@ -24,9 +25,20 @@ T = TypeVar("T")
 
 
 class Workspace(ExitStack):
-    def __init__(self, settings: Settings, verbose: bool = False, confine: Confine | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        verbose: bool = False,
+        confine: Confine | None = None,
+        stop: Stop | None = None,
+        spares: Spares | None = None,
+    ) -> None:
+        """With `spares`, it works in their folder, and leaves its idle children there."""
         super().__init__()
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="opblame-"))).resolve()
+        self._spares = spares or self.enter_context(Spares())
+        self.callback(self._spares.clear)
+        self.folder = self._spares.folder
+        self.stop = stop or Stop()
         self.settings = settings
         self.verbose = verbose
         self.confine = confine
@@ -42,6 +54,7 @@ class Workspace(ExitStack):
         """On how many generated samples a loop of the model did not end."""
         self._threads = ThreadPoolExecutor(max_workers=16)
         self.callback(self._threads.shutdown, cancel_futures=True)
+        self._running: set[Future[Any]] = set()
         self._children = self.enter_context(ExitStack())
         self._lock = threading.Lock()
 
@@ -53,10 +66,9 @@ class Workspace(ExitStack):
                 # A bare name may stand for the only toolchain that has it, and then both names share a child.
                 twins = [r for r in self.runtimes.values() if (r.spec.name, r.toolchain) == (spec.name, toolchain)]
                 confine = self.confine if spec.runs_code else None
-                self.runtimes[name] = (
-                    twins[0] if twins else Runtime(spec, self.folder, self.verbose, self.settings, toolchain, confine)
-                )
-                self._children.callback(self.runtimes[name].child.close)
+                shared = self.folder, self.verbose, self.settings, toolchain, confine, self.stop, self._spares
+                self.runtimes[name] = twins[0] if twins else Runtime(spec, *shared)
+                self._children.callback(self.runtimes[name].child.release)
             return self.runtimes[name]
 
     def versions(self) -> dict[str, str]:
@@ -73,8 +85,9 @@ class Workspace(ExitStack):
 
     def child(self, module: str, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
         """A new child, whose folder has that name. Confine one that loads a format able to run code."""
-        child = Child(module, self.folder / name, self.verbose, self.confine if confined else None, toolchain)
-        self._children.callback(child.close)
+        confine = self.confine if confined else None
+        child = Child(module, self.folder / name, self.verbose, confine, toolchain, self.stop, self._spares)
+        self._children.callback(child.release)
         return child
 
     def torch_child(self, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
@@ -93,7 +106,14 @@ class Workspace(ExitStack):
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Do something meanwhile. The work is in the children, so threads are enough."""
-        return self._threads.submit(work)
+        self._running.add(future := self._threads.submit(work))
+        future.add_done_callback(self._running.discard)
+        return future
+
+    def come_to_rest(self) -> None:
+        """Wait for all that was started, which ends at once where the run was stopped."""
+        while running := [future for future in list(self._running) if not future.done()]:
+            wait(running)
 
     def store(self, arrays: Mapping[str, Array]) -> Values:
         return tensors.store(self.folder, arrays, owned=True)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from itertools import combinations
 
 from opblame.converters.process.tensors import Values
+from opblame.converters.specs import REFERENCES as REFERENCES
 from opblame.converters.specs import SPECS
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.execution.tracing import Trace, trace
@@ -15,8 +16,6 @@ from opblame.verifier.judging.ambiguity import Ambiguity
 from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.noise import Noise
 
-REFERENCES = ("onnxruntime-plain", "onnx-reference", "openvino")
-"""In the order in which they are asked: the fastest, the most independent, and a tie-break where installed."""
 TIE_BREAK = REFERENCES[-1]
 
 

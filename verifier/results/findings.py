@@ -108,6 +108,15 @@ class Finding:
         harms: tuple[Kind, ...] = ("dtype", "values", "nan")
         return replace(self, kind="dtype", caveat=Caveat.FLOAT64, topic=Caveat.FLOAT64, harms=harms)
 
+    def unconfirmed(self) -> "Finding":
+        """As a warning, where the run was stopped before the step that might have cleared it."""
+        message = f"{self.message}. The run was stopped before this could be looked into"
+        return replace(self, message=message, caveat=Caveat.UNCONFIRMED, topic=None, forced=False)
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        return self.caveat == Caveat.UNCONFIRMED
+
     @property
     def severity(self) -> Severity:
         return "warning" if self.caveat else "error"

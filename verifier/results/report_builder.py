@@ -1,7 +1,7 @@
 """Turns the stages' results, which speak of derived graphs, into a report's rows, which speak of the user's model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opblame.converters.process.tensors import Tensor
@@ -16,6 +16,7 @@ from opblame.verifier.schema import report
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
 from opblame.verifier.schema.report import (
     ONNX,
+    Activity,
     NotChecked,
     Number,
     OpResult,
@@ -39,6 +40,8 @@ class ReportBuilder:
     origins: dict[Node, tuple[Node, ...]] = field(default_factory=dict)
     """For a node of a derived graph, the nodes of the graph before it that it came from."""
     signatures: dict[Node, str] = field(default_factory=dict)
+    on_step: Callable[[Activity, str], None] = lambda _, __: None
+    """Called with the target, as the search of one of the stages goes on."""
 
     def __post_init__(self) -> None:
         self._nodes = list(with_inner(self.model.nodes))
@@ -46,6 +49,7 @@ class ReportBuilder:
 
     def add_stage(self, target: str, obligations: Obligations | None = None) -> TargetResults:
         self.stages.append(TargetResults(target, obligations or Obligations()))
+        self.stages[-1].on_step = lambda activity: self.on_step(activity, target)
         return self.stages[-1]
 
     @property

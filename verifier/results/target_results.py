@@ -1,7 +1,8 @@
 """What one stage has shown of a target: on one sample, and over all of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from opblame.converters.process.runtime import Outcome
 from opblame.converters.process.tensors import Tensor
@@ -10,7 +11,7 @@ from opblame.verifier.numerics.compare import largest_error
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import About, Obligations, Proof
 from opblame.verifier.schema.reasons import Caveat, Gap
-from opblame.verifier.schema.report import Build, OutputResult
+from opblame.verifier.schema.report import Activity, Build, OutputResult
 
 
 @dataclass
@@ -36,6 +37,16 @@ class SampleResults:
         return [finding for finding in self.findings if finding.severity == "error"]
 
 
+class UnderWay(Protocol):
+    """The search on a sample whose results have not been entered yet."""
+
+    def sure(self) -> list[Finding]:
+        """The errors that the rest of the search can't take back."""
+
+    def cut_short(self) -> SampleResults:
+        """What holds, though the search ends here."""
+
+
 @dataclass
 class TargetResults:
     name: str
@@ -50,6 +61,9 @@ class TargetResults:
     builds: int = 0
     profiles: list[Build] = field(default_factory=list)
     taken: set[Node] = field(default_factory=set)
+    under_way: UnderWay | None = None
+    on_step: Callable[[Activity], None] = lambda _: None
+    """Called as its search goes on. It may raise Stopped."""
 
     def known(self, probe: bool) -> list[Finding]:
         """The findings of earlier samples, about whose nodes this one can tell nothing new."""
@@ -57,6 +71,7 @@ class TargetResults:
 
     def enter(self, results: SampleResults, sample: str, probe: bool) -> None:
         """A probe can only add warnings. So it settles no obligation, or a fault that it alone reached would pass."""
+        self.under_way = None
         self.taken |= set() if probe else results.taken
         self.findings = list(filter(self._stands, self.findings))
         for finding in filter(self._stands, results.findings):
@@ -73,6 +88,13 @@ class TargetResults:
             self.notes += [*results.notes, *(f"On {sample}, {remark}." for remark in results.remarks)]
             self.noise_db |= {node: min(db, self.noise_db.get(node, db)) for node, db in results.noise_db.items()}
             self.headroom |= {node: min(room, self.headroom.get(node, room)) for node, room in results.headroom.items()}
+
+    def stop(self, sample: str, gap: Gap) -> None:
+        """The run ends early, in the middle of this sample."""
+        if self.under_way:
+            self.enter(self.under_way.cut_short(), sample, probe=False)
+        self.findings = [each.unconfirmed() if each.forced and not each.caveat else each for each in self.findings]
+        self.obligations.obstacles.insert(0, gap)
 
     def spread(self, nodes: Iterable[Node], expected: Tensor, actual: Tensor | None) -> None:
         """Record the error of a tensor that was computed from the model's inputs, with nothing put right on the way."""

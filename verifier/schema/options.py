@@ -189,6 +189,10 @@ class Options(BaseModel):
     """The axis along which an output's rows lie, for its metrics. By default the last."""
     search_seconds: Annotated[float, Spelling(metavar="S")] = Field(default=120, ge=0)
     """The time allowed, per target, for narrowing faults that only show in a group of nodes."""
+    time_limit: Annotated[float | None, Spelling(metavar="SECONDS", label="Time limit, in seconds")] = Field(
+        default=None, gt=0
+    )
+    """The time after which the run of a model ends with what it has found. The rest is reported as not checked."""
     opset: Annotated[int | None, Spelling(metavar="N")] = Field(default=None, ge=7, le=1000)
     """The opset at which to export a PyTorch model, in place of the exporter's default."""
     source_toolchain: Annotated[ToolchainName, Spelling(metavar="NAME", label="The model's toolchain")] = ""

@@ -55,6 +55,7 @@ class Reason(StrEnum):
     FELL_BACK = auto()
     HIDDEN_BY_ERROR = auto()
     OUT_OF_TIME = auto()
+    STOPPED = auto()
 
 
 _REASONS = {
@@ -95,6 +96,7 @@ _REASONS = {
         Effect.BLOCKED,
         "the time for searching ran out, so more faults may remain (--search-seconds)",
     ),
+    Reason.STOPPED: (Effect.BLOCKED, "all that was left when the run was stopped by {}"),
 }
 
 
@@ -132,6 +134,7 @@ class Caveat(StrEnum):
     HEADROOM = auto()
     SATURATES = auto()
     RANGE = auto()
+    UNCONFIRMED = auto()
 
 
 class Remedy(BaseModel, frozen=True):

@@ -17,6 +17,10 @@ Severity = Literal["error", "warning"]
 Stage = Literal["export", "precision", "convert", "optimize", "execute"]
 Kind = Literal["values", "nan", "shape", "dtype", "unsupported", "crash"]
 Status = Literal["agrees", "guilty", "disputed", "downstream", "not_checked"]
+Activity = Literal[
+    "load", "inputs", "data_set", "reference", "outputs", "conversion", "ops", "groups", "generation", "probes",
+    "sizes", "ranges", "report", "reproducers",
+]  # fmt: skip
 
 Number = float | int | Literal["nan", "inf", "-inf"]
 """JSON has no non-finite numbers, so they are spelled out."""
@@ -269,6 +273,14 @@ class Upgrade(BaseModel):
     """Found on one version, where the other was not checked far enough to tell."""
 
 
+class Timing(BaseModel):
+    """How long the run spent on one of its stages, or waited for it."""
+
+    stage: Activity
+    target: str = ""
+    seconds: float
+
+
 class Report(BaseModel):
     format: Literal[1] = 1
     verdict: Verdict
@@ -277,6 +289,8 @@ class Report(BaseModel):
     precision: Precision = "fp32"
     caution: str = ""
     """What the verdict does not mean, though one would think so. Every view shows it first."""
+    stopped: str = ""
+    """Why the run ended before all was checked, as a sentence."""
     targets: list[TargetResult] = []
     ops: list[OpResult] = []
     outputs: list[OutputResult] = []
@@ -288,6 +302,7 @@ class Report(BaseModel):
     environment: dict[str, str] = {}
     """Versions and hardware."""
     seconds: float = 0
+    timings: list[Timing] = []
     baseline: Baseline | None = None
     upgrades: list[Upgrade] = []
 

@@ -103,10 +103,12 @@ class Program(TorchSource):
                 return run
 
     def _new_child(self) -> Child:
-        return self._space.torch_child("torch", True, self._toolchain)
+        child = self._space.torch_child("torch", True, self._toolchain)
+        child.reusable = True
+        return child
 
     def _on_device(self, device: str) -> ProgramCommands:
-        host = self._child.ask(ProgramCommands, SECONDS)
+        host, self._child.reusable = self._child.ask(ProgramCommands, SECONDS), False
         self.versions |= host.open_device(device, tf32=bool(self._space.settings.get("tf32")))
         return host
 

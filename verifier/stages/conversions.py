@@ -31,7 +31,8 @@ from opblame.verifier.stages.interface import interface_findings, rewired, wirin
 from opblame.verifier.stages.overflow import check_overflows
 from opblame.verifier.stages.pair_subject import PairSubject
 from opblame.verifier.stages.quantised import QuantisedSubject
-from opblame.verifier.stages.stage import Progress, Stage
+from opblame.verifier.stages.stage import Stage
+from opblame.verifier.stages.tracker import Tracker
 
 COSTS_SHOWN = 5
 
@@ -100,9 +101,9 @@ class ConversionStages:
         builder: ReportBuilder,
         options: Options,
         module: Module | None,
-        progress: Progress,
+        tracker: Tracker,
     ) -> None:
-        self.conversions, self.space, self.options, self.progress = conversions, conversions.space, options, progress
+        self.conversions, self.space, self.options, self.tracker = conversions, conversions.space, options, tracker
         self.interface = interface_findings(conversions)
         if self.interface or conversions.obstacles:
             builder.add_stage(ONNX, Obligations(obstacles=conversions.obstacles)).findings += self.interface
@@ -139,7 +140,7 @@ class ConversionStages:
             self.overflows.enter(found, sample.name, probe)
         for stage in self.pairs:
             conversion = stage.conversion
-            self.progress(f"Checking the {conversion.stage} stage on {sample.name}")
+            self.tracker.enter("conversion", text=f"Checking the {conversion.stage} stage, with {sample.name}")
             try:
                 references = self.references(conversion.derived, feeds[conversion.derived], probe)
             except LimitError as error:

@@ -22,6 +22,7 @@ from opblame.verifier.schema.reasons import Effect, Gap, Reason
 from opblame.verifier.schema.report import ONNX
 from opblame.verifier.sources.conversion import has_halves
 from opblame.verifier.stages import screening, wholes
+from opblame.verifier.stages.first_look import FirstLook
 from opblame.verifier.stages.stage import user_tolerance
 from opblame.verifier.stages.verification import TF32_NOISE, Verification
 
@@ -31,7 +32,7 @@ Order = tuple[object, str]
 ORDERS = ("noise", "labels", "absolute", "large")
 """Outputs near zero lead by their noise, so the largest error counts too. Large values come nearest to overflowing."""
 WORST = 2
-PROGRESS_EVERY = 100
+PROGRESS_EVERY = 10
 NOTES_SHOWN = 3
 GIVEN_UP_AFTER = 3
 AS_WRITTEN, AS_WRITTEN_EVERY = 100, 10
@@ -49,6 +50,7 @@ class _Runs(NamedTuple):
 @dataclass
 class DataSet:
     verification: Verification
+    first_look: FirstLook
     size: int = 0
     _first: list[Sample] = field(default_factory=list)
     _worst: dict[Order, list[tuple[float, int, Sample]]] = field(default_factory=dict)
@@ -79,7 +81,7 @@ class DataSet:
         verification.space.reuse_builds, verification.measures = True, False
         for sample, runs in self._one_ahead(samples):
             if self.size % PROGRESS_EVERY == 0:
-                verification.progress(f"Running the data set whole, from sample {self.size + 1}")
+                verification.tracker.enter("data_set", text=f"Running the data set whole, from sample {self.size + 1}")
             self._first += [sample] if self.size < FEW else []
             self.size += 1
             if not self._measure(sample, runs):
@@ -183,6 +185,8 @@ class DataSet:
                     name: (measured[ONNX][name][1], got) for name, (_, got) in pairs.items() if name in measured[ONNX]
                 }
                 self._rank((target, ONNX), sample, own)
+        if not is_plain:
+            self.first_look.note(sample, measured)
         return is_plain
 
     @cached_property

@@ -52,7 +52,7 @@ class FreeRunning:
         expected = by_position(logits)[:, -1]
         for follower in self._followers:
             if not (follower.result.divergence or follower.result.stopped):
-                self.verification.progress(f"Generating on {follower.result.target}, on {sample.name}")
+                self.verification.tracker.enter("generation", follower.result.target)
                 try:
                     self._advance(follower, expected)
                 except (MisfitError, UnavailableError) as error:

@@ -238,7 +238,7 @@ class Ranges:
         found = SampleResults()
         for profile, is_declared in passes:
             if not profile.is_single or any(node.op in ops.DATA_SIZED for node in out):
-                self.verification.progress(f"Checking the range of shapes, on {results.name}")
+                self.verification.tracker.enter("ranges", results.name)
                 found.findings += [
                     range_wording.finding_of(stage, f, is_declared) for f in search.faults(profile, is_declared)
                 ]

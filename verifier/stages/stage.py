@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opblame.verifier.blame.localise import localise
+from opblame.verifier.blame.inquiry import Inquiry
+from opblame.verifier.blame.localise import check_ops, check_rest, open_inquiry
 from opblame.verifier.blame.search import Budget
 from opblame.verifier.blame.subject import Subject
 from opblame.verifier.numerics.compare import Tolerance
@@ -25,6 +26,7 @@ class Stage:
     results: TargetResults
     options: Options
     budget: Budget = field(init=False)
+    _begun: Inquiry | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.budget = Budget(self.options.search_seconds)
@@ -33,8 +35,17 @@ class Stage:
     def tolerance(self) -> Tolerance | None:
         return user_tolerance(self.options)
 
+    def begin(self, subject: Subject) -> Inquiry:
+        """Check each op. `localise` goes on from there."""
+        self._begun = inquiry = open_inquiry(subject, self.budget, self.results.known(subject.probe))
+        self.results.under_way, inquiry.on_step = inquiry, self.results.on_step
+        check_ops(inquiry)
+        return inquiry
+
     def localise(self, subject: Subject) -> SampleResults:
-        return localise(subject, self.budget, self.results.known(subject.probe), self.results.obligations.compared)
+        inquiry = self._begun if self._begun and self._begun.subject is subject else self.begin(subject)
+        self._begun = None
+        return check_rest(inquiry, self.results.known(subject.probe), self.results.obligations.compared)
 
     def news(self, found: SampleResults, probe: bool) -> list[Finding]:
         """The findings that no earlier sample has shown, which alone are worth looking for a remedy."""

@@ -28,7 +28,7 @@ from opblame.verifier.results.report_builder import ReportBuilder
 from opblame.verifier.results.target_results import TargetResults
 from opblame.verifier.schema.options import Options, Target
 from opblame.verifier.schema.reasons import Gap, Reason
-from opblame.verifier.schema.report import ONNX
+from opblame.verifier.schema.report import ONNX, Activity
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.sources.program import Program, TorchSource, torch_toolchain
 from opblame.verifier.stages import engine_stage, screening
@@ -41,8 +41,9 @@ from opblame.verifier.stages.measuring import Measuring
 from opblame.verifier.stages.range_stage import RangeStage
 from opblame.verifier.stages.runtime_stage import RuntimeStage
 from opblame.verifier.stages.sizes import SizeChecks
-from opblame.verifier.stages.stage import Progress, Stage
+from opblame.verifier.stages.stage import Stage
 from opblame.verifier.stages.state import frozen_state
+from opblame.verifier.stages.tracker import Tracker
 from opblame.verifier.stages.uncaptured import UncapturedSizes
 
 Wholes = dict[str, Future[Outcome]]
@@ -65,13 +66,13 @@ class Verification:
         conversions: Conversions,
         targets: Sequence[Target],
         options: Options,
-        progress: Progress,
+        tracker: Tracker,
         module: Module | None = None,
         engine: Path | None = None,
     ) -> None:
-        self.conversions, self.space, self.options, self.progress = conversions, conversions.space, options, progress
-        self.builder = ReportBuilder(conversions.model)
-        self.before_targets = ConversionStages(conversions, self.builder, options, module, progress)
+        self.conversions, self.space, self.options, self.tracker = conversions, conversions.space, options, tracker
+        self.builder = tracker.builder = ReportBuilder(conversions.model, on_step=self._on_step)
+        self.before_targets = ConversionStages(conversions, self.builder, options, module, tracker)
         self.runtimes: list[RuntimeStage] = []
         self.compilers: list[AtenStage] = []
         self.devices: list[Stage] = []
@@ -90,13 +91,16 @@ class Verification:
         """Whether a sample that is checked also counts in the metrics. A data set's have been counted."""
         self._origin = ""
         self._size = 0
-        self.sizes = SizeChecks(conversions, self.builder, progress)
+        self.sizes = SizeChecks(conversions, self.builder, lambda text: tracker.enter("sizes", text=text))
         self.uncaptured = UncapturedSizes(self.sizes, module, options)
         self._module = module
         self._state: TargetResults | None = None
         if opset := conversions.missed_opset:
             message = f"The exporter could not reach opset {options.opset}, and left the model at opset {opset}"
             self.builder.add_stage(ONNX).findings.append(Finding("export", "unsupported", (), message))
+
+    def _on_step(self, activity: Activity, target: str) -> None:
+        self.tracker.enter(*(("conversion", "") if target == ONNX else (activity, target)))
 
     def _runtime_stage(self, name: Target) -> RuntimeStage | None:
         if not (deployment := self.conversions.deployment):
@@ -139,7 +143,7 @@ class Verification:
             return
         results = self.builder.add_stage(USER_ENGINE, engine_stage.obligations_of(deployment.graph))
         results.notes.append(f"{path.name} was built by {header.builder}.")
-        self.progress(f"Loading {path.name}")
+        self.tracker.enter("load", USER_ENGINE, f"Loading {path.name}")
         try:
             if problem := self._problem_of(REBUILDER):
                 raise UnavailableError(problem)
@@ -181,14 +185,14 @@ class Verification:
         wholes: Wholes = {}
         is_screened = sample.screened or (probe and self._size > SCREEN_BYTES and not self.devices)
         if is_screened and not conversions.has_holes:
-            self.progress(f"Running {sample.name}")
+            self.tracker.enter("outputs")
             if not isinstance(reference := screening.reference_outputs(conversions, values), str):
                 if self._passes_screening(sample, values, reference, wholes):
                     return reference
             elif probe:
                 return self._reject(sample, reference)
 
-        self.progress(f"Running the reference on {sample.name}")
+        self.tracker.enter("reference")
         if program:
             if isinstance(traced := program.trace(values), str):
                 gap = Gap(Reason.REJECTED, f"{sample.name}: {program.framework} rejects these inputs: {traced}")
@@ -252,8 +256,6 @@ class Verification:
             measuring.add(target, sample.name, measuring.direct(values, outputs_of(outcome)))
 
     def finish(self) -> None:
-        self.uncaptured.check_axes()
-        self._spare_the_model()
         for stage in self.runtimes:
             stage.results.builds = stage.runner.runtime.builds
         for compiler in self.compilers:
@@ -263,7 +265,7 @@ class Verification:
         for results in self.builder.stages:
             relabel(results, {} if any(results is each for each in theirs) else labels)
 
-    def _spare_the_model(self) -> None:
+    def spare_the_model(self) -> None:
         """A GPU can fail in the middle of a run. What it showed counts only if it still passes its self-check."""
         for check in {each.target: each for each in self._self_checks}.values():
             names = (check.target, USER_ENGINE if check.target == REBUILDER else "")
@@ -320,14 +322,18 @@ class Verification:
             for stage in stages
             if self._size < SERIAL_BYTES and not stage.runner.runtime.spec.gpu
         }
-        self.progress(f"Asking a second reference about each op, on {sample.name}")
+        self.tracker.enter("reference", text=f"Asking a second reference about each op, with {sample.name}")
         if references.audit():  # The reference was outvoted somewhere, so the units behind that have new inputs.
             ahead = {}
-        for stage in stages:
+        subjects = []
+        for stage in stages:  # A search for groups may take long, so each op comes first, on every target.
             name = stage.results.name
-            self.progress(f"Checking each op on {name}, on {sample.name}")
-            subject = stage.on(references, wholes[name].result())
+            self.tracker.enter("outputs", name)
+            subjects.append(subject := stage.on(references, wholes[name].result()))
+            self.tracker.enter("ops", name)
             subject.ready, subject.after_fault = ahead.pop(name).result() if name in ahead else {}, after_fault
+            stage.begin(subject)
+        for stage, subject in zip(stages, subjects, strict=True):
             found = stage.check(subject)
             if isinstance(stage, EngineStage) and found.errors and not (references.probe or stage.results.known(False)):
                 found.errors[0].message += f". {self._rebuild(stage, sample, references, wholes)}"
@@ -339,7 +345,7 @@ class Verification:
         if stage and REBUILDER in wholes:
             whole = wholes[REBUILDER].result()
         else:
-            self.progress(f"Building the model again, to find the op, on {sample.name}")
+            self.tracker.enter("outputs", REBUILDER, f"Building the model again, to find the op, with {sample.name}")
             stage = self._runtime_stage(REBUILDER)
             assert isinstance(stage, RangeStage)
             stage.ranges = [own.range_for(references.feeds)]
@@ -353,7 +359,7 @@ class Verification:
         program, probe, tf32 = self.conversions.program, sample.origin == "probe", self.options.precision == "tf32"
         for stage in (*self.compilers, *self.devices):
             assert isinstance(program, Program)
-            self.progress(f"Checking each op on {stage.results.name}, on {sample.name}")
+            self.tracker.enter("ops", stage.results.name)
             if isinstance(stage, AtenStage):
                 found = stage.check(values, probe)
             else:

@@ -27,6 +27,7 @@ from opblame.verifier.sources.conversion import Conversion
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.sources.program import Program
 from opblame.verifier.sources.source import SECONDS
+from opblame.verifier.stages.tracker import Tracker
 from opblame.verifier.stages.verification import Verification
 from opblame.verifier.sweep.cases import Authority, OnnxCase
 from opblame.verifier.sweep.onnx_probes import why_invalid
@@ -135,7 +136,9 @@ class AtenTrial:
         arrays = [probe.array(each) for probe in probes for each in probe.operands if not each.constant]
         names = [value.name for value in conversions.model.inputs]
         sample = Sample("the probe", "given", dict(zip(names, arrays, strict=True)))
-        verification = Verification(conversions, [] if ONNX in targets else targets, Options(), lambda _: None)
+        verification = Verification(
+            conversions, [] if ONNX in targets else targets, Options(), Tracker(conversions.space.stop)
+        )
         if verification.check(sample) is None:
             return f"PyTorch rejects it: {verification.rejected[sample.name]}"
         shares, builder = _shares(conversions, probes), verification.builder

@@ -53,6 +53,10 @@ class Job(ABC, Generic[W]):
     def fail(self, message: str, crashed: bool = False) -> None:
         """For an attempt whose job was refused, passed a limit or gave no valid report."""
 
+    def pass_on(self, work: W, job_folder: JobFolder, /) -> None:
+        """Store what else a job tells while it is under way."""
+        return
+
     def carry_out(self) -> None:
         """Leaves the work ended or queued again, unless it has passed to another job."""
         try:
@@ -77,13 +81,19 @@ class Job(ABC, Generic[W]):
             culprit = "database" if isinstance(error, UNAVAILABLE) else culprit
             self.retry(f"The {culprit} failed, or is full; the log of worker {self.context.worker.id} says how.")
 
-    def run_sandboxed(self, module: str, job_folder: JobFolder) -> int:
+    def run_sandboxed(self, module: str, job_folder: JobFolder, can_stop: bool = False) -> int:
         """Run a module of `sandboxed` in the sandbox, and return its exit status."""
         settings, command = self.store.settings, [*script(f"sandboxed.{module}"), str(job_folder.path)]
         with timing_cache.lend(settings.tensorrt_timing_cache, self.project, job_folder) as cache:
             environment = self.context.environment | cache
             status = supervise(
-                command, job_folder, self.context.sandbox, settings, lambda: self.check_in(job_folder), environment
+                command,
+                job_folder,
+                self.context.sandbox,
+                settings,
+                lambda: self.check_in(job_folder),
+                environment,
+                can_stop,
             )
         if status:
             output = read_result(job_folder.log, LOG_BYTES).decode(errors="replace")[-4000:]
@@ -102,6 +112,7 @@ class Job(ABC, Generic[W]):
             if not (work := self.steps.held(session, self.work_id, self.job_id)):
                 raise AbandonedError
             work.progress = step or work.progress
+            self.pass_on(work, job_folder)
         self._checked_in = time.monotonic()
 
     def retry(self, cause: str) -> None:

@@ -3,6 +3,7 @@
 import errno
 import re
 import signal
+from contextlib import suppress
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -11,6 +12,7 @@ from opblame.converters.specs import USER_ENGINE
 from opblame.verifier.schema.errors import InputError, InternalError
 from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.progress import Live
 from opblame.verifier.schema.report import ONNX, Report
 from opblame.verifier.schema.sweep import SweepReport
 from opblame.workers.sandbox.file_names import MAX_FILES, relative_name
@@ -18,6 +20,7 @@ from opblame.workers.sandbox.job_folder import JobFolder, PartRequest, read_resu
 from opblame.workers.sandbox.supervise import DISK_FULL, last_log_line
 
 MAX_REPORT_BYTES = 256 * 1024**2
+MAX_LIVE_BYTES = 1024**2
 MAX_MESSAGE_BYTES = 4000
 MAX_PART_CASES = 10_000
 MAX_KEY_BYTES = 1000
@@ -31,6 +34,12 @@ def read_report(job_folder: JobFolder, status: int, options: Options, has_engine
     report = _read(job_folder, status, Report)
     _reject(_contradiction(report, [*options.targets, USER_ENGINE] if has_engine else options.required_targets))
     return report
+
+
+def read_live(job_folder: JobFolder) -> Live | None:
+    with suppress(ValidationError):
+        return Live.model_validate_json(read_result(job_folder.live, MAX_LIVE_BYTES))
+    return None
 
 
 def read_fix(job_folder: JobFolder, status: int, options: Options) -> Fix:
@@ -80,6 +89,8 @@ def _contradiction(report: Report, required: list[str]) -> str:
     if has_error != (report.verdict == "fail"):
         return f"its verdict, {report.verdict}, does not follow from its findings"
     if report.verdict == "pass":
+        if report.stopped:
+            return "it passes, though it was stopped"
         passed = {target.name for target in report.targets if target.verdict == "pass" and not target.not_checked}
         asked = {*required, *(target.name for target in report.targets)}
         if missing := sorted(asked - passed):

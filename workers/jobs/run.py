@@ -69,7 +69,7 @@ class RunJob(Job[Run]):
         )
         job_folder.request.write_text(request.model_dump_json(), encoding="utf-8")
 
-        status = self.run_sandboxed("run", job_folder)
+        status = self.run_sandboxed("run", job_folder, can_stop=not run.fix)
         fix = read_fix(job_folder, status, request.options) if run.fix else None
         report = fix.after if fix else read_report(job_folder, status, request.options, bool(request.engine))
 
@@ -83,7 +83,8 @@ class RunJob(Job[Run]):
                     with result:
                         upload = asyncio.run(self.store.files.put(chunks(result, settings.run_disk_bytes)))
                     outputs.append((run_steps.File(role, shown, upload.sha256), upload))
-            fingerprint = self.fingerprint if self.fingerprint == self.context.fingerprint() else None
+            is_reusable = not report.stopped and self.fingerprint == self.context.fingerprint()
+            fingerprint = self.fingerprint if is_reusable else None
             self.settle(
                 lambda session, held: run_steps.finish(session, held, report, fingerprint, outputs, fix),
                 REPORT_PATIENCE_SECONDS,

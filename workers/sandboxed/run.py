@@ -14,7 +14,7 @@ from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.formats import runs_code
 from opblame.workers.sandbox.job_folder import JobFolder, RunRequest
 from opblame.workers.sandboxed.archives import Contents, is_archive, unpack, unpack_inputs, weights_of
-from opblame.workers.sandboxed.reporting import leave_report, progress_writer
+from opblame.workers.sandboxed.reporting import LiveWriter, leave_report, progress_writer, worker_stop
 
 NAMES_SHOWN = 5
 
@@ -61,7 +61,8 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report | Fix:
         engine=request.engine,
         repro=reproducers,
         save_engine=job_folder.engine if request.save_engine else None,
-        progress=progress,
+        watcher=LiveWriter(job_folder),
+        stop=worker_stop(job_folder),
         confine=confine,
     )
     report.notes += _unused(request, source, converted)

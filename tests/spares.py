@@ -1,0 +1,38 @@
+"""Children that outlive a test, as those of one command outlive a model. Starting them is most of a small run."""
+
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from opblame.converters.process.launching import Spares
+
+
+class AcrossTests(Spares):
+    def are_alike(self, one, other):
+        return replace(one, environment=lasting(one)) == replace(other, environment=lasting(other))
+
+
+def lasting(launch):
+    return {name: value for name, value in launch.environment.items() if name != "PYTEST_CURRENT_TEST"}
+
+
+class Lender(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.free, self.place = [], tempfile.gettempdir()
+
+    @contextmanager
+    def lend(self):
+        """A test that moves the temporary folder wants to see what is left in it."""
+        if tempfile.gettempdir() != self.place:
+            with Spares() as spares:
+                yield spares
+            return
+        try:
+            spares = self.free.pop()
+        except IndexError:
+            spares = self.enter_context(AcrossTests())
+        try:
+            yield spares
+        finally:
+            self.free.append(spares)
