@@ -205,7 +205,7 @@ def test_a_stopped_run_does_not_replace_its_baseline(tmp_path, capsys):
     before = baseline.read_text()
     assert main([*command, "--time-limit=0.0001", "--fail-on=new"]) == 3
     assert baseline.read_text() == before
-    assert "fixed" not in capsys.readouterr().out
+    assert "  not checked again: Tanh at wrong" in capsys.readouterr().out
 
 
 def test_models_run_side_by_side_and_are_shown_in_order(tmp_path, monkeypatch, capsys):
