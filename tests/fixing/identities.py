@@ -245,6 +245,22 @@ ROWS = {
         image('Resize<mode = "cubic", antialias = 1>(x, , s)', s=np.float32([1, 1, 0.6, 0.5])),
         image('Resize<axes = [2, 3], nearest_mode = "ceil">(x, , , s)', s=i64(7, 4)),
     ],
+    "resize_by_gathers": [
+        image(
+            'Resize<mode = "cubic", antialias = 1, exclude_outside = 1, axes = [2, 3]>(x, , , s)',
+            shape="1,2,h,w",
+            s=i64(3, 2),
+        ),
+        image('Resize<mode = "linear">(x, , s)', shape="1,2,h,w", s=np.float32([1, 1, 1.5, 0.7])),
+        image(
+            'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , s)',
+            shape="1,2,h,w",
+            s=np.float32([1, 1, 2.5, 2]),
+        ),
+        row(
+            'float[1,2,h,w] x, float[1,2,6,v] z => y: s = Shape(z) y = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(x, , , s)'
+        ),
+    ],
     "grid_sample_by_gathers": [
         unary(f'GridSample<padding_mode = "{mode}">(x, grid)', "2,2,4,5", grid=normal(2, 3, 2, 2))
         for mode in ("zeros", "border", "reflection")
@@ -258,6 +274,17 @@ ROWS = {
     "determinant_by_elimination": [unary("Det", "n,4,4")],
     "time_first": [recurrent("GRU", 3, ", layout = 1")],
     "state_zeros": [recurrent("LSTM", 4)],
+    "lengths_by_masks": [
+        row(
+            'float[t,3,2] x, int32[3] k => y, h, c: y, h, c = LSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, b, k, s, s)',
+            w=normal(2, 12, 2),
+            r=normal(2, 12, 3) / 2,
+            b=normal(2, 24),
+            s=normal(2, 3, 3),
+        ),
+        recurrent("GRU", 3, ', direction = "reverse"', ", , k", k=np.int32([1, 3])),
+        recurrent("RNN", 1, "", ", , k", k=np.int32([4, 2])),
+    ],
     "unroll_steps": [
         recurrent(
             "LSTM",

@@ -151,3 +151,46 @@ def test_a_model_that_takes_no_generated_inputs_is_proved_on_varied_ones(tmp_pat
     result = opblame.fix(model, inputs, "planted", output=tmp_path / "fixed.onnx")
     assert result.verdict == "pass", str(result)
     assert result.unseen.samples[0].name == "given inputs, varied"
+
+
+@pytest.mark.parametrize(
+    ("guard", "edge"),
+    [
+        ("a = Min(x, top)", 1e6),
+        ("n = IsNaN(x) a = Where(n, top, x)", np.nan),
+        ("n = IsInf(x) a = Where(n, top, x)", np.inf),
+    ],
+)
+def test_a_guard_that_the_converter_lost_is_put_back(tmp_path, guard, edge):
+    model, converted = (
+        parse(f"g (float[n] x) => (float[n] y) {{ {first} y = Neg(a) }}", top=np.float32(6e4))
+        for first in (guard, "a = Identity(x)")
+    )
+    result = opblame.fix(model, normal(4), "onnxruntime", converted=converted, output=tmp_path / "fixed.onnx")
+    assert (result.before.verdict, result.verdict, result.unseen.findings) == ("pass", "pass", [])
+    assert run(tmp_path / "fixed.onnx", x=np.float32([edge]))[0] == -6e4
+
+
+def test_with_edges_a_targets_warning_is_mended_too(tmp_path):
+    model = parse("g (float[n] x) => (float[n] y) { y = Softplus(x) }")
+    plain, edged = (
+        opblame.fix(model, normal(4), "openvino", output=tmp_path / "fixed.onnx", edges=edges)
+        for edges in (False, True)
+    )
+    assert (plain.verdict, plain.changes, {each.caveat for each in plain.unseen.findings}) == ("pass", [], {"probe"})
+    assert (edged.verdict, len(edged.changes), edged.unseen.findings) == ("pass", 1, [])
+
+
+def test_generated_inputs_settle_what_the_given_ones_leave_empty(tmp_path):
+    model = parse("g (float[n] x) => (float[n] y) { y = Softsign(x) }")
+    result = opblame.fix(model, np.float32([]), "planted", output=tmp_path / "fixed.onnx")
+    assert (result.before.verdict, result.verdict, len(result.changes)) == ("incomplete", "pass", 1)
+
+
+def test_unseen_inputs_that_give_only_empty_outputs_prove_nothing(tmp_path):
+    text = "g (float[n] x) => (float[k] y) { c = Greater(x, far) k = Compress(x, c) y = Softsign(k) }"
+    model = parse(
+        text.replace("c = Greater(x, far)", "s = Mul(x, x) t = Sqrt(s) c = Greater(t, far)"), far=np.float32(5e3)
+    )
+    result = opblame.fix(model, np.float32([1e4 + 0.5, 2e4]), "planted", output=tmp_path / "fixed.onnx")
+    assert (result.verdict, result.unseen.samples[0].name) == ("pass", "given inputs, varied")

@@ -29,6 +29,8 @@ class Trial:
 
     options: Options
     inputs: Given = ()
+    on_targets: bool = True
+    """False where they are only for the conversion."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,12 @@ class Candidates:
     def __post_init__(self) -> None:
         self.space, self.reference = self.given.space, self.given.model
 
-    def check(self, conversions: Conversions, trial: Trial, chosen: list[str] | None = None) -> Round:
+    def check(self, conversions: Conversions, trial: Trial) -> Round:
         return Round(
             verify_conversions(
                 conversions,
                 self.model,
-                self.chosen if chosen is None else chosen,
+                self.chosen if trial.on_targets else [],
                 trial.options,
                 inputs=trial.inputs,
                 progress=self.progress,

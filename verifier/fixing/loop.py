@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,14 +23,14 @@ from opblame.verifier.fixing.rewriting import History, Rewriting
 from opblame.verifier.fixing.rounds import Round
 from opblame.verifier.fixing.tuning import Tuning
 from opblame.verifier.fixing.unbaking import Unbaking, is_baked
-from opblame.verifier.fixing.unseen import varied, verdict_of, were_unfit
+from opblame.verifier.fixing.unseen import is_only_unreached, varied, verdict_of, were_unfit
 from opblame.verifier.graph import floats
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import Given
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.fix import Attempt, Change, Fix
 from opblame.verifier.schema.options import Options
-from opblame.verifier.schema.report import Report
+from opblame.verifier.schema.report import Report, Verdict
 from opblame.verifier.sources.conversion import Conversion, pair_converted
 from opblame.verifier.sources.conversions import Conversions, check_calibration, export, make_conversions
 from opblame.verifier.sources.formats import model_format
@@ -37,7 +38,18 @@ from opblame.verifier.stages.eager import Module
 from opblame.verifier.stages.stage import Progress
 
 MOST_ROUNDS = 16
+MOST_PROBINGS = 3
+MOST_REACHING = 24
+"""Samples. With more they are a data set, whose metrics generated ones would spoil."""
 FULL_PRECISIONS = ("fp32", "tf32")
+
+
+@dataclass(frozen=True)
+class Ending:
+    verdict: Verdict
+    round: Round
+    """The one that shows it."""
+    unseen: Round | None
 
 
 def fix_files(
@@ -111,22 +123,16 @@ class Fixer:
         self._hopeless: dict[tuple[str, ...], list[Attempt]] = {}
         self._restored = Counter[str]()
         self._harmful: History = {}
+        self._before: Report | None = None
 
     def run(self) -> Fix:
-        before = self._lower() if self.lowers else None
-        unseen: Round | None = None
-        for number in range(MOST_ROUNDS + 1):
-            rounds = self._check_all()
-            before = before or (None if self.lowers else rounds[0].report)
-            last, unseen = rounds[-1], None
-            if not last.errors and rounds[0].report.verdict == "pass":
-                last = unseen = self._check_unseen(rounds[0])
-            if not last.errors or number == MOST_ROUNDS or not self._mend(last):
+        self._before = self._lower() if self.lowers else None
+        ending = self._repair()
+        for _ in range(MOST_PROBINGS):
+            if ending.verdict != "pass" or not (better := self._heed_probes(ending)):
                 break
-        verdict = verdict_of(unseen.report) if unseen else last.report.verdict
-        if verdict == "pass" and not unseen:
-            verdict, last = rounds[0].report.verdict, rounds[0]
-        after = rounds[0].report if verdict == "pass" else last.report
+            ending = better
+        verdict, after, unseen = ending.verdict, ending.round.report, ending.unseen
         attempts = [*self._hopeless.values(), *(self._reexporting.attempts.values() if self.given.program else ())]
         blamed = {path for finding in after.findings for path in (*finding.paths, *finding.onnx_nodes)}
         if verdict != "pass" and (output := self.candidates.output).exists():
@@ -136,11 +142,60 @@ class Fixer:
             files=list(map(str, self.candidates.write(verdict == "pass"))),
             changes=_net(self.candidates.current.changes),
             attempts=[each for tried in attempts for each in tried if verdict != "pass" and blamed & set(each.nodes)],
-            before=before,
+            before=self._before,
             after=after,
             unseen=unseen.report if unseen else None,
             notes=self.notes,
         )
+
+    def _repair(self) -> Ending:
+        for number in range(MOST_ROUNDS + 1):
+            rounds = self._check_all()
+            self._before = self._before or (None if self.lowers else rounds[0].report)
+            last, unseen = rounds[-1], None
+            if not last.errors and is_only_unreached(rounds[0].report):
+                last = rounds[0] = self._reach_further(rounds[0])
+            if not last.errors and rounds[0].report.verdict == "pass":
+                last = unseen = self._check_unseen(rounds[0])
+            if not last.errors or number == MOST_ROUNDS or not self._mend(last):
+                break
+        verdict = verdict_of(unseen) if unseen else "fail" if last.errors else rounds[0].report.verdict
+        return Ending(verdict, last if last.errors or verdict != rounds[0].report.verdict else rounds[0], unseen)
+
+    def _reach_further(self, seen: Round) -> Round:
+        """Adds generated inputs to given ones that leave a branch or an output untried. Only where that settles it."""
+        first = self.trials[0]
+        if not first.inputs or first.options.require or self.candidates.current.is_lossy:
+            return seen
+        self.progress("Generating inputs for what the given ones do not reach")
+        conversions = self.candidates.current.conversions
+        generated = self.candidates.check(conversions, Trial(first.options, on_targets=False))
+        usable = [each for each in (*seen.usable, *generated.usable) if each.step <= 1]
+        wider = replace(first, inputs=usable)
+        if (
+            len(usable) > MOST_REACHING
+            or (round := self.candidates.check(conversions, wider)).report.verdict == "incomplete"
+        ):
+            return seen
+        self.trials[0] = wider
+        self.notes.append("The given inputs leave a part of the model untried, so generated ones were added to them.")
+        return round
+
+    def _heed_probes(self, ending: Ending) -> Ending | None:
+        """Takes the probes that gave a warning as inputs. None where it stays a warning, with nothing changed."""
+        everywhere, rounds = self.options.edges, [ending.round, *([ending.unseen] if ending.unseen else [])]
+        probes = {each.name: each for round in rounds for each in round.telling_probes(everywhere)}
+        if not (probes and (everywhere or self.given.converted)):
+            return None
+        candidate, trials = self.candidates.current, self.trials
+        options = self.options.model_copy(update={"require": [], "shapes": {}, "edges": False, "steps": 1})
+        self.trials = [*trials, trial := Trial(options, list(probes.values()), everywhere)]
+        with suppress(InputError):  # A probe may lie outside the declared sizes.
+            round = self.candidates.check(candidate.conversions, trial)
+            if round.errors and self._mend(round) and (better := self._repair()).verdict == "pass":
+                return better
+        self.candidates.current, self.trials = candidate, trials
+        return None
 
     def _check_unseen(self, seen: Round) -> Round:
         """A bound on a metric is about the user's data as a whole, and has been checked on that."""
@@ -156,8 +211,8 @@ class Fixer:
         held, self.tuning.held_back = self.tuning.held_back, []
         if any(step.quantised for step in seen.conversions.steps):  # It is only meant for the range of its data.
             held = held or varied(seen.checked.samples, seed)
-        trial, round = check(held)
-        if not held and were_unfit(round.report) and (others := varied(seen.checked.samples, seed)):
+        trial, round = check(held or (self.tuning.generated(seed) if candidates.current.is_lossy else []))
+        if not held and were_unfit(round) and (others := varied(seen.checked.samples, seed)):
             trial, round = check(others)
         self.trials.append(trial)
         return round
@@ -166,8 +221,8 @@ class Fixer:
         """Mends the model in full precision, as far as no target is concerned, and then lowers it."""
         before = None
         for _ in range(MOST_ROUNDS if self.given.steps or self.given.program else 0):
-            trial = replace(self.trials[0], options=self.options.model_copy(update={"require": []}))
-            round = self.candidates.check(self.candidates.current.conversions, trial, chosen=[])
+            trial = replace(self.trials[0], options=self.options.model_copy(update={"require": []}), on_targets=False)
+            round = self.candidates.check(self.candidates.current.conversions, trial)
             before = before or round.report
             if not ((round.conversion_errors or self._is_own_export) and self._mend_conversion(round)):
                 break
@@ -296,7 +351,7 @@ class Fixer:
         assert self.given.program
         conversions = Conversions(self.space, self.candidates.reference, self.given.program)
         conversions.add_export()
-        round = self.candidates.check(conversions, self.trials[0], chosen=[])
+        round = self.candidates.check(conversions, replace(self.trials[0], on_targets=False))
         if (round.conversion_errors or round.invalid) and (repair := self._reexporting.run(round)):
             return self.candidates.conversions(self.candidates.save(repair.model)).steps[0]
         return None if conversions.has_holes else export(self.space, self.given.program)[0]
@@ -307,8 +362,8 @@ class Fixer:
 
         def check(model: onnx.ModelProto) -> Round:
             trial = self.trials[-1]
-            probing = replace(trial, options=trial.options.model_copy(update={"edges": True}))
-            return self.candidates.check(self.candidates.conversions(self.candidates.save(model)), probing, chosen=[])
+            probing = replace(trial, options=trial.options.model_copy(update={"edges": True}), on_targets=False)
+            return self.candidates.check(self.candidates.conversions(self.candidates.save(model)), probing)
 
         return Reexporting(self.given.program, self.space.folder, check, self.progress)
 

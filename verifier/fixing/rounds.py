@@ -1,6 +1,6 @@
 """One verification of a candidate, as the steps that mend it see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from onnx import TypeProto, checker, defs, shape_inference
@@ -12,6 +12,7 @@ from opblame.verifier.graph.structure import Graph, Node
 from opblame.verifier.inputs import Sample
 from opblame.verifier.pipeline import Checked
 from opblame.verifier.results.findings import Finding
+from opblame.verifier.schema.reasons import Caveat
 from opblame.verifier.schema.report import ONNX, Report
 from opblame.verifier.sources.conversions import Conversions
 
@@ -51,6 +52,21 @@ class Round:
     def conversion_errors(self) -> list[Finding]:
         return [finding for target, finding in self.errors if target == ONNX]
 
+    def telling_probes(self, everywhere: bool) -> list[Sample]:
+        """Those on which a converted file differs from the model or, with `everywhere`, on which anything is wrong.
+
+        A lower precision is only meant for ordinary values, and an optimiser's own op is what a file was made for.
+        """
+        is_exact = not any(step.rounded or step.quantised for step in self.conversions.steps)
+        names = {
+            each.sample
+            for stage in self.checked.verification.builder.stages
+            for each in stage.findings
+            if each.caveat == Caveat.PROBE and (is_exact or stage.name != ONNX)
+            if everywhere or (stage.name == ONNX and all(node.is_standard for node in each.derived))
+        }
+        return [replace(sample, origin="given") for sample in self.checked.samples if sample.name in names]
+
     @cached_property
     def invalid(self) -> list[Node]:
         """The model's nodes that became ONNX which breaks the rules of its op. A lenient reference may run that."""
@@ -61,9 +77,12 @@ class Round:
 
     def samples_for(self, finding: Finding) -> list[Sample]:
         """The one that showed it, and then others."""
+        return sorted(self.usable, key=lambda sample: sample.name != finding.sample)[:MOST_SAMPLES]
+
+    @property
+    def usable(self) -> list[Sample]:
         rejected = {row.name for row in self.report.samples if row.rejected}
-        usable = [each for each in self.checked.samples if each.origin != "probe" and each.name not in rejected]
-        return sorted(usable, key=lambda sample: sample.name != finding.sample)[:MOST_SAMPLES]
+        return [each for each in self.checked.samples if each.origin != "probe" and each.name not in rejected]
 
     def feeds(self, sample: Sample, graph: Graph) -> Values:
         return self.conversions.feeds(self.space.store(sample.arrays))[graph]

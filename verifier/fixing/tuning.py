@@ -74,6 +74,14 @@ class Tuning:
             files.keep_metadata(repair.model, self.candidates.draft())
         return bool(repair and self.candidates.adopt(repair.model, repair.changes))
 
+    def generated(self, seed: int) -> list[Sample]:
+        """With no probes, whose extremes a lower precision is not meant for."""
+        conversions, options = self.candidates.current.conversions, self.options.model_copy(update={"seed": seed})
+        stepping = Stepping.of(conversions, options, False)
+        if stepping.steps > 1:
+            return []
+        return choose_samples(conversions, (), options, stepping, [], self.candidates.module, [], conversions.inputs)[0]
+
     def search_again(self, round: Round) -> bool:
         """Once for a user's lossy file, and once more if with the samples that were held back it misses a bound."""
         if not self.start:

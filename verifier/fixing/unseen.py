@@ -6,9 +6,11 @@ import numpy as np
 
 from opblame.converters.backend import Array
 from opblame.converters.containers import layout_of
+from opblame.verifier.fixing.rounds import Round
 from opblame.verifier.graph import floats
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.sample import fingerprint
+from opblame.verifier.results.obligations import Output
 from opblame.verifier.schema.reasons import Effect, Gap, Reason
 from opblame.verifier.schema.report import Report, Verdict
 
@@ -16,18 +18,27 @@ MOST_VARIED = 3
 LEAST_SHARE = 0.75
 
 
-def verdict_of(report: Report) -> Verdict:
-    """What they do not reach has been settled by the inputs before them. But they must give outputs to compare."""
+def is_only_unreached(report: Report) -> bool:
+    """Whether it is incomplete for nothing but what other inputs could settle."""
     gaps = [Gap(gap.reason) for target in report.targets for gap in target.gaps]
-    compared = {row.target for row in report.outputs} >= {target.name for target in report.targets}
-    is_settled = report.verdict == "incomplete" and compared and all(gap.effect == Effect.OPEN for gap in gaps)
-    return "pass" if is_settled else report.verdict
+    return report.verdict == "incomplete" and all(gap.effect == Effect.OPEN for gap in gaps)
 
 
-def were_unfit(report: Report) -> bool:
+def verdict_of(round: Round) -> Verdict:
+    """What they do not reach has been settled by the inputs before them. But they must give outputs to compare."""
+    compared = {
+        stage.name
+        for stage in round.checked.verification.builder.stages
+        if any(isinstance(about, Output) for about in stage.obligations.compared)
+    }
+    is_settled = is_only_unreached(round.report) and compared >= {target.name for target in round.report.targets}
+    return "pass" if is_settled else round.report.verdict
+
+
+def were_unfit(round: Round) -> bool:
     """Whether the generated inputs show nothing, or the model itself can't be run on them."""
-    reasons = {gap.reason for target in report.targets for gap in target.gaps}
-    return verdict_of(report) == "incomplete" or not reasons.isdisjoint((Reason.REJECTED, Reason.NO_REFERENCE))
+    reasons = {gap.reason for target in round.report.targets for gap in target.gaps}
+    return verdict_of(round) == "incomplete" or not reasons.isdisjoint((Reason.REJECTED, Reason.NO_REFERENCE))
 
 
 def varied(samples: Sequence[Sample], seed: int) -> list[Sample]:

@@ -26,6 +26,7 @@ LARGE = (100, -60, 60, -100, 89, -30, 30, -110, 110, -89, 20)
 HALVES = (2.5, -0.5, 0.5, -1.5, 1.5, -2.5, 1, -1, 0, 2, -2)
 FACTORS = (3, -2, 1, -3, 5, -1, 7, 2, 0, 10, -6)
 SIGNS = (1, 1, -1, 1, -1)
+TESTED_FOR = {"IsNaN": (math.nan,), "IsInf": (math.inf, -math.inf)}
 HUGE = 1e20
 """Its square overflows float32."""
 TINY, TINY_HALF = 1e-10, 1e-4
@@ -73,6 +74,7 @@ class _Prober:
         yield "exact multiples", self._multiples()
         yield "ties and halves", self._each(self._numbers, self._ties)
         yield "thresholds", self._thresholds()
+        yield "values that it tests for", self._tested_for()
         yield "negative indices", self._negative_indices()
         yield "rows near 100", self._each(self._floats, self._offset_rows)
         # Floats and integers share these three runs.
@@ -168,6 +170,16 @@ class _Prober:
         for name in self._numbers:
             if marks := list(dict.fromkeys(self._roles[name].thresholds)):
                 changes[name] = self._valid(name, _repeat(marks, self._base[name].shape))
+        return changes
+
+    def _tested_for(self) -> Arrays:
+        """A model that asks whether an input is NaN or infinite is meant to take such values."""
+        changes = {}
+        for name in self._floats:
+            tests = {use.op for use in self._flow.uses(name) if not use.trail.mixed} if self._flow else set()
+            if odd := [value for op, values in TESTED_FOR.items() if op in tests for value in values]:
+                changes[name] = self._base[name].copy()
+                changes[name].flat[::2] = _repeat(odd, ((self._base[name].size + 1) // 2,))
         return changes
 
     def _negative_indices(self) -> Arrays:

@@ -41,6 +41,8 @@ class Conversion:
     """For each of the source's outputs, where a data set was run."""
     batches: Batches | None = None
     """Where the two graphs have other fixed batch sizes."""
+    tables_compared: bool = False
+    """Its lookup tables have been held against the source's, which one sample of a run does."""
 
     @classmethod
     def of_lowering(cls, lowered: Deployment, tf32: bool) -> "Conversion":

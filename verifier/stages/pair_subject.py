@@ -12,6 +12,7 @@ from opblame.verifier.blame.culprits import culprits, principals
 from opblame.verifier.blame.losses import LEAST_HEADROOM, as_source_lists, headroom, in_source_order, lost_before
 from opblame.verifier.blame.regions import Regions
 from opblame.verifier.blame.subject import STATIC, Comparison, Mismatch, Reach, Subject, Symptom
+from opblame.verifier.blame.tables import wrong_tables
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.declared import Declared
@@ -155,9 +156,19 @@ class PairSubject(Subject):
         return finding
 
     def conclude(self, results: SampleResults) -> None:
+        self._note_headroom(results)
+        if self.conversion.stage == "convert" and not (self.probe or self.conversion.tables_compared):
+            self.conversion.tables_compared = True
+            for table in wrong_tables(self.regions):
+                finding = Finding("convert", "values", (table.source,), table.message, derived=(table.derived,))
+                results.findings.append(finding)
+
+    def _note_headroom(self, results: SampleResults) -> None:
         """Warns where a tensor first comes near to overflowing."""
         regions, tight = self.regions, set[str]()
-        for piece in regions.pieces if self.conversion.rounded and not self.probe else ():
+        for piece in (
+            regions.pieces if self.conversion.rounded and not (self.probe or self.conversion.quantised) else ()
+        ):
             if (room := headroom(regions, piece)) is None:
                 continue
             nodes = principals(regions, piece, self.nodes(piece))

@@ -101,6 +101,7 @@ class QuantisedSubject(PairSubject):
         return super().accuse(piece, symptom, variant)
 
     def conclude(self, results: SampleResults) -> None:
+        super().conclude(results)
         results.noise_db |= self._noise_db
         if self._ratings:
             results.remarks += [] if self.conversion.typical else [f"the worst {self._summary()}"]

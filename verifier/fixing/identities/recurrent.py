@@ -14,6 +14,9 @@ RECURRENT = "RNN GRU LSTM"
 ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 WITH_ALPHA = ("LeakyRelu", "ThresholdedRelu", "Elu", "HardSigmoid")
 
+SHUT = 3e4
+"""A gate's sigmoid of this is exactly 1, in float16 too."""
+
 Activation = Callable[[Value], Value]
 
 
@@ -34,6 +37,41 @@ def state_zeros(b: Builder, x: Value, *operands: Value | None, layout: int = 0, 
     inputs[4:6] = [each or b.full([directions, x.size(1), hidden], 0, x.dtype) for each in inputs[4:6]]
     require(b.nodes)
     return b.again(x, *inputs)
+
+
+@identity(RECURRENT, "it runs over the whole length, and what lies past each sequence's end is masked")
+def lengths_by_masks(
+    b: Builder, x: Value, *operands: Value | None, direction: str, layout: int = 0, **attributes: Any
+) -> list[Value]:
+    """Each direction runs forwards, the reverse one on sequences that are turned within their lengths."""
+    w, r, bias, lengths, h0, c0, peepholes = [*operands, *[None] * 7][:7]
+    require(not layout and "activation_alpha" not in attributes)
+    directions, _, hidden = given(r).shape
+    count, steps = given(lengths).to(np.int64), b.arange(x.size(0)).unsqueeze(1)
+    goes_on, is_empty = (steps < count).unsqueeze(2), (count < 1).unsqueeze(1)
+    turned, last = b.Where(steps < count, count - 1 - steps, steps), b.Max(count - 1, 0).unsqueeze(0)
+
+    def at(values: Value, times: Value) -> Value:
+        return b.GatherElements(values, times.unsqueeze(2).expand(1, 1, values.size(2)), axis=0)
+
+    results, functions = [], attributes.get("activations")
+    for way in range(directions):
+        own = [each and each.cut(0, way, way + 1) for each in (w, r, bias, h0, c0, peepholes)]
+        is_reverse = way or direction == "reverse"
+        fed = b.Where(goes_on, at(x, turned) if is_reverse else x, 0)
+        if b.wants(2):  # A further feature shuts the input gate and opens the forget gate, so the cell stays as it is.
+            require(not functions and "clip" not in attributes)
+            gates = np.repeat([-SHUT, 0, SHUT, 0], hidden).reshape(1, -1, 1)
+            fed = b.concat([fed, (~goes_on).to(x.dtype)], 2)
+            own[0] = b.concat([given(own[0]), b.constant(gates, x.dtype)], 2)
+        share = functions and functions[way * len(functions) // directions :][: len(functions) // directions]
+        inputs = [fed, *own[:3], None, *own[3:]]
+        made = b.again(*inputs, direction=None, activations=share)
+        y = made[0].squeeze(1)
+        ends = [at(y, last).squeeze(0), *(cell.squeeze(0) for cell in made[2:])]
+        y = b.Where(goes_on, at(y, turned) if is_reverse else y, 0)
+        results.append((y, *(b.Where(is_empty, 0, each) for each in ends)))
+    return [b.stack(parts, 0 if place else 1) for place, parts in enumerate(zip(*results, strict=True))]
 
 
 @identity(RECURRENT, "unrolled", Cost.UNROLLS)

@@ -1,6 +1,7 @@
 """Interpolation and Fourier transforms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import product as combinations
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from opblame.converters.backend import Array
 from opblame.converters.reference import ops_sampling
 from opblame.converters.reference.corrections import Call
-from opblame.verifier.fixing.builder import Builder, Value, require
+from opblame.verifier.fixing.builder import Builder, UnfitError, Value, require
 from opblame.verifier.fixing.identities.catalogue import Cost, identity
 from opblame.verifier.fixing.identities.common import along, chain, given, ints, is_float, product, small, wide
 
@@ -64,6 +65,80 @@ def _sizes(b: Builder, x: Value, lengths: Value, axes: Sequence[int]) -> Array:
         source = b.tensor(source.operand(0)).maker
     require(source and source.op == "Shape" and source.operand(0) == x.name and not source.attribute("start", 0))
     return np.array([*(size or -1 for size in x.dims[: x.rank - len(tail)]), *tail])
+
+
+@identity("Resize", "written as gathers, with weights that are computed from the sizes", Cost.UNROLLS)
+def resize_by_gathers(
+    b: Builder,
+    data: Value,
+    _: Value | None = None,
+    factors: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    coordinate_transformation_mode: str,
+    cubic_coeff_a: float,
+    exclude_outside: int,
+    mode: str,
+    nearest_mode: str,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+) -> Value:
+    """For axes whose lengths are only known when it runs."""
+    require(mode == "nearest" or is_float(data))
+    x, resized = data if mode == "nearest" else wide(data), [axis % data.rank for axis in axes or range(data.rank)]
+    is_by_size = lengths is not None and 0 not in lengths.dims
+    operand, known = given(lengths if is_by_size else factors), None
+    with suppress(UnfitError):
+        known = _sizes(b, data, operand, resized) if is_by_size else operand.array
+    for at, axis in enumerate(resized):
+        if known is not None and known[at] == ((data.dims[axis] or -1) if is_by_size else 1):
+            continue
+        own = operand.take(0, np.array(at)) if known is None else b.constant(known[at])
+        size = b.scalar(data.size(axis)).to(np.float32)
+        scale = own.to(np.float32) / size if is_by_size else own
+        count = own if is_by_size else b.Floor(size * scale).to(np.int64)
+        steps = b.Range(0, count, 1).shaped([None]).to(np.float32)
+        places = _places(b, coordinate_transformation_mode, steps, size, count.to(np.float32), scale)
+        if mode == "nearest":
+            x = x.take(axis, _inside(b, _ROUNDINGS[nearest_mode](b, places), size))
+            continue
+        radius, sharpness = {"linear": 1, "cubic": 2}[mode], b.Min(scale, 1) if antialias else b.constant(1, np.float32)
+        reach = b.Ceil(radius / sharpness).to(np.int64) if antialias else b.constant(radius, np.int64)
+        taps = b.Floor(places).unsqueeze(1) + b.Range(1 - reach, reach + 1, 1).shaped([None]).to(np.float32)
+        d, a = b.Min(b.Abs(taps - places.unsqueeze(1)) * sharpness, radius), cubic_coeff_a
+        weights = (
+            b.Where(d < 1, (d - 1) * ((a + 2) * d * d - d - 1), a * (d - 1) * (d - 2) * (d - 2))
+            if radius > 1
+            else 1 - d
+        )
+        weights = b.Where((taps > -1) & (taps < size), weights, 0) if exclude_outside else weights
+        weights = (weights / weights.sum(1, keepdims=1)).to(x.dtype).unsqueeze(*range(2, x.rank - axis + 1))
+        x = (x.take(axis, _inside(b, taps, size)) * weights).sum(axis + 1)
+    return x.to(data.dtype)
+
+
+_ROUNDINGS: dict[str, Callable[[Builder, Value], Value]] = {
+    "round_prefer_floor": lambda b, x: b.Ceil(x - 0.5),
+    "round_prefer_ceil": lambda b, x: b.Floor(x + 0.5),
+    "floor": lambda b, x: b.Floor(x),
+    "ceil": lambda b, x: b.Ceil(x),
+}
+
+
+def _places(b: Builder, mode: str, steps: Value, size: Value, count: Value, scale: Value) -> Value:
+    """Where in the input each element of the result lies."""
+    centres = (steps + 0.5) / scale - 0.5
+    return {
+        "half_pixel": centres,
+        "half_pixel_symmetric": size * 0.5 * (1 - count / (scale * size)) + centres,
+        "pytorch_half_pixel": b.Where(count > 1, centres, steps),
+        "align_corners": steps * (size - 1) / b.Max(count - 1, 1),
+        "asymmetric": steps / scale,
+    }[mode]
+
+
+def _inside(b: Builder, places: Value, size: Value) -> Value:
+    return b.Min(b.Max(places, 0), size - 1).to(np.int64)
 
 
 @identity("GridSample", "written as gathers", Cost.UNROLLS)
