@@ -21,6 +21,17 @@ def snr_db(want: Any, got: Any) -> float:
     return float(np.clip(np.nan_to_num(rows, nan=-150), -150, 150).mean())
 
 
+def prepared(file: Path, folder: Path) -> Path:
+    """As a user of these tools learns to do. They turn a mask into minus infinity, and that into NaN."""
+    model = onnx.load(file)
+    constants = [each.t for node in model.graph.node for each in node.attribute if each.HasField("t")]
+    for tensor in (each for each in (*constants, *model.graph.initializer) if each.data_type == each.FLOAT):
+        if (array := onnx.numpy_helper.to_array(tensor)).min(initial=0) < -1e8:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.maximum(array, np.float32(-1e4)), tensor.name))
+    onnx.save(model, folder / file.name)
+    return folder / file.name
+
+
 def autocast(model: Path, samples: list[Sample], bound: float) -> Any:
     """It takes no bound."""
     with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +42,8 @@ def autocast(model: Path, samples: list[Sample], bound: float) -> Any:
 
 
 def onnxconverter_common(model: Path, samples: list[Sample], bound: float) -> Any:
-    """It takes one sample."""
+    """It takes one sample. Unless it leaves the model's own casts alone, it writes an invalid graph."""
+    import_module("onnxconverter_common.float16").DEFAULT_OP_BLOCK_LIST.append("Cast")
     convert = import_module("onnxconverter_common.auto_mixed_precision").auto_convert_mixed_precision
 
     def holds(want: list[Any], got: list[Any]) -> bool:
@@ -61,4 +73,6 @@ def nncf(model: Path, samples: list[Sample], bound: float) -> Any:
 
 if __name__ == "__main__":
     peer, file, output, least, *files = sys.argv[1:]
-    onnx.save(globals()[peer](Path(file), [dict(np.load(each)) for each in files], float(least)), output)
+    with tempfile.TemporaryDirectory() as scratch:
+        samples = [dict(np.load(each)) for each in files]
+        onnx.save(globals()[peer](prepared(Path(file), Path(scratch)), samples, float(least)), output)

@@ -114,7 +114,7 @@ def verify_files(
             ).report
         except Stopped as stopped:
             asked = dict.fromkeys([*chosen, *([USER_ENGINE] if engine else [])])
-            return _unstarted(model, converted, list(asked), options, tracker, str(stopped))
+            return unstarted(model, converted, list(asked), options, tracker, str(stopped))
 
 
 def verify_conversions(
@@ -202,7 +202,7 @@ def _report(schedule: Schedule, model: Path, cause: str, save_engine: Path | Non
     return report
 
 
-def _unstarted(
+def unstarted(
     model: Path, converted: Path | None, chosen: Sequence[str], options: Options, tracker: Tracker, cause: str
 ) -> Report:
     """Of a run that was stopped while the model was loaded."""

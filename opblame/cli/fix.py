@@ -1,6 +1,7 @@
 """`opblame fix`: hands back a model that works."""
 
 import shlex
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,10 +42,11 @@ def _fix(args: Namespace) -> int:
     from opblame.ci.gate import STATUS
     from opblame.cli.destinations import discard
     from opblame.cli.plan import make_plan
+    from opblame.cli.signals import Signals
     from opblame.verifier.fixing.files import check_destinations, destinations
     from opblame.verifier.fixing.loop import fix_files
     from opblame.views.fix import render
-    from opblame.views.terminal import Progress
+    from opblame.views.terminal import Progress, write
     from opblame.workers.sandbox.local import confiner
 
     check, *others = make_plan(args).checks
@@ -60,7 +62,7 @@ def _fix(args: Namespace) -> int:
         check_destinations([args.json], [check.model, check.converted], [*check.inputs, args.config])
         args.json.parent.mkdir(parents=True, exist_ok=True)
         discard(args.json)
-    with Progress() as progress:
+    with Signals() as signals, Progress() as progress:
         fix = fix_files(
             check.model,
             check.options,
@@ -70,11 +72,12 @@ def _fix(args: Namespace) -> int:
             progress=progress,
             verbose=args.verbose,
             confine=confiner([check.model]),
+            stop=signals.stop,
         )
-    print(render(fix))
+    write(sys.stdout, f"{render(fix)}\n")
     if args.json:
         args.json.write_text(fix.model_dump_json(indent=1), encoding="utf-8")
-    return STATUS[fix.verdict]
+    return signals.status or STATUS[fix.verdict]
 
 
 def suggest(args: Namespace, plan: "Plan") -> None:

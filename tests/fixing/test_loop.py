@@ -12,8 +12,12 @@ import pytest
 
 import opblame
 from opblame.cli import main
+from opblame.converters.process.stopping import Stop
 from opblame.verifier.fixing import files
+from opblame.verifier.fixing.loop import fix_files
 from opblame.verifier.schema.fix import Attempt, Change, ChangeKind, Fix, GraphNode, Setback
+from opblame.verifier.schema.options import Options
+from opblame.views.fix import render
 from tests.models import faulty_pair, healthy, normal, parse, planted, save
 
 
@@ -172,13 +176,15 @@ def test_a_guard_that_the_converter_lost_is_put_back(tmp_path, guard, edge):
 
 
 def test_with_edges_a_targets_warning_is_mended_too(tmp_path):
-    model = parse("g (float[n] x) => (float[n] y) { y = Softplus(x) }")
+    model = parse("g (float[n] x) => (float[n] y) { s = Softplus(x) y = Log(s) }")
     plain, edged = (
         opblame.fix(model, normal(4), "openvino", output=tmp_path / "fixed.onnx", edges=edges)
         for edges in (False, True)
     )
     assert (plain.verdict, plain.changes, {each.caveat for each in plain.unseen.findings}) == ("pass", [], {"probe"})
-    assert (edged.verdict, len(edged.changes), edged.unseen.findings) == ("pass", 1, [])
+    assert (edged.verdict, edged.changes[0].nodes) == ("pass", ["s"])
+    verdicts = [opblame.verify(each, np.float32([-30]), "openvino").verdict for each in (model, edged.files[0])]
+    assert verdicts == ["fail", "pass"]
 
 
 def test_generated_inputs_settle_what_the_given_ones_leave_empty(tmp_path):
@@ -194,3 +200,21 @@ def test_unseen_inputs_that_give_only_empty_outputs_prove_nothing(tmp_path):
     )
     result = opblame.fix(model, np.float32([1e4 + 0.5, 2e4]), "planted", output=tmp_path / "fixed.onnx")
     assert (result.verdict, result.unseen.samples[0].name) == ("pass", "given inputs, varied")
+
+
+@pytest.mark.parametrize(
+    ("moment", "verdict", "written"),
+    [("Loading", "incomplete", []), ("Trying", "fail", []), ("Checking inputs", "incomplete", ["fixed.partial.onnx"])],
+)
+def test_a_repair_that_is_stopped_never_passes(tmp_path, moment, verdict, written):
+    stop, model = Stop(), planted(tmp_path)
+
+    def progress(message):
+        if message.startswith(moment):
+            stop.request("a test")
+
+    result = fix_files(
+        model, Options(targets=["planted"]), tmp_path / "out" / "fixed.onnx", progress=progress, stop=stop
+    )
+    assert (result.verdict, [path.name for path in tmp_path.glob("out/*")]) == (verdict, written)
+    assert "stopped by a test" in render(result)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -39,8 +40,8 @@ def wrong_tables(regions: Regions) -> Iterator[WrongTable]:
             continue
         (lookup,), is_quantised = lookups, regions.is_quantised(piece)
         # An op behind the lookup may have been folded into a table of floats. Only noise joins it to one of codes.
-        theirs = _table(regions, derived, lookup.operand(0))
-        pairs = [(n, _table(regions, source, n.inputs[0])) for n in acting[0 if is_quantised else -1 :] if n.inputs]
+        theirs = _table(derived, lookup, regions.space.folder)
+        pairs = [(n, _source_table(regions, n)) for n in acting[0 if is_quantised else -1 :]]
         twin, ours = next(((n, t) for n, t in pairs if t is not None and t.shape == np.shape(theirs)), (None, None))
         if not twin or ours is None or theirs is None or not ours.size or ours.dtype.kind in "OU":
             continue
@@ -62,14 +63,20 @@ def _may_read_more(graph: Graph, node: Node) -> bool:
     return node.operand(0) in graph.constant and node.outputs[0] not in fixed
 
 
-def _table(regions: Regions, graph: Graph, name: str) -> Array | None:
-    """A program's parameters are among its traced tensors."""
+def _table(graph: Graph, lookup: Node, folder: Path) -> Array | None:
+    name = lookup.operand(0)
     while (maker := graph.producer.get(name)) and maker.op in KEEP_TABLE:
         name = maker.operand(0)
-    if name in graph.weights:
-        return weight_array(graph.weights[name], regions.space.folder)
-    is_parameter = not (graph.is_onnx or maker) and all(value.name != name for value in graph.inputs)
-    return regions.source[name].array() if is_parameter and name in regions.source else None
+    return weight_array(graph.weights[name], folder) if name in graph.weights else None
+
+
+def _source_table(regions: Regions, node: Node) -> Array | None:
+    """A program's is taken from our own export of it."""
+    graph, lookups = regions.conversion.source, [node]
+    if export := regions.conversion.own_export:
+        graph, lookups = export.derived, [each for each, origins in export.origins.items() if node in origins]
+    tables = (_table(graph, each, regions.space.folder) for each in lookups if each.op in LOOKUPS and not each.body)
+    return next((table for table in tables if table is not None), None)
 
 
 def _axis(lookup: Node, shape: tuple[int, ...]) -> int:

@@ -18,6 +18,7 @@ from opblame.verifier.inputs.given import Given
 from opblame.verifier.pipeline import verify_conversions
 from opblame.verifier.schema.fix import Change
 from opblame.verifier.schema.options import Options
+from opblame.verifier.schema.report import Report
 from opblame.verifier.sources.conversions import Conversions, add_converted
 from opblame.verifier.stages.eager import Module
 from opblame.verifier.stages.stage import Progress
@@ -59,20 +60,29 @@ class Candidates:
 
     def __post_init__(self) -> None:
         self.space, self.reference = self.given.space, self.given.model
+        self._last: tuple[Conversions, Report] | None = None
 
     def check(self, conversions: Conversions, trial: Trial) -> Round:
-        return Round(
-            verify_conversions(
-                conversions,
-                self.model,
-                self.chosen if trial.on_targets else [],
-                trial.options,
-                inputs=trial.inputs,
-                progress=self.progress,
-                module=self.module,
-                keep_samples=True,
-            )
+        chosen = self.chosen if trial.on_targets else []
+        checked = verify_conversions(
+            conversions,
+            self.model,
+            chosen,
+            trial.options,
+            inputs=trial.inputs,
+            progress=self.progress,
+            module=self.module,
+            keep_samples=True,
         )
+        self._last = conversions, checked.report
+        if checked.report.stopped:  # No search may take that for a verdict.
+            self.space.stop.check()
+        return Round(checked)
+
+    def failing_report(self) -> Report | None:
+        """The latest, if it is of the current candidate and has an error."""
+        conversions, report = self._last or (None, None)
+        return report if report and report.verdict == "fail" and conversions is self.current.conversions else None
 
     def draft(self) -> onnx.ModelProto:
         deployment = self.current.conversions.deployment

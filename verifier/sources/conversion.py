@@ -41,6 +41,8 @@ class Conversion:
     """For each of the source's outputs, where a data set was run."""
     batches: Batches | None = None
     """Where the two graphs have other fixed batch sizes."""
+    own_export: "Conversion | None" = None
+    """Of a program that the user has converted. It holds the program's weights."""
     tables_compared: bool = False
     """Its lookup tables have been held against the source's, which one sample of a run does."""
 

@@ -201,7 +201,7 @@ def add_converted(conversions: Conversions, graph: Graph, name: str) -> None:
     conversions.add(conversion)
     conversions.converted = name
     if conversions.program:
-        conversions.bridge = bridge = export(conversions.space, conversions.program)[0]
+        conversions.bridge = conversion.own_export = bridge = export(conversions.space, conversions.program)[0]
         conversion.merged = bridge.merged if bridge else set()
         conversion.branching = {node for node in model.nodes if node.condition} - _never_branching(bridge)
     if conversion.rounded:

@@ -69,7 +69,7 @@ class RunJob(Job[Run]):
         )
         job_folder.request.write_text(request.model_dump_json(), encoding="utf-8")
 
-        status = self.run_sandboxed("run", job_folder, can_stop=not run.fix)
+        status = self.run_sandboxed("run", job_folder, can_stop=True)
         fix = read_fix(job_folder, status, request.options) if run.fix else None
         report = fix.after if fix else read_report(job_folder, status, request.options, bool(request.engine))
 

@@ -46,7 +46,7 @@ def verify(job_folder: JobFolder, request: RunRequest) -> Report | Fix:
 
         (folder := job_folder.results / "fix").mkdir()
         given: dict[str, Any] = {"inputs": inputs, "converted": second, "progress": progress, "confine": confine}
-        fix = fix_files(source.model, request.options, folder / request.fix, **given)
+        fix = fix_files(source.model, request.options, folder / request.fix, stop=worker_stop(job_folder), **given)
         for path, place in zip(fix.files, job_folder.fixed, strict=False):
             Path(path).rename(place)
         fix.files = [Path(path).name for path in fix.files]
