@@ -72,6 +72,8 @@ runs:
           echo "::notice::There is no baseline yet, so any error fails this step."
           words=(verify)
         fi
+        # An earlier run's reproducers would be published as this one's.
+        [[ ! -d $OUTPUT/reproducers ]] || find "$OUTPUT/reproducers" -name repro.py -printf '%h\0' | xargs -0r rm -rf --
         [[ $PRIVATE == true ]] || words+=(--shareable-only)
         read -r -d '' -a more <<< "$ARGS" || true
         status=0

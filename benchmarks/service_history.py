@@ -15,7 +15,16 @@ from sqlalchemy.orm import Session
 from opblame.store.access import lock_project
 from opblame.store.core import Store
 from opblame.store.runs import models, reports
-from opblame.store.runs.tables import FindingOp, FindingRow, Run, StoredReport, TargetRow, model_id
+from opblame.store.runs.tables import (
+    ASIDE,
+    DEFAULT_BRANCH,
+    FindingOp,
+    FindingRow,
+    Run,
+    StoredReport,
+    TargetRow,
+    model_id,
+)
 from opblame.store.stats.steps import Tallies, contribution_of
 from opblame.store.tables import Base, now
 from opblame.verifier.schema.options import Options
@@ -125,6 +134,8 @@ def _run(random: Random, model: int, turn: int, moment: datetime) -> Run:
         from_fork=False,
         model_id=model_id(f"project-{model % PROJECTS}", None, f"model-{model}.onnx"),
         as_of=moment,
+        tier=DEFAULT_BRANCH if turn % 2 else ASIDE,
+        stopped=False,
         commit=identity[-40:],
         save_engine=False,
         crashed=False,

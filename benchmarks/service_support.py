@@ -1,28 +1,15 @@
 """How fast the support matrix answers: `python -m benchmarks.service_support`. Exits 1 on a missed target.
 
-It uses SQLite, or the empty PostgreSQL database whose URL is given, and needs Chromium.
+It uses SQLite, or the PostgreSQL database whose URL is given, and needs Chromium.
 """
 
-import argparse
-import os
-import shutil
-import statistics
 import sys
-import tempfile
-import time
-from contextlib import closing
-from pathlib import Path
 from random import Random
 
-import httpx
-from playwright.sync_api import sync_playwright
-from sqlalchemy import select, text
+from sqlalchemy import select
 
-from benchmarks.service_load import TOKEN, serving
-from benchmarks.service_pages import RUN_SECONDS, lists
-from opblame.service.dashboard.rendering import COOKIE
+from benchmarks.service_pages import filled, lists
 from opblame.store.core import Store
-from opblame.store.settings import read_settings
 from opblame.store.sweeps import steps as sweep_steps
 from opblame.store.sweeps.tables import SweepPart
 from opblame.verifier.schema.sweep import CaseResult, Outcome, SweepOptions, SweepReport, SweptTarget, part_of
@@ -67,41 +54,13 @@ def fill(store: Store) -> None:
                 rows = [row for op in ops for row in cases(target, version, op)]
                 entry = SweptTarget(name=target, version=version)
                 sweep_steps.finish(session, part, SweepReport(parts=[part.number], targets=[entry], cases=rows))
-    if not store.database.file:  # What autovacuum would have done.
-        with store.database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            connection.execute(text("VACUUM ANALYZE"))
-
-
-def measure(data: Path, settings: dict[str, str]) -> bool:
-    with serving(data, **settings) as (_, api), sync_playwright() as playwright:
-        url = str(api.base_url.copy_with(path=""))
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(f"{url}/sign-in#{TOKEN}")
-        page.wait_for_url(f"{url}/")
-        cookies = {COOKIE: page.context.cookies()[0]["value"]}
-        with httpx.Client(base_url=url, headers=api.headers, cookies=cookies, timeout=60) as client:
-            is_quick = lists(client, PAGES)
-        seconds = []
-        for _round in range(9):
-            began = time.perf_counter()
-            page.goto(f"{url}/support")
-            seconds.append(time.perf_counter() - began)
-        assert page.locator(".totals td").count() == sum(map(len, VERSIONS.values()))
-        print(f"The matrix loads in Chromium in {statistics.median(seconds):.2f} s (median of 9)")
-        return is_quick and statistics.median(seconds) <= RUN_SECONDS
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("database_url", nargs="?")
-    url = parser.parse_args().database_url
-    for name in [name for name in os.environ if name.startswith("OPBLAME_")]:
-        del os.environ[name]
-    os.environ.update(settings := {"OPBLAME_DATABASE_URL": url} if url else {})
-    with tempfile.TemporaryDirectory() as name:
-        with closing(Store(read_settings(Path(name)))) as store:
-            fill(store)
-        return 0 if measure(Path(name), settings) else 1
+    with filled(__doc__, SweepPart, fill) as bench:
+        met = [lists(bench.client, PAGES), bench.loads("The matrix", "/support")]
+        assert bench.page.locator(".totals td").count() == sum(map(len, VERSIONS.values()))
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@
     - if [ -n "$OPBLAME_PACKAGE" ]; then pip install --quiet "$OPBLAME_PACKAGE"; fi
     - if [ -n "${OPBLAME_SERVER:-}" ]; then command=submit; else command=verify; fi
     - if [ "$OPBLAME_PRIVATE_REPRODUCERS" = true ]; then only=""; else only=--shareable-only; fi
+    - rm -rf opblame-report/reproducers
     - set -f
     - >-
       opblame "$command" --json=opblame-report/report.json --html=opblame-report/report.html

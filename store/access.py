@@ -8,11 +8,10 @@ from datetime import timedelta
 from secrets import token_hex, token_urlsafe
 
 from sqlalchemy import ColumnElement, delete, select, true
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from opblame.store.errors import NotFoundError
-from opblame.store.tables import Project, Scope, SignIn, Token, now
+from opblame.store.tables import Project, Scope, SignIn, Token, insert_into, now
 
 DEFAULT_PROJECT = "default"
 SIGN_IN_LASTS = timedelta(days=14)
@@ -44,8 +43,7 @@ def new_secret() -> str:
 
 def lock_project(session: Session, name: str) -> None:
     """Make the project if it is new, and hold it until the transaction ends, so that its submissions take turns."""
-    insert = sqlite.insert if session.get_bind().dialect.name == "sqlite" else postgresql.insert
-    session.execute(insert(Project).values(name=name).on_conflict_do_nothing())
+    session.execute(insert_into(session, Project).values(name=name).on_conflict_do_nothing())
     session.get_one(Project, name, with_for_update={"key_share": True})
 
 

@@ -1,4 +1,4 @@
-"""Encrypts what must be used again, and so can't be hashed: providers' tokens and webhooks' secrets."""
+"""Encrypts what must be used again, and so can't be hashed: providers' tokens, and webhooks' secrets and URLs."""
 
 import base64
 import hashlib
@@ -42,7 +42,11 @@ class Secrets:
     def _cipher(self) -> Fernet:
         if not (key := self._given or self.file.read_text(encoding="utf-8").strip()):
             raise InputError(f"{self.file} is empty. Restore it from a backup, or delete it to have a new key made.")
-        return Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
+        return cipher(key)
+
+
+def cipher(key: str) -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
 
 
 def write_once(path: Path, secret: str) -> None:

@@ -15,7 +15,8 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
 )
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.report import Kind, Severity, Stage, Status, Verdict
@@ -88,6 +89,11 @@ class Base(DeclarativeBase):
     }
 
 
+def insert_into(session: Session, table: type[Base]) -> sqlite.Insert | postgresql.Insert:
+    """One that can say what to do on a conflict."""
+    return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
+
+
 class Project(Base):
     __tablename__ = "projects"
 
@@ -114,6 +120,16 @@ class SignIn(Base):
 
     digest: Mapped[str] = mapped_column(primary_key=True)
     token_digest: Mapped[str]
+    expires_at: Mapped[datetime]
+
+
+class SentForm(Base):
+    """A form that made a secret a moment ago."""
+
+    __tablename__ = "sent_forms"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    answer: Mapped[str | None]
     expires_at: Mapped[datetime]
 
 

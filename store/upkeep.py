@@ -10,7 +10,7 @@ from opblame.store.core import Store
 from opblame.store.queues import TASK_WORKFLOWS, WORKFLOWS, able, queue_of
 from opblame.store.runs.tables import Run, RunFile
 from opblame.store.sweeps.tables import Sweep, SweepCase, SweepReproducer
-from opblame.store.tables import ACTIVE, Blob, SignIn, Work, Worker, now
+from opblame.store.tables import ACTIVE, Blob, SentForm, SignIn, Work, Worker, now
 from opblame.store.webhooks import checks, tasks
 from opblame.store.webhooks.tables import Check, Delivery
 from opblame.store.work import NOUNS, STEPS
@@ -88,7 +88,7 @@ def _move(store: Store, waiting: Sequence[Work]) -> None:
 
 
 def tidy(store: Store) -> None:
-    """Delete files that no run has used for the retention period, old webhook logs and leftovers. Reports stay."""
+    """Delete files past their retention, old webhook logs and leftovers, and take back statuses whose waivers ended."""
     stale = now() - LEFTOVERS_LAST
     expired = now() - timedelta(days=store.settings.keep_files_days)
     needed = exists().where(
@@ -105,7 +105,10 @@ def tidy(store: Store) -> None:
         session.execute(unlist.values(sha256=None, used_at=stale))
         session.execute(delete(SignIn).where(SignIn.expires_at < now()))
         session.execute(delete(Worker).where(Worker.alive_until < stale))
-        session.execute(delete(Check).where(Check.status.not_in(checks.OPEN), Check.created_at < expired))
+        session.execute(delete(SentForm).where(SentForm.expires_at < now()))
+        checks.report_expired(session)
+        is_settled = Check.status.not_in(checks.OPEN) & Check.holds_until.is_(None)
+        session.execute(delete(Check).where(is_settled, Check.created_at < expired))
         session.execute(delete(Delivery).where(Delivery.due_at.is_(None), Delivery.created_at < expired))
         checks.purge(session)
         keys = session.scalars(select(Blob.key).where(Blob.sha256.is_(None), Blob.used_at <= stale)).all()

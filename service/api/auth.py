@@ -1,6 +1,7 @@
 """Bearer tokens. FastAPI reads a body before it runs dependencies, so the check is in the route class instead."""
 
 from collections.abc import Callable, Coroutine
+from difflib import get_close_matches
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -12,6 +13,8 @@ from opblame.service.context import TheStore
 from opblame.service.schemas.problems import documented
 from opblame.store import access
 from opblame.store.access import DEFAULT_PROJECT, Caller
+from opblame.store.core import Store
+from opblame.verifier.schema.errors import InputError
 
 bearer = HTTPBearer(auto_error=False, scheme_name="token")
 
@@ -63,11 +66,20 @@ def guarded_router(tag: str, route_class: type[GuardedRoute] = GuardedRoute) -> 
     )
 
 
-def project_for(caller: Caller, asked: str | None) -> str:
+def project_for(store: Store, caller: Caller, asked: str | None) -> str:
+    """Only a token makes a project. One that a slip made would have no baseline, no waivers and no reader."""
     if caller.project and asked not in (None, caller.project):
         raise HTTPException(
             403, f"This token is for the project {caller.project!r}. Leave out project, or use another."
         )
+    if asked and asked not in (caller.project, DEFAULT_PROJECT):
+        with store.database.read() as session:
+            known = access.projects(session, caller)
+        if asked not in known:
+            hint = "".join(
+                f" Did you mean {name!r}?" for name in get_close_matches(asked, [*known, DEFAULT_PROJECT], 1)
+            )
+            raise InputError(f"There is no project {asked!r}.{hint} To start one, make a token for it.")
     return caller.project or asked or DEFAULT_PROJECT
 
 

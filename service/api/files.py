@@ -24,8 +24,9 @@ RAW_BODY = {"requestBody": {"content": {BINARY: {"schema": {"type": "string", "f
 @router.get("/files/{sha256}", status_code=204, responses=documented(404))
 def find_file(sha256: Sha256, store: TheStore, caller: TheCaller, project: ProjectName | None = None) -> None:
     """Whether the project holds this content."""
+    owner = project_for(store, caller, project)
     with store.database.read() as session:
-        if not files.find(session, project_for(caller, project), sha256):
+        if not files.find(session, owner, sha256):
             raise NotFoundError("The project holds no such file.")
 
 
@@ -34,7 +35,7 @@ async def put_file(
     sha256: Sha256, request: Request, store: TheStore, caller: TheCaller, project: ProjectName | None = None
 ) -> None:
     """Store content, for a run to name as `sha256:HASH/NAME`."""
-    owner = project_for(caller, project)
+    owner = await run_in_threadpool(project_for, store, caller, project)
     upload = await store.files.put(limited(request, store.settings.max_upload_bytes))
 
     def keep() -> None:

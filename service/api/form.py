@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated, Any, get_origin
 
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from opblame.ci.config import read_waivers
@@ -16,7 +17,8 @@ from opblame.service.api.bodies import Multipart, Part
 from opblame.service.schemas.problems import explain
 from opblame.service.schemas.runs import ProjectName
 from opblame.store.access import Caller
-from opblame.store.files import Files, Upload
+from opblame.store.core import Store
+from opblame.store.files import Upload
 from opblame.store.runs.origins import Origin
 from opblame.store.runs.steps import File, Submission
 from opblame.store.tables import Role
@@ -74,7 +76,7 @@ def request_body() -> dict[str, Any]:
 class FormReader:
     """Streams a form's files into the store. Whatever happens, `uploads` lists what the caller must discard."""
 
-    files: Files
+    store: Store
     uploads: list[Upload] = field(default_factory=list)
 
     async def read(self, body: Multipart, caller: Caller, idempotency_key: str | None) -> Submission:
@@ -90,13 +92,16 @@ class FormReader:
                 raise InputError(f"The field {part.name} may be sent only once.")
             if value := await self._value(part, body):
                 values[part.name].append(value)
-        return _submission(_validated(values), caller, idempotency_key)
+        form = _validated(values)
+        return _submission(
+            form, await run_in_threadpool(project_for, self.store, caller, form.project), idempotency_key
+        )
 
     async def _value(self, part: Part, body: Multipart) -> File | str:
         role = ROLES.get(part.name)
         if role and part.filename:
             name = _file_name(role, part.filename)
-            self.uploads.append(upload := await self.files.put(body.content()))
+            self.uploads.append(upload := await self.store.files.put(body.content()))
             return File(role, name, upload.sha256)
         data = b""
         async for chunk in body.content():
@@ -130,7 +135,7 @@ def _validated(values: dict[str, list[File | str]]) -> RunForm:
         raise InputError(f"{first['loc'][0]} {first['input']!r}: {explain(first)}.") from None
 
 
-def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> Submission:
+def _submission(form: RunForm, project: str, idempotency_key: str | None) -> Submission:
     if form.converted_data and not form.converted:
         raise InputError("The field converted_data needs the field converted.")
     source = [form.model, *form.model_data]
@@ -138,7 +143,6 @@ def _submission(form: RunForm, caller: Caller, idempotency_key: str | None) -> S
     for folder in (source, converted, [file for file in form.inputs if "/" in file.name]):
         check_distinct(file.name for file in folder)
     options = make_options(**read_options(lambda option: getattr(form, option.field)))
-    project = project_for(caller, form.project)
     for file in (*source, *converted, *form.inputs):
         if file.name.lower().endswith(ENGINE_SUFFIXES):
             raise InputError(f"{file.name} is an engine. Send it as engine, beside the model that it was built from.")

@@ -15,7 +15,7 @@ from opblame.store.runs import steps as run_steps
 
 async def receive_run(request: Request, store: Store, caller: Caller, idempotency_key: str | None) -> schemas.Run:
     body = Multipart(request.headers.get("content-type", ""), limited(request, store.settings.max_upload_bytes))
-    reader = FormReader(store.files)
+    reader = FormReader(store)
 
     def check_room() -> None:
         with store.database.read() as session:

@@ -19,11 +19,9 @@ MAX_BODY_BYTES = 16 * 1024
 def list_models(store: TheStore, caller: Lister, where: Annotated[schemas.ModelFilter, Query()]) -> list[schemas.Model]:
     """Those that fail now come first, and the retired last."""
     with store.database.read() as session:
-        found = models.standings(session, caller, project=where.project, name=where.name)
-        return [
-            _show(each)
-            for each in [it for it in found if where.result in (None, it.result)][where.offset :][: where.limit]
-        ]
+        found = models.ranked(session, caller, where.project, where.name)
+        keys = [key for key, word in found if where.result in (None, word)][where.offset :][: where.limit]
+        return list(map(_show, models.standings(session, caller, keys)))
 
 
 @router.get("/models/{id}", responses=documented(404))

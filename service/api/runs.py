@@ -16,7 +16,7 @@ from opblame.service.schemas.problems import documented
 from opblame.store.runs import queries, removal, waivers
 from opblame.store.runs import steps as run_steps
 from opblame.verifier.schema.fix import Fix
-from opblame.verifier.schema.report import OpResult, Report
+from opblame.verifier.schema.report import Finding, OpResult, Report
 
 router = guarded_router("runs")
 IdempotencyKey = Annotated[str | None, Header(max_length=255)]
@@ -54,6 +54,16 @@ def get_run(id: str, store: TheStore, caller: TheCaller) -> schemas.Run:
 def get_report(id: str, store: TheStore, caller: TheCaller) -> Response:
     with store.database.read() as session:
         return Response(queries.report(session, caller, id), media_type="application/json")
+
+
+@router.get("/runs/{id}/found", responses=documented(404))
+def list_found(id: str, store: TheStore, caller: TheCaller) -> list[Finding]:
+    """A running job's findings so far, which its report may revise. Once there is a report, that one's."""
+    with store.database.read() as session:
+        run = queries.run(session, caller, id)
+        found = queries.found_so_far(run)
+        session.refresh(run)  # It may have ended just now.
+        return queries.summary(session, caller, id).findings if run.status == "done" else found
 
 
 @router.get("/runs/{id}/comparison", responses=documented(404, 409))

@@ -29,8 +29,8 @@ def start_sweep(
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> schemas.Sweep:
     """Have the workers find the ops that targets get wrong. A repeat with the same `Idempotency-Key` starts nothing."""
+    project = project_for(store, caller, wanted.project)
     with store.database.write() as session:
-        project = project_for(caller, wanted.project)
         sweep = sweep_steps.start(store, session, project, wanted.options, idempotency_key or None)
         response.headers["Location"] = request.url_for("get_sweep", id=sweep.id).path
         return sweep_presenter.show_sweep(store, session, sweep)

@@ -76,7 +76,7 @@ def add_integration(
     secret = wanted.secret or new_secret()
     made = None if wanted.secret else secret
     secrets = {"token": store.secrets.encrypt(wanted.token), "secret": store.secrets.encrypt(secret)}
-    chosen = {"id": token_hex(12), "project": project_for(caller, wanted.project), "made_by": caller.token}
+    chosen = {"id": token_hex(12), "project": project_for(store, caller, wanted.project), "made_by": caller.token}
     integration = Integration(**wanted.model_dump(mode="json") | chosen | secrets)
     with store.database.write() as session:
         check_targets(session, wanted.options.targets, wanted.options.source_toolchain)
@@ -145,10 +145,9 @@ def add_endpoint(
     wanted: schemas.EndpointRequest, request: Request, store: TheStore, caller: TheCaller
 ) -> schemas.NewEndpoint:
     """Have a signed `run.finished` message sent to a URL whenever one of the project's runs ends."""
+    project, secret = project_for(store, caller, wanted.project), new_secret()
     with store.database.write() as session:
-        project = project_for(caller, wanted.project)
-        encrypted = store.secrets.encrypt(secret := new_secret())
-        endpoint = deliveries.add_endpoint(session, project, wanted.url, encrypted, _site(request, store))
+        endpoint = deliveries.add_endpoint(store.secrets, session, project, wanted.url, secret, _site(request, store))
         endpoint.name, endpoint.made_by = wanted.name, caller.token
     return schemas.NewEndpoint.model_validate(endpoint).model_copy(update={"secret": secret})
 

@@ -1,26 +1,20 @@
 """Carries a new secret across the redirect that ends a form, so that a reload neither repeats the form nor shows it."""
 
-import time
+import json
 from collections.abc import Callable
-from threading import Lock
 
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
-COOKIE = "opblame_new_secret"
-SECONDS, REPEAT_SECONDS = 60, 10
+from opblame.store import forms
 
-_made: dict[str, tuple[float, str, str | None]] = {}
-_making = Lock()
+COOKIE = "opblame_new_secret"
+SECONDS = 60
 
 
 def redirect(request: Request, once: str | None, make: Callable[[], tuple[str, str | None]]) -> Response:
     """`make` gives the path and the secret. A form sent twice gets the same: a browser shows the second answer."""
-    with _making:
-        for key in [key for key, (at, *_) in _made.items() if time.monotonic() - at > REPEAT_SECONDS]:
-            del _made[key]
-        _, path, secret = made = _made.get(once or "") or (time.monotonic(), *make())
-        _made.update({once: made} if once else {})
+    path, secret = json.loads(forms.once(request.app.state.store, once, lambda: json.dumps(make()))) if once else make()
     response = RedirectResponse(path, 303)
     if secret:
         secure = request.url.scheme == "https"

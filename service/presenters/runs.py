@@ -29,7 +29,7 @@ def show_runs(store: Store, session: Session, runs: Sequence[Run]) -> list[schem
     workers = store.queues.live_workers(session) if any(run.status in ACTIVE for run in runs) else []
     judged, shown = results.of_runs(session, runs), list(map(schemas.Run.model_validate, runs))
     for run, view in zip(runs, shown, strict=True):
-        view.progress = progress(run, workers)
+        view.progress, view.share = progress(run, workers), run.share if run.status == "running" else None
         if run.id in judged:
             view.result, view.waived = judged[run.id].result, judged[run.id].waived
     return shown

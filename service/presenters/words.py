@@ -8,7 +8,7 @@ SYMPTOMS: dict[Kind, str] = {
     "shape": "gives a wrong shape",
     "dtype": "gives another type",
     "unsupported": "is refused",
-    "crash": "crashes or hangs",
+    "crash": "fails to run",
 }
 BEFORE_TARGETS: dict[Stage, str] = {
     "export": "when it is exported to ONNX",

@@ -25,6 +25,10 @@ class ModelState(View):
     latest: Point
     since: Point
     """The first of the unbroken row of runs with this verdict."""
+    unverified: Point | None
+    """A later run that ended with no report, so that `result` can't be better than `incomplete`."""
+    behind: bool
+    """Whether the model has changed since `latest`, in runs on other targets or at other precisions."""
 
 
 class Model(View):

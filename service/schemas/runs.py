@@ -53,6 +53,10 @@ class Run(View):
     """How many of its errors are."""
     progress: str
     """What the run is doing, or what it waits for."""
+    share: float | None
+    """An estimate of how much of its work is done, from 0 to 1, while it runs."""
+    stopped: bool
+    """Whether a limit cut it short, so that its report leaves things unchecked."""
     error: str | None
     """Why there is no report, when the status is `error`."""
     crashed: bool

@@ -11,7 +11,6 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
-    field_validator,
     model_validator,
 )
 
@@ -175,12 +174,6 @@ class Endpoint(View):
     """Without its path and query, which are often a secret."""
     enabled: bool
     created_at: datetime
-
-    @field_validator("url")
-    @classmethod
-    def _hide_path(cls, text: str) -> str:
-        url = parse_url(text)
-        return f"{url.scheme}://{url.netloc.decode()}" + ("" if url.raw_path == b"/" else "/…")
 
 
 class NewEndpoint(Endpoint):

@@ -22,7 +22,7 @@ from opblame.store.runs.tables import (
     is_waived,
 )
 from opblame.store.tables import ACTIVE, Blob, Role, key_text
-from opblame.verifier.schema.report import Report
+from opblame.verifier.schema.report import Finding, Report
 
 RECENT_RUNS = 500
 FILES_LISTED = 8
@@ -124,6 +124,10 @@ def blamed_now(session: Session, shown: Iterable[str]) -> dict[tuple[str, str], 
     for run_id, target, op in session.execute(query.order_by(FindingRow.position, FindingOp.op)):
         named.setdefault((run_id, target), {})[op] = None
     return {key: list(ops) for key, ops in named.items()}
+
+
+def found_so_far(run: Run) -> list[Finding]:
+    return list(map(Finding.model_validate, run.found or [])) if run.status == "running" else []
 
 
 def key_is_known(session: Session, caller: Caller, idempotency_key: str) -> bool:

@@ -25,12 +25,12 @@ from opblame.store.errors import ConflictError, QueueFullError
 from opblame.store.queues import able
 from opblame.store.runs import models, origins, reports
 from opblame.store.runs.origins import Origin
-from opblame.store.runs.tables import OUTPUT_ROLES, Run, RunFile, StoredFix
+from opblame.store.runs.tables import ASIDE, OUTPUT_ROLES, Run, RunFile, StoredFix
 from opblame.store.tables import ACTIVE, Role, RunStatus, Worker, now
 from opblame.store.webhooks import checks, deliveries
 from opblame.verifier.schema.fix import Fix
 from opblame.verifier.schema.options import Options
-from opblame.verifier.schema.report import Report
+from opblame.verifier.schema.report import Finding, Report
 
 MAX_ATTEMPTS = 3
 NAME_CHARACTERS = 50
@@ -102,13 +102,13 @@ def submit(store: Store, session: Session, submission: Submission, uploads: Sequ
         rerun_of=submission.rerun_of,
         status="queued",
         created_at=moment,
-        as_of=session.scalar(select(Run.as_of).filter_by(id=submission.rerun_of)) if submission.rerun_of else moment,
         fix=submission.fix,
         fix_of=submission.fix_of,
         waivers=[each.model_dump(mode="json", exclude_none=True, exclude={"model"}) for each in own_waivers],
         **request,
     )
     models.register(session, run)
+    origins.place(session, run)
     run.baseline = None if run.fix else origins.baseline(session, run)
     session.add(run)
     for file in submission.files:
@@ -177,7 +177,15 @@ def claim(session: Session, run_id: str, job: str, worker: Worker) -> Run | None
     if not run or run.worker not in (None, worker.id):
         return None
     run.status, run.worker, run.started_at, run.progress = "running", worker.id, now(), "Fetching the files"
+    run.share = run.found = None
     return None if _reuse(session, run, [worker.fingerprint]) else run
+
+
+def watch(run: Run, share: float, findings: Sequence[Finding]) -> None:
+    """Note how far a running job has come, and all that it has found so far."""
+    run.share, found = share, [finding.model_dump(mode="json") for finding in findings]
+    if found != run.found:
+        run.found = found
 
 
 def held(session: Session, run_id: str, job: str) -> Run | None:
@@ -200,7 +208,7 @@ def finish(
         _attach(session, run, file)
     if fix:
         session.add(StoredFix(run_id=run.id, document=fix.model_dump_json()))
-    run.verdict = fix.verdict if fix else report.verdict
+    run.verdict, run.stopped = fix.verdict if fix else report.verdict, bool(report.stopped)
     run.errors = sum(finding.severity == "error" for finding in report.findings)
     run.warnings = len(report.findings) - run.errors
     # A crash or an unfinished check may be the machine's doing, so the next run tries again.
@@ -226,8 +234,11 @@ def retry(store: Store, session: Session, run: Run, cause: str) -> None:
 
 def _end(run: Run, status: RunStatus) -> None:
     run.status, run.progress, run.finished_at = status, "", now()
+    run.share = run.found = None
     session = object_session(run)
     assert session
+    if status == "error" and run.tier != ASIDE:
+        models.refresh(session, run.model_id)
     deliveries.announce(session, run)
     checks.run_has_ended(session, run)
 

@@ -24,6 +24,7 @@ from opblame.verifier.schema.options import Precision
 from opblame.verifier.schema.report import Kind, Severity, Stage, Status, Verdict
 
 OUTPUT_ROLES: tuple[Role, ...] = ("reproducers", "engine", "fixed", "fixed_data")
+ASIDE, NO_BRANCH, DEFAULT_BRANCH = range(3)
 
 
 class Run(Work, Base):
@@ -33,6 +34,7 @@ class Run(Work, Base):
         Index(None, "project", "created_at"),
         Index(None, "project", "request_digest"),
         Index(None, "project", "name", "on_default_branch", "created_at"),
+        Index("ix_runs_history", "model_id", "tier", "as_of", "created_at"),
         *(Index(None, column, "created_at") for column in ("status", "verdict", "name", "branch", "model_id")),
     )
 
@@ -61,10 +63,18 @@ class Run(Work, Base):
     from_fork: Mapped[bool] = mapped_column(default=False, server_default=false())
     model_id: Mapped[str] = mapped_column(server_default=text("''"))
     as_of: Mapped[datetime | None]
-    """Its place in the model's history: when it was submitted, or the run that it repeats."""
+    """Its place in the model's history: when it was submitted, or the first run of its commit or that it repeats."""
+    tier: Mapped[int] = mapped_column(default=ASIDE, server_default=text("0"))
+    """Only a model's runs of its highest tier count towards its state, and never those that are `ASIDE`."""
     baseline: Mapped[str | None]
     """Looked up when the run is submitted, and for good when it gets its report."""
 
+    share: Mapped[float | None]
+    """How much of its work is done, while it runs."""
+    found: Mapped[list[dict[str, Any]] | None] = mapped_column(JSON(none_as_null=True), deferred=True)
+    """Its findings so far, while it runs. They count nowhere."""
+    stopped: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Whether a limit cut its report short."""
     crashed: Mapped[bool] = mapped_column(default=False, server_default=false())
     """Whether its `error` is a failure of opblame or its workers, and not of what was sent."""
     verdict: Mapped[Verdict | None]
@@ -172,7 +182,6 @@ class TargetRow(Base):
     model_id: Mapped[str]
     precision: Mapped[Precision]
     tier: Mapped[int]
-    """Only a model's rows of its highest tier count towards its state, and never those of 0."""
     as_of: Mapped[datetime]
     created_at: Mapped[datetime]
 
@@ -207,6 +216,8 @@ class ModelState(Base):
     target: Mapped[str] = mapped_column(primary_key=True)
     run_id: Mapped[str] = mapped_column(ForeignKey(Run.id))
     since_id: Mapped[str] = mapped_column(ForeignKey(Run.id))
+    error_id: Mapped[str | None]
+    """A later run that should have spoken for it, and ended with no report."""
 
 
 class StoredWaiver(Base):

@@ -1,7 +1,7 @@
 """The waivers that hold for a run: those that came with it, and those that were made here for its model."""
 
 from collections.abc import Sequence
-from datetime import date
+from datetime import date, timedelta
 from secrets import token_hex
 
 from sqlalchemy import exists, select, update
@@ -44,6 +44,17 @@ def apply(session: Session, run: Run, findings: Sequence[Finding]) -> None:
         finding.waived = next((waiver.excuse for waiver in valid if waiver.matches(run.name, finding)), "")
 
 
+def last_day(session: Session, runs: Sequence[Run]) -> date | None:
+    """The last on which all the errors of these runs are waived, or None if that never comes."""
+    made = (StoredWaiver.model_id == Run.model_id) & (StoredWaiver.fingerprint == FindingRow.fingerprint)
+    ends = select(FindingRow.waived_until, StoredWaiver.expires).join(Run, Run.id == FindingRow.run_id)
+    ends = ends.outerjoin(StoredWaiver, made).where(
+        Run.id.in_([run.id for run in runs]), FindingRow.severity == "error"
+    )
+    day = min((max(own or date.min, here or date.min) for own, here in session.execute(ends)), default=date.max)
+    return None if day == date.max else day
+
+
 def add(
     session: Session, caller: Caller, run: Run, fingerprint: str, reason: str, author: str, expires: date
 ) -> StoredWaiver:
@@ -61,12 +72,12 @@ def add(
     waiver.made_by, waiver.created_at = caller.token, now()
     session.add(waiver)
     session.flush()
-    _report_again(session, waiver)
+    _report_again(session, waiver, expires)
     return waiver
 
 
 def remove(session: Session, waiver: StoredWaiver) -> None:
-    _report_again(session, waiver)
+    _report_again(session, waiver, now().date() - timedelta(days=1))
     session.delete(waiver)
 
 
@@ -91,6 +102,6 @@ def newest(
     return session.scalars(query.order_by(StoredWaiver.created_at.desc()).limit(limit).offset(offset)).all()
 
 
-def _report_again(session: Session, waiver: StoredWaiver) -> None:
+def _report_again(session: Session, waiver: StoredWaiver, end: date) -> None:
     has_finding = exists().where(FindingRow.run_id == Run.id, FindingRow.fingerprint == waiver.fingerprint)
-    checks.report_again(session, select(Run.id).where(Run.model_id == waiver.model_id, has_finding))
+    checks.report_again(session, select(Run.id).where(Run.model_id == waiver.model_id, has_finding), end)

@@ -169,6 +169,12 @@ def targets(session: Session, caller: Caller, severity: str) -> Sequence[str]:
     return session.scalars(select(ModelTally.target).where(*failed).distinct()).all()
 
 
+def ops(session: Session, caller: Caller) -> Sequence[str]:
+    """Those that have ever been checked."""
+    checked = _failures(ModelTally, caller, Where(severity=CHECKED))
+    return session.scalars(select(ModelTally.op).where(*checked).distinct()).all()
+
+
 def traits(session: Session, caller: Caller, where: Where) -> dict[str, list[Trait]]:
     """For the types, the shapes and each attribute: the values that fail most, and those that pass most."""
     tally = TraitTally

@@ -8,13 +8,12 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import case
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from opblame.converters import specs
 from opblame.store.runs.tables import Run, model_id
 from opblame.store.stats.tables import ANY, CHECKED, DayTally, ModelTally, TraitTally, VersionTally
-from opblame.store.tables import Base, key_text
+from opblame.store.tables import Base, insert_into, key_text
 from opblame.verifier.schema.fingerprints import OPERAND
 from opblame.verifier.schema.options import base_of
 from opblame.verifier.schema.report import ONNX, Report
@@ -108,9 +107,8 @@ class Tallies:
             yield table, [(*key, *counts[key], *self._seen.get(key, ())) for key in sorted(counts)]
 
     def write(self, session: Session) -> None:
-        insert = sqlite.insert if session.get_bind().dialect.name == "sqlite" else postgresql.insert
         for table, rows in self.rows():
-            statement, columns = insert(table), table.__table__.columns
+            statement, columns = insert_into(session, table), table.__table__.columns
             merged = {old.name: _merge(old, statement.excluded[old.name]) for old in columns if not old.primary_key}
             upsert = statement.on_conflict_do_update(index_elements=list(table.__table__.primary_key), set_=merged)
             if rows:

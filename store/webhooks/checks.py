@@ -8,16 +8,17 @@ model, the first two change places, so that one with none gets no status at all.
 """
 
 from collections.abc import Sequence
+from datetime import date
 from fnmatch import fnmatchcase
 from secrets import token_hex
 
-from sqlalchemy import Select, delete, exists, func, select, tuple_
+from sqlalchemy import ColumnElement, Select, delete, exists, func, select, tuple_, update
 from sqlalchemy.orm import Session, aliased
 
 from opblame.integrations.provider import UNDER_WAY, Pipeline
 from opblame.store.errors import ConflictError, NotFoundError
 from opblame.store.runs.tables import Run
-from opblame.store.tables import ACTIVE
+from opblame.store.tables import ACTIVE, now
 from opblame.store.webhooks import tasks
 from opblame.store.webhooks.tables import Check, CheckRun, CheckStatus, Integration
 
@@ -119,8 +120,22 @@ def run_has_ended(session: Session, run: Run) -> None:
         tasks.start_afresh(session, check)
 
 
-def report_again(session: Session, run_ids: Select[str]) -> None:
-    """Post the final status of these runs' latest checks anew, as when a waiver has changed their results."""
+def report_again(session: Session, run_ids: Select[str], doubtful_after: date) -> None:
+    """A waiver has changed these runs' results. Post their latest checks anew, and each success after that day."""
+    theirs = Check.id.in_(select(CheckRun.check_id).where(CheckRun.run_id.in_(run_ids)))
+    _post_anew(session, theirs, MOST_REPORTED_AGAIN)
+    too_long = Check.holds_until.is_(None) | (Check.holds_until > doubtful_after)
+    session.execute(update(Check).where(theirs, Check.posted == "success", too_long).values(holds_until=doubtful_after))
+
+
+def report_expired(session: Session) -> None:
+    """Post anew each success whose waivers no longer hold."""
+    expired = Check.holds_until < now().date()
+    _post_anew(session, expired)
+    session.execute(update(Check).where(expired, Check.status.not_in(OPEN)).values(holds_until=None))
+
+
+def _post_anew(session: Session, which: ColumnElement[bool], most: int | None = None) -> None:
     later = aliased(Check)
     superseded = exists().where(
         later.integration_id == Check.integration_id,
@@ -129,17 +144,19 @@ def report_again(session: Session, run_ids: Select[str]) -> None:
         later.id != Check.id,
         (tuple_(later.pipeline_id, later.attempt) > tuple_(Check.pipeline_id, Check.attempt)) | later.status.in_(OPEN),
     )
-    theirs = Check.id.in_(select(CheckRun.check_id).where(CheckRun.run_id.in_(run_ids)))
-    query = select(Check).where(theirs, Check.status.in_(("verifying", "done")), ~superseded).with_for_update()
-    for check in session.scalars(query.order_by(Check.created_at.desc()).limit(MOST_REPORTED_AGAIN)).all():
+    query = select(Check).where(which, Check.status.in_(("verifying", "done")), ~superseded).with_for_update()
+    for check in session.scalars(query.order_by(Check.created_at.desc()).limit(most)).all():
         move(session, check, "verifying")
 
 
 def forget_run(session: Session, run: Run) -> None:
-    """What is left of a check must not pass for the whole."""
-    for check in session.scalars(select(Check).join(CheckRun).where(CheckRun.run_id == run.id).with_for_update()).all():
+    """What is left of a check must not pass for the whole, nor by waivers that can no longer be followed."""
+    theirs = Check.id.in_(select(CheckRun.check_id).filter_by(run_id=run.id))
+    for check in session.scalars(select(Check).where(theirs).with_for_update()).all():
         check.problems = [*check.problems, f"The run of {run.name} was deleted."]
     run_has_ended(session, run)
+    if run.errors:
+        _post_anew(session, theirs & (Check.posted == "success"))
     session.execute(delete(CheckRun).filter_by(run_id=run.id))
 
 

@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from opblame.integrations.http import parse_url
 from opblame.store.access import lock_project
 from opblame.store.errors import ConflictError
 from opblame.store.runs.tables import Run
+from opblame.store.secrets import Secrets
 from opblame.store.webhooks import tasks
 from opblame.store.webhooks.tables import Delivery, DeliveryStatus, Endpoint
 
@@ -33,11 +35,14 @@ class Attempt(BaseModel):
     """Why there was no response."""
 
 
-def add_endpoint(session: Session, project: str, url: str, secret: str, site: str) -> Endpoint:
+def add_endpoint(secrets: Secrets, session: Session, project: str, url: str, secret: str, site: str) -> Endpoint:
     lock_project(session, project)
     if len(session.scalars(select(Endpoint.id).filter_by(project=project)).all()) >= MAX_ENDPOINTS:
         raise ConflictError(f"The project has {MAX_ENDPOINTS} endpoints, which is the limit. Delete one.")
-    endpoint = Endpoint(id=token_hex(8), project=project, url=url, secret=secret, site=site)
+    parts = parse_url(url)
+    shown = f"{parts.scheme}://{parts.netloc.decode()}" + ("" if parts.raw_path == b"/" else "/…")
+    hidden = {"address": secrets.encrypt(url), "secret": secrets.encrypt(secret)}
+    endpoint = Endpoint(id=token_hex(8), project=project, url=shown, site=site, **hidden)
     session.add(endpoint)
     return endpoint
 

@@ -45,7 +45,7 @@ def final_status(session: Session, check: Check, results: Mapping[str, str]) -> 
     remarks = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
     subject += f", with {remarks}." if remarks else "."
     if check.notes:
-        return Status("success", f"{subject} Some files that look like inputs were not used.", _page(check))
+        return Status("success", f"{subject} Some files were not used.", _page(check))
     return Status("success", subject, url)
 
 

@@ -1,6 +1,6 @@
 """The tables of webhooks. In: an integration has a check per pipeline. Out: an endpoint has a delivery per run."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Literal
 
 from sqlalchemy import JSON, BigInteger, ForeignKey, Index, UniqueConstraint, false, text, true
@@ -71,6 +71,8 @@ class Check(Task, Base):
     status: Mapped[CheckStatus] = mapped_column(AnyText)
     message: Mapped[str] = mapped_column(default="")
     posted: Mapped[State | None] = mapped_column(AnyText)
+    holds_until: Mapped[date | None] = mapped_column(index=True)
+    """The last day of a `success` that rests on waivers."""
     problems: Mapped[list[str]] = mapped_column(JSON, default=list)
     """What could not be verified. Anything here rules out `success`."""
     notes: Mapped[list[str]] = mapped_column(JSON, default=list)
@@ -93,8 +95,10 @@ class Endpoint(Base):
     project: Mapped[str] = mapped_column(ForeignKey(Project.name), index=True)
     name: Mapped[str] = mapped_column(default="", server_default=text("''"))
     url: Mapped[str]
+    """Without its path and query, which are often a secret."""
+    address: Mapped[str] = mapped_column(server_default=text("''"))
+    """The whole URL. Encrypted, as is `secret`."""
     secret: Mapped[str]
-    """Encrypted."""
     site: Mapped[str]
     enabled: Mapped[bool] = mapped_column(default=True)
     made_by: Mapped[str | None]

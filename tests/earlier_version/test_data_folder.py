@@ -25,6 +25,7 @@ from tests.service.waiting import wait_for
 
 WRITTEN = Path(__file__).with_name("written")
 THEN = json.loads((WRITTEN / "answers.json").read_text())
+PRIVATE_PATH = "/services/T0/private"
 SETTINGS = {"OPBLAME_PRIVATE_NETWORKS": "127.0.0.1", "OPBLAME_KEEP_FILES_DAYS": "36500"}
 
 
@@ -34,7 +35,7 @@ def restore(data, listener):
         (data / name).write_bytes(base64.b64decode(content))
     with closing(sqlite3.connect(data / "opblame.db")) as database, database:
         database.executescript((WRITTEN / "data.sql").read_text())
-        database.execute("UPDATE endpoints SET url = ?", [listener.url])
+        database.execute("UPDATE endpoints SET url = ?", [listener.url + PRIVATE_PATH])
         database.execute("UPDATE workers SET alive_until = '2000-01-01 00:00:00.000000'")  # Whatever the clock says.
 
 
@@ -102,7 +103,8 @@ def test_what_was_stored_is_served_as_it_was(upgraded):
 def test_the_dashboard_shows_it(tmp_path, listener):
     restore(tmp_path, listener)
     with closing(Store(Settings(data=tmp_path))) as store:
-        assert THEN["secret"].encode() not in b"".join(path.read_bytes() for path in tmp_path.glob("opblame.db*"))
+        stored = b"".join(path.read_bytes() for path in tmp_path.glob("opblame.db*"))
+        assert [text for text in (THEN["secret"], PRIVATE_PATH) if text.encode() in stored] == []
         browser, _ = sign_in(InProcessService(store), THEN["token"])
         run = f"/runs/{THEN['failed']}"
         shown = {
@@ -116,6 +118,19 @@ def test_the_dashboard_shows_it(tmp_path, listener):
             assert words in browser.get(path).raise_for_status().text, path
 
 
+def test_a_stored_run_with_no_report_leaves_its_model_unverified(tmp_path, listener):
+    restore(tmp_path, listener)
+    with closing(sqlite3.connect(tmp_path / "opblame.db")) as database, database:
+        database.execute(
+            "UPDATE runs SET status = 'error', request_digest = 'other', (branch, pull_request, on_default_branch) = "
+            "(SELECT branch, pull_request, on_default_branch FROM runs WHERE id = ?) WHERE id = ?",
+            [THEN["failed"], THEN["queued"]],
+        )
+    with closing(Store(Settings(data=tmp_path))) as store:
+        [model] = InProcessService(store).api.get("/models?result=fail").json()
+    assert {state["unverified"]["run"] for state in model["states"]} == {THEN["queued"]}
+
+
 def test_the_queued_run_ends_and_is_compared_and_announced(upgraded, listener):
     assert upgraded.run(THEN["queued"])["status"] == "queued"
     upgraded.worker()
@@ -125,3 +140,4 @@ def test_the_queued_run_ends_and_is_compared_and_announced(upgraded, listener):
     assert (comparison["baseline"], len(comparison["known"]), comparison["new"]) == (THEN["failed"], 2, [])
     [call] = wait_for(lambda: listener.calls, "the webhook")
     assert Webhook(THEN["secret"]).verify(call.body, dict(call.headers))["data"]["id"] == THEN["queued"]
+    assert call.path == PRIVATE_PATH

@@ -9,6 +9,7 @@ from obstore.store import LocalStore, S3Store
 from sqlalchemy import func, select
 
 from opblame.service.app import make_app
+from opblame.store.access import lock_project
 from opblame.store.runs import steps as run_steps
 from opblame.store.runs.tables import Run
 from opblame.store.tables import Base, Worker, now
@@ -48,6 +49,10 @@ class InProcessService:
     def token(self, project, scope="write"):
         return self.api.post("/tokens", json={"project": project, "name": "ci", "scope": scope}).json()
 
+    def make_project(self, name):
+        with self.store.database.write() as session:
+            lock_project(session, name)
+
     def member(self, project, scope="write"):
         return self.client(self.token(project, scope)["token"])
 
@@ -55,6 +60,8 @@ class InProcessService:
         return (client or self.api).post("/runs", files={"model": (name, content)}, data=fields, headers=headers)
 
     def start(self, *arguments, **fields):
+        if "project" in fields and "client" not in fields:
+            self.make_project(fields["project"])
         response = self.post(*arguments, **fields)
         assert response.status_code == 202, response.text
         return response.json()

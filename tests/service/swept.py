@@ -14,6 +14,8 @@ from tests.service.in_process import once
 
 def start(service, *targets, client=None, **fields):
     body = {"targets": list(targets or ["onnxruntime"]), "suites": ["onnx"]} | fields
+    if "project" in fields and not client:
+        service.make_project(fields["project"])
     response = (client or service.api).post("/sweeps", json=body)
     assert response.status_code == 202, response.text
     return response.json()

@@ -18,7 +18,8 @@ def finish(service, report, days_ago=0, **fields):
     run = service.start(**fields)
     with service.store.database.write() as session:
         row = session.get_one(Run, run["id"])
-        row.created_at = row.as_of = now() - timedelta(days=days_ago)
+        if days_ago:
+            row.created_at = row.as_of = now() - timedelta(days=days_ago)
     return service.finish(run, report)
 
 

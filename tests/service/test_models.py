@@ -1,5 +1,6 @@
 """What is failing now: each model's state, as runs come, are waived, and are deleted."""
 
+import hashlib
 import json
 import re
 from datetime import timedelta
@@ -8,9 +9,10 @@ from random import Random
 import pytest
 from sqlalchemy import event, select
 
-from opblame.store.runs.tables import StoredWaiver
+from opblame.store.runs import steps as run_steps
+from opblame.store.runs.tables import Run, StoredWaiver
 from opblame.store.stats.tables import DayTally, ModelTally, TraitTally, VersionTally
-from opblame.store.tables import now
+from opblame.store.tables import Project, now
 from opblame.verifier.schema.report import Build, Measure
 from tests.service.in_process import report_of
 from tests.service.test_dashboard import csrf, sign_in
@@ -87,6 +89,82 @@ def test_a_repeat_stands_where_its_run_stood(service):
     for run, result in [(old, "pass"), (latest, "fail")]:
         service.finish(service.api.post(f"/runs/{run['id']}/rerun").json(), report_of(TRILU))
         assert states(service)["onnxruntime"][0] == result
+
+
+def test_a_commit_that_comes_again_stands_where_it_stood(service):
+    old = finish(service, report_of(), commit="old", **MAIN)
+    broken = finish(service, report_of(TRILU), commit="new", **MAIN)
+    finish(service, report_of(), commit="old", **MAIN)
+    assert states(service) == {"onnxruntime": ("fail", "new")}
+    assert service.start(branch="side")["baseline"] == broken["id"]
+    second_try = finish(service, report_of(TRILU), commit="new", **MAIN)
+    assert service.get({"id": service.get(second_try)["baseline"]})["commit"] == old["commit"]
+    finish(service, report_of(), commit="new", **MAIN)
+    assert states(service)["onnxruntime"][0] == "pass"
+
+
+def break_off(service, content=b"truncated", **fields):
+    run = service.start(content, **fields)
+    with service.store.database.write() as session:
+        run_steps.fail(session.get_one(Run, run["id"]), "It is not a whole ONNX model.")
+    return run
+
+
+def test_a_model_whose_latest_run_has_no_report_does_not_pass(service):
+    finish(service, on("tensorrt", TRILU), commit="one", **MAIN)
+    good = finish(service, report_of(), commit="one", **MAIN)
+    for other in ({"branch": "side"}, MAIN | {"precision": "fp16"}, MAIN | {"target": "openvino"}):
+        break_off(service, **other)
+    break_off(service, b"weights", **MAIN)
+    assert states(service)["onnxruntime"][0] == "pass"
+
+    run = break_off(service, **MAIN)
+    assert states(service) == {"onnxruntime": ("incomplete", "one"), "tensorrt": ("fail", "one")}
+    page = sign_in(service)[0].get(f"/models/{good['model_id']}").text
+    assert f'href="/runs/{run["id"]}">A later run has no report' in page
+    service.api.delete(f"/runs/{run['id']}").raise_for_status()
+    assert states(service)["onnxruntime"][0] == "pass"
+    break_off(service, **MAIN)
+    finish(service, report_of(), **MAIN)
+    assert states(service)["onnxruntime"][0] == "pass"
+
+
+def test_a_pass_of_an_earlier_commit_is_shown_as_such(service):
+    def behind():
+        return {state["target"]: state["behind"] for state in service.api.get("/models").json()[0]["states"]}
+
+    for target in ("tensorrt", "onnxruntime"):
+        finish(service, on(target), commit="one", **MAIN)
+    assert behind() == {"tensorrt": False, "onnxruntime": False}
+    finish(service, report_of(), commit="two", **MAIN)
+    assert behind() == {"tensorrt": True, "onnxruntime": False}
+    page = sign_in(service)[0].get("/models").text
+    assert (page.count("The model has changed since"), page.count("badge behind")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("path", "hint"), [("/?target=onxruntime", "target=onnxruntime"), ("/op?op=trilu", "op=Trilu")]
+)
+def test_a_slip_in_a_filter_does_not_look_healthy(service, path, hint):
+    finish(service, report_of(TRILU))
+    page = sign_in(service)[0].get(path).text
+    assert f'Did you mean <a href="?{hint}"' in page
+    assert "blamed" not in page
+
+
+def test_a_slip_makes_no_project(service):
+    service.make_project("vision")
+    api, slip, digest = service.api, {"project": "vison"}, hashlib.sha256(b"x").hexdigest()
+    answers = [
+        service.post(**slip),
+        api.get(f"/files/{digest}", params=slip),
+        api.put(f"/files/{digest}", params=slip, content=b"x"),
+        api.post("/sweeps", json=slip | {"targets": ["onnxruntime"]}),
+        api.post("/endpoints", json=slip | {"url": "https://127.0.0.1/"}),
+        api.post("/integrations", json=slip | {"provider": "github", "repository": "a/b", "token": "t"}),
+    ]
+    assert {(each.status_code, "Did you mean 'vision'?" in each.text) for each in answers} == {(422, True)}
+    assert (service.count(Project), service.objects()) == (1, [])
 
 
 def test_a_retired_model_fails_nothing_until_it_is_back(service):

@@ -20,6 +20,7 @@ def test_a_form_becomes_a_queued_run_with_its_files_and_options(service):
         ("inputs", ("a.npz", b"b")),
     ]
     fields = {"target": ["onnxruntime", "openvino"], "precision": "fp16", "project": "vision", "shape": "x=2x3"}
+    service.make_project("vision")
     response = service.api.post("/runs", files=files, data=fields)
     run = response.json()
     assert (response.status_code, response.headers["location"]) == (202, f"/api/v1/runs/{run['id']}")

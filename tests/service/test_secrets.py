@@ -2,6 +2,8 @@
 
 import asyncio
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from ipaddress import ip_address, ip_network
 
@@ -14,6 +16,8 @@ from opblame import client
 from opblame.integrations import http
 from opblame.integrations.addresses import may_go_plain
 from opblame.integrations.errors import RemoteError
+from opblame.store import forms
+from opblame.store.core import Store
 from opblame.store.errors import WrongKeyError
 from opblame.store.secrets import Secrets
 from opblame.store.settings import Settings
@@ -35,6 +39,9 @@ def test_the_database_holds_no_token_or_secret(service):
         stored += session.scalars(text("SELECT secret FROM endpoints"))
     assert list(map(service.store.secrets.decrypt, stored)) == ["github_pat_second", *(it["secret"] for it in made)]
     assert not [each for each in stored if "github_pat" in each or "whsec" in each]
+    with service.store.database.read() as session:
+        row = session.execute(text("SELECT * FROM endpoints")).one()
+    assert ("/hook" in repr(row), service.store.secrets.decrypt(row.address)) == (False, "https://example.com/hook")
     assert service.store.secrets.file.stat().st_mode & 0o777 == 0o600
 
 
@@ -73,6 +80,8 @@ def test_an_integration_over_plain_http_is_refused_at_once(service):
 
 def test_each_integration_of_a_repository_has_its_own_status_name(service):
     projects = ["vision", "vision", "vision", "speech"]
+    for name in projects:
+        service.make_project(name)
     made = [service.api.post("/integrations", json=REPOSITORY | {"project": each}).json() for each in projects]
     assert [each["label"] for each in made] == ["", "vision", "vision 2", "speech"]
 
@@ -89,3 +98,20 @@ def test_a_log_gets_the_admin_token_only_when_it_is_made(tmp_path):
     first, second = sign_in_line(), sign_in_line()
     token = (tmp_path / "token").read_text().strip()
     assert (token in first, token in second) == (True, False)
+
+
+def test_a_form_acts_once_among_processes_and_leaves_no_secret(service):
+    """The second store shares only the database, as another API process does."""
+    acted = []
+
+    def act():
+        acted.append(time.sleep(0.2))
+        return "opb_private"
+
+    with closing(Store(service.store.settings)) as other, ThreadPoolExecutor() as pool:
+        with pytest.raises(ZeroDivisionError):
+            forms.once(other, "key", lambda: 1 / 0)
+        answers = list(pool.map(lambda store: forms.once(store, "key", act), [service.store, other]))
+    assert (answers, len(acted)) == (["opb_private"] * 2, 1)
+    with service.store.database.read() as session:
+        assert "opb_private" not in repr(session.execute(text("SELECT * FROM sent_forms")).one())

@@ -4,13 +4,17 @@ import json
 import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date, timedelta
 from threading import Event
 
 import pytest
 
 from opblame.integrations.providers import PROVIDERS
+from opblame.store import upkeep
 from opblame.store.runs import steps as run_steps
+from opblame.store.runs import tables as run_tables
 from opblame.store.runs.tables import Run
+from opblame.store.tables import now
 from opblame.store.webhooks import checks
 from opblame.store.webhooks.tables import Check, Integration
 from opblame.workers.sandboxed import inventory
@@ -163,7 +167,7 @@ def test_a_success_owns_up_to_inputs_that_it_did_not_use(service, loops, remote)
     remote.add("models", {"a.onnx": b"a", "b.onnx": b"b", "inputs.npz": b"i"})
     check = connect(service.api, remote)[1]()["check"]
     verify(loops, report_of(), report_of())
-    assert remote.statuses[1]["description"] == "All 2 models pass. Some files that look like inputs were not used."
+    assert remote.statuses[1]["description"] == "All 2 models pass. Some files were not used."
     assert remote.statuses[1]["target_url"] == f"http://testserver/webhooks/checks/{check}"
 
 
@@ -345,6 +349,39 @@ def test_a_waiver_that_is_made_or_withdrawn_changes_the_status(service, loops, r
     service.api.delete(f"/waivers/{waiver['id']}")
     loops.work()
     assert remote.states == ["pending", remote.failure, "success", remote.failure]
+
+
+@pytest.mark.parametrize("place", ["artifact", "server", "beyond the latest"])
+def test_a_success_ends_with_its_waiver(service, loops, remote, monkeypatch, place):
+    last_day = now().date() + timedelta(days=60)
+    files = {"opblame.toml": WAIVER + f"\nexpires = {last_day}\n"} if place == "artifact" else {}
+    remote.add("models", {"a.onnx": b"a", **files})
+    connect(service.api, remote)[1]()
+    verify(loops, BLAME)
+    if place != "artifact":
+        waive(service, loops.only("/runs"), expires=str(last_day if place == "server" else date.max))
+        loops.work()
+    if place == "beyond the latest":
+        monkeypatch.setattr(checks, "MOST_REPORTED_AGAIN", 0)
+        waive(service, loops.only("/runs"), expires=str(last_day))
+    posted = remote.states
+    for days, more in [(60, []), (61, [remote.failure]), (61, [remote.failure])]:
+        for module in (checks, upkeep, run_tables):
+            monkeypatch.setattr(module, "now", lambda days=days: now() + timedelta(days=days))
+        upkeep.tidy(service.store)
+        loops.work()
+        assert (posted[-1], remote.states) == ("success", posted + more)
+
+
+@only_github
+@pytest.mark.parametrize(("report", "last"), [(BLAME, "error"), (report_of(), "success")])
+def test_deleting_a_run_takes_back_a_success_only_if_it_rests_on_waivers(service, loops, remote, report, last):
+    remote.add("models", {"a.onnx": b"a", "opblame.toml": WAIVER})
+    connect(service.api, remote)[1]()
+    verify(loops, report)
+    service.api.delete(f"/runs/{loops.only('/runs')['id']}").raise_for_status()
+    loops.work()
+    assert (remote.states[1], remote.states[-1]) == ("success", last)
 
 
 @only_github

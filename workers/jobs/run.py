@@ -17,7 +17,7 @@ from opblame.store.tables import Role
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.options import Options
 from opblame.workers.jobs.base import REPORT_PATIENCE_SECONDS, Job
-from opblame.workers.jobs.results import read_fix, read_report
+from opblame.workers.jobs.results import read_fix, read_live, read_report
 from opblame.workers.sandbox.file_names import in_test_data
 from opblame.workers.sandbox.job_folder import JobFolder, RunRequest, chunks, open_result
 from opblame.workers.sandbox.supervise import DISK_FULL
@@ -36,6 +36,10 @@ class RunJob(Job[Run]):
 
     def fail(self, message: str, crashed: bool = False) -> None:
         self.settle(lambda _, run: run_steps.fail(run, message, crashed))
+
+    def pass_on(self, run: Run, job_folder: JobFolder) -> None:
+        if live := read_live(job_folder):
+            run_steps.watch(run, live.share, live.findings)
 
     def perform(self, run: Run, job_folder: JobFolder) -> None:
         settings, sandbox = self.store.settings, self.context.sandbox

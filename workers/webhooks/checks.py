@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 from opblame.integrations.errors import RemoteError, TransientError
 from opblame.integrations.provider import Pipeline, Provider
 from opblame.integrations.providers import PROVIDERS
-from opblame.store.runs import results
+from opblame.store.runs import results, waivers
 from opblame.store.runs import steps as run_steps
 from opblame.store.runs.origins import LABEL_CHARACTERS, Origin
 from opblame.store.tables import ACTIVE, now
@@ -84,9 +84,9 @@ class CheckJob(TaskJob[Check]):
 
         def submit(session: Session, check: Check) -> None:
             options, runs = Options.model_validate(integration.options), []
-            for name, files, waivers in fetcher.models():
+            for name, files, own in fetcher.models():
                 origin = _origin(pipeline, name)
-                submission = run_steps.Submission(integration.project, files, options, origin=origin, waivers=waivers)
+                submission = run_steps.Submission(integration.project, files, options, origin=origin, waivers=own)
                 runs.append(run_steps.submit(self.store, session, submission))
             if runs:
                 check.runs, check.problems, check.notes = runs, fetcher.problems, fetcher.notes
@@ -106,6 +106,7 @@ class CheckJob(TaskJob[Check]):
             else:
                 judged = results.of_runs(session, check.runs)
                 status = messages.final_status(session, check, {run: each.result for run, each in judged.items()})
+                check.holds_until = waivers.last_day(session, check.runs) if status.state == "success" else None
 
         self.settle(conclude)
         if not (final := status):

@@ -33,8 +33,8 @@ class DeliveryJob(TaskJob[Delivery]):
             raise RemoteError("The endpoint is disabled.")
         started, attempt = time.monotonic(), Attempt(at=now(), seconds=0)
         try:
-            secret = self.store.secrets.decrypt(endpoint.secret)
-            answer = await outgoing.send(endpoint.url, secret, task.id, body, settings.private_networks)
+            url, secret = map(self.store.secrets.decrypt, (endpoint.address, endpoint.secret))
+            answer = await outgoing.send(url, secret, task.id, body, settings.private_networks)
             attempt.response, wait = answer.status, answer.wait
         except TransientError as error:
             attempt.error, wait = str(error), error.wait

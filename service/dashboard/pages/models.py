@@ -32,16 +32,17 @@ def model_list(request: Request, store: TheStore, caller: Reader, page: PageNumb
     wanted = chosen(request, "project", "name", "result")
     limit, offset = window(page)
     with store.database.read() as session:
-        found = models.standings(session, caller, project=wanted["project"], name=wanted["name"])
-        shown = [each for each in found if wanted["result"] in (None, _word(each))][offset:][:limit]
+        found = models.ranked(session, caller, wanted["project"], wanted["name"])
+        keys = [key for key, word in found if wanted["result"] in (None, word)][offset:][:limit]
+        shown = models.standings(session, caller, keys)
         return render(
             request,
             "models.html",
             models=shown,
-            counts=Counter(map(_word, found)),
+            counts=Counter(word for _, word in found),
             blamed=queries.blamed_now(session, {state.latest.run for each in shown for state in each.states}),
             chosen=wanted,
-            choices={"project": access.projects(session, caller), "result": [*results.WORST_FIRST, "retired"]},
+            choices={"project": access.projects(session, caller), "result": [*results.WORST_FIRST, models.RETIRED]},
             page=page,
             rows=ROWS,
         )
@@ -93,7 +94,3 @@ def delete_waiver(id: str, store: TheStore, caller: Writer) -> Response:
     with store.database.write() as session:
         waivers.remove(session, waiver := waivers.one(session, caller, id))
     return RedirectResponse(f"/models/{waiver.model_id}", 303)
-
-
-def _word(standing: models.Standing) -> str:
-    return "retired" if standing.model.retired else standing.result or ""

@@ -96,7 +96,7 @@ def op_page(
         ]
         values = {"op": op, "failures": failures, **_filters(store, session, caller, where)}
         if not fitting:
-            return render(request, "op.html", selected=None, **values)
+            return render(request, "op.html", selected=None, known_ops=stats_queries.ops(session, caller), **values)
         selected = fitting[0]
         here = replace(anywhere, target=selected.target, precision=selected.precision)
         wanted = {name: value for name, value in vars(here).items() if name != "days"}

@@ -75,7 +75,7 @@ def run_page(
         run = run_presenter.show_run(store, session, row)
         about: dict[str, Any] = {"run": run, "present": queries.existing(session, [run.rerun_of, run.fix_of])}
         if run.status != "done":
-            return render(request, "run.html", 200, **about)
+            return render(request, "run.html", 200, found=queries.found_so_far(row), **about)
         report = Report.model_validate_json(queries.report(session, caller, id))
         baseline = queries.reported(session, caller, run.baseline) if run.baseline else None
         rows = queries.op_results(session, caller, id, limit=limit, offset=offset, search=q.strip(), **wanted)

@@ -73,8 +73,9 @@ def start(
 ) -> Response:
     try:
         wanted = form.request()
+        project = project_for(store, caller, wanted.project)
         with store.database.write() as session:
-            sweep = sweep_steps.start(store, session, project_for(caller, wanted.project), wanted.options, once)
+            sweep = sweep_steps.start(store, session, project, wanted.options, once)
     except (InputError, QueueFullError) as error:
         return _form(request, store, caller, form, str(error))
     return RedirectResponse(f"/sweeps/{sweep.id}", 303)

@@ -107,7 +107,7 @@ def add_endpoint(request: Request, store: TheStore, caller: Writer, fields: Fiel
 
     try:
         return shown_once.redirect(request, once, make)
-    except (ValidationError, ConflictError) as error:
+    except (ValidationError, ConflictError, InputError) as error:
         return _overview(request, store, caller, refused={"endpoint": _typed(fields, error)})
 
 
