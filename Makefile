@@ -4,6 +4,8 @@ EXTRAS := dev,torch,tensorrt-rtx,openvino,postgres
 MAPPED := $(wildcard service workers integrations store migrations verifier converters)
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start thousands of processes, each of which would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types options constraints .typecheck
 

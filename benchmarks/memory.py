@@ -1,21 +1,21 @@
-"""Peak memory over all processes, and how time grows with the graph: `python -m benchmarks.memory FOLDER`."""
+"""Peak memory over all processes: `python -m benchmarks.memory FOLDER [activations] [language_model] [node_count]`."""
 
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.processes import Command, peak_bytes, seconds
+from benchmarks.language_model import Config, write
+from benchmarks.processes import Command, compile_source, peak_bytes, seconds
 from benchmarks.real_models import fetch, inputs_for
 from benchmarks.speed import RUN_ONNX
 
 VERIFY: Command = ["opblame", "verify", "--inputs=inputs.npz", "--target=onnxruntime"]
 MB = 2**20
-WIDTH = 4096
-LARGE_LAYERS = 36
 
 
 def activations(models: Path, folder: Path) -> None:
@@ -29,22 +29,20 @@ def activations(models: Path, folder: Path) -> None:
         print(f"MiniLM at {batch}x256: {peak:.0f} MB; largest op {largest / MB:.0f}; ONNX Runtime alone {alone:.0f}")
 
 
-def large_model(folder: Path) -> None:
-    random, weights = np.random.default_rng(0), []
-    with (folder / "large.data").open("wb") as data:
-        for layer in range(LARGE_LAYERS):
-            weight = TensorProto(name=f"w{layer}", data_type=TensorProto.FLOAT, dims=[WIDTH, WIDTH])
-            weight.data_location = TensorProto.EXTERNAL
-            for key, value in (("location", "large.data"), ("offset", data.tell()), ("length", 4 * WIDTH**2)):
-                weight.external_data.add(key=key, value=str(value))
-            (random.standard_normal((WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)).tofile(data)
-            weights.append(weight)
-    _save_stack(folder, weights, WIDTH)
-    size, peak = (folder / "large.data").stat().st_size, peak_bytes(folder, [*VERIFY, "stack.onnx"])
-    print(f"A model of {size / MB:.0f} MB: {peak / MB:.0f} MB, {peak / size:.2f} times its size", flush=True)
+def language_model(_: Path, folder: Path) -> None:
+    """A prompt, and then a token on the cache that the prompt leaves."""
+    parameters = write(folder / "llama.onnx", Config())
+    np.savez(folder / "inputs.npz", input_ids=np.random.default_rng(0).integers(0, Config.vocabulary, (1, 16)))
+    size, started = (folder / "llama.data").stat().st_size, time.monotonic()
+    peak = peak_bytes(folder, [*VERIFY, "llama.onnx", "--steps=2"])
+    print(
+        f"A Llama of {parameters / 1e9:.2f} billion parameters and {size / MB:.0f} MB, two steps: {peak / MB:.0f} MB,",
+        f"{peak / size:.2f} times its size, in {time.monotonic() - started:.0f} s",
+        flush=True,
+    )
 
 
-def node_count(folder: Path) -> None:
+def node_count(_: Path, folder: Path) -> None:
     random, times = np.random.default_rng(0), {}
     for nodes in (2000, 20000):
         arrays = (np.linalg.qr(random.standard_normal((16, 16)))[0].astype(np.float32) for _ in range(nodes // 2))
@@ -69,7 +67,8 @@ def _save_stack(folder: Path, weights: list[TensorProto], width: int) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        activations(Path(sys.argv[1]).absolute(), Path(scratch))
-        large_model(Path(scratch))
-        node_count(Path(scratch))
+    compile_source()
+    for benchmark in (activations, language_model, node_count):
+        if benchmark.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                benchmark(Path(sys.argv[1]).absolute(), Path(scratch))

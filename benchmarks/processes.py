@@ -1,11 +1,13 @@
 """Measures whole commands, with all the processes that they start."""
 
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.resources import files
 from pathlib import Path
 
 import psutil
@@ -13,13 +15,20 @@ import psutil
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 Command = list[str | Path]
+Status = int | tuple[int, ...]
+
+
+def compile_source() -> None:
+    """As pip does for a package that it installs. An editable one may be compiled anew by every process."""
+    for package in ("opblame", "opblame.verifier", "opblame.converters", "opblame.workers"):
+        compileall.compile_dir(str(files(package)), quiet=1)
 
 
 def start(command: Command, folder: Path) -> psutil.Popen:
     return psutil.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def seconds(folder: Path, *steps: tuple[Command, int], runs: int = 3) -> float:
+def seconds(folder: Path, *steps: tuple[Command, Status], runs: int = 3) -> float:
     """The median time of the steps together. Each comes with the exit status that it must have."""
     times = []
     for _ in range(runs):
@@ -36,11 +45,11 @@ def peak_bytes(folder: Path, command: Command, status: int = 0) -> int:
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
-        time.sleep(0.02)
+        time.sleep(0.05)
     _expect(command, process.wait(), status)
     return peak
 
 
-def _expect(command: Command, status: int | None, due: int) -> None:
-    if status != due:
+def _expect(command: Command, status: int | None, due: Status) -> None:
+    if status not in (due if isinstance(due, tuple) else (due,)):
         raise SystemExit(f"Exit status {status}, not {due}: {' '.join(map(str, command))}")

@@ -1,8 +1,12 @@
-"""opblame beside its peers, as whole processes: `python -m benchmarks.speed FOLDER [faults] [export] [tensorrt]`."""
+"""opblame beside its peers, as whole processes: `python -m benchmarks.speed FOLDER [PART...]`.
+
+The parts are faults, export and tensorrt, and with peers that take minutes, reduce and verify_onnx_program.
+`--peer PYTHON` names an environment with this project's torch, onnx-diagnostic and ONNX Runtime 1.24, for `export`.
+"""
 
 import json
-import sys
 import tempfile
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +14,7 @@ import onnx
 from polygraphy.json import save_json
 
 from benchmarks.planting import three_faults
-from benchmarks.processes import Command, seconds
+from benchmarks.processes import Command, compile_source, seconds
 from benchmarks.real_models import fetch, inputs_for
 
 RUN_ONNX = """
@@ -29,6 +33,12 @@ PEER_EXPORT = f"""{LOAD_PROGRAM}
 from torch.onnx.verification import verify_onnx_program
 verify_onnx_program(exported, inputs, compare_intermediates=True)
 """
+RUN_ALIGNED = f"""{LOAD_PROGRAM}
+from onnx_diagnostic.reference import OnnxruntimeEvaluator
+from onnx_diagnostic.torch_onnx.sbs import run_aligned
+rows = run_aligned(program, exported.model_proto, OnnxruntimeEvaluator, inputs, use_tensor=True, exc=False)
+assert sum(row.err_abs is not None for row in rows) > 100
+"""
 BUILD = """
 import sys, tensorrt_rtx as trt
 logger = trt.Logger()
@@ -45,8 +55,8 @@ assert builder.build_serialized_network(network, config)
 VERIFY: Command = ["opblame", "verify", "--inputs=inputs.npz", "--json=report.json"]
 
 
-def faults(models: Path, folder: Path) -> None:
-    source = fetch(models, "minilm.onnx")
+def faults(args: Namespace, folder: Path) -> None:
+    source = fetch(args.folder, "minilm.onnx")
     model = onnx.load(source)
     planted = three_faults(model)
     onnx.save(model, folder / "faulty.onnx")
@@ -78,32 +88,30 @@ def faults(models: Path, folder: Path) -> None:
         (["polygraphy", "data", "merge", "inputs.json", "golden.json", "-o", "all.json"], 0),
         ([*reduce, "--load-inputs=all.json", "--check", *check], 0),
     ]
-    _show(
-        "Three faults in MiniLM",
-        ours,
-        {
-            "Polygraphy, all outputs": seconds(folder, (save, 0), (compare, 1)),
-            "Polygraphy, debug reduce": seconds(folder, *steps, runs=1),
-            "floor: load and run both models": seconds(folder, (["python", "-c", RUN_ONNX, source, "faulty.onnx"], 0)),
-        },
-    )
+    peers = {
+        "Polygraphy, all outputs": seconds(folder, (save, 0), (compare, 1)),
+        "floor: load and run both models": seconds(folder, (["python", "-c", RUN_ONNX, source, "faulty.onnx"], 0)),
+    }
+    if "reduce" in args.parts:
+        peers["Polygraphy, debug reduce"] = seconds(folder, *steps, runs=1)
+    _show("Three faults in MiniLM", ours, peers)
 
 
-def export(models: Path, folder: Path) -> None:
-    program = fetch(models, "minilm_t.pt2")
+def export(args: Namespace, folder: Path) -> None:
+    """Each side loads the program, exports it and compares."""
+    program = fetch(args.folder, "minilm_t.pt2")
     np.savez(folder / "inputs.npz", **inputs_for(program))  # type: ignore[arg-type]
-    _show(
-        "MiniLM's export",
-        seconds(folder, ([*VERIFY, program, "--target=onnxruntime"], 0)),
-        {
-            "verify_onnx_program": seconds(folder, (["python", "-c", PEER_EXPORT, program], 0), runs=1),
-            "floor: load, export and run both": seconds(folder, (["python", "-c", RUN_EXPORT, program], 0)),
-        },
-    )
+    ours = seconds(folder, ([*VERIFY, program, "--target=onnxruntime"], 0))
+    peers = {"floor: load, export and run both": seconds(folder, (["python", "-c", RUN_EXPORT, program], 0))}
+    if args.peer:
+        peers["run_aligned"] = seconds(folder, ([args.peer.absolute(), "-c", RUN_ALIGNED, program], 0))
+    if "verify_onnx_program" in args.parts:
+        peers["verify_onnx_program"] = seconds(folder, (["python", "-c", PEER_EXPORT, program], 0), runs=1)
+    _show("MiniLM's export", ours, peers)
 
 
-def tensorrt(models: Path, folder: Path) -> None:
-    source = fetch(models, "minilm.onnx")
+def tensorrt(args: Namespace, folder: Path) -> None:
+    source = fetch(args.folder, "minilm.onnx")
     np.savez(folder / "inputs.npz", **inputs_for(source))  # type: ignore[arg-type]
     _show(
         "MiniLM on tensorrt-network",
@@ -118,9 +126,20 @@ def _show(title: str, ours: float, peers: dict[str, float]) -> None:
         print(f"  {name:36} {theirs:6.1f} s   ratio {ours / theirs:.2f}", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parts = {faults: {"faults", "reduce"}, export: {"export", "verify_onnx_program"}, tensorrt: {"tensorrt"}}
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda name: Path(name).absolute(), help="where the models are kept")
+    parser.add_argument("parts", metavar="PART", nargs="*", default=[part for each in parts.values() for part in each])
+    parser.add_argument("--peer", type=Path, metavar="PYTHON")
+    args = parser.parse_args()
+    compile_source()
     with tempfile.TemporaryDirectory() as scratch:
         print(f"opblame --help: {seconds(Path(scratch), (['opblame', '--help'], 0), runs=9):.2f} s")
-        for benchmark in (faults, export, tensorrt):
-            if benchmark.__name__ in sys.argv[2:] or not sys.argv[2:]:
-                benchmark(Path(sys.argv[1]).absolute(), Path(scratch))
+        for benchmark, names in parts.items():
+            if not names.isdisjoint(args.parts):
+                benchmark(args, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,7 @@ It answers one JSON line on stdout for each on stdin. It is launched by path, so
 the interpreter that runs it.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -48,6 +49,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.set_threshold(50_000, 20, 100)  # What it imports lasts, and the default would scan that many times.
     mount_package()
     from opblame.converters.backend import UnavailableError
 

@@ -2,9 +2,11 @@
 
 import ctypes
 import json
+import time
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Settings, UnavailableError
 from opblame.converters.containers import layout_of
@@ -12,7 +14,7 @@ from opblame.converters.process import tensors
 from opblame.converters.process.messages import NotRun, Phase, PluginCommands, Ran, RuntimeCommands, Stored, Traits
 from opblame.converters.process.plugin import Plugin
 
-KEPT_WEIGHT_BYTES = 400 * 2**20
+KEPT_WEIGHT_BYTES = 2**30
 KEPT_BUILDS = 16
 MAX_RANK = 8
 NO_CUDA_CONTEXT = (3, 201)  # CUDA_ERROR_NOT_INITIALIZED and CUDA_ERROR_INVALID_CONTEXT
@@ -20,11 +22,21 @@ RUNNING = "running"
 """A file that tells the parent whether a crash came after the build."""
 
 
+class _Kept(NamedTuple):
+    program: Program
+    weight_bytes: int
+    seconds: float
+    """That it took to build."""
+    worth: float
+    """Those seconds, on top of the worth of the last one dropped. So a dear build outlasts cheap ones, but not all."""
+
+
 class Host(RuntimeCommands):
     def __init__(self, backend: Backend, folder: Path) -> None:
         self.backend = backend
         self.folder = folder
-        self.builds: dict[str, tuple[Program, int]] = {}
+        self.builds: dict[str, _Kept] = {}
+        self._floor = 0.0
 
     def describe(self) -> dict[str, str]:
         return self.backend.describe()
@@ -38,14 +50,18 @@ class Host(RuntimeCommands):
 
     def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> Ran | NotRun:
         key = _build_key(model, {} if getattr(self.backend, "ANY_SHAPE", False) else feeds, settings)
-        program = self.builds.pop(key)[0] if key in self.builds else None
+        kept = self.builds.pop(key, None)
+        program, seconds = (kept.program, kept.seconds) if kept else (None, 0.0)
+        del kept
         if program and not _accepts(program, feeds):
             program = None
         built = program is None
         self._make_room()
         phase: Phase = "build"
         try:
+            started = time.monotonic()
             program = program or self.backend.build(Path(model), feeds, settings)
+            seconds = time.monotonic() - started if built else seconds
             phase = "run"
             (self.folder / RUNNING).touch()
             result = program(feeds)
@@ -57,7 +73,7 @@ class Host(RuntimeCommands):
             message = str(error) or type(error).__name__
             return {"built": built, "failed": phase, "message": message, "nodes": nodes, "spoilt": _gpu_is_spoilt()}
         if keep:
-            self.builds[key] = (program, weight_bytes)
+            self.builds[key] = _Kept(program, weight_bytes, seconds, self._floor + seconds)
         return {
             "built": built,
             "outputs": tensors.to_json(tensors.store(self.folder, result.outputs)) if result.outputs else {},
@@ -72,8 +88,9 @@ class Host(RuntimeCommands):
         }
 
     def _make_room(self) -> None:
-        while len(self.builds) > KEPT_BUILDS or sum(size for _, size in self.builds.values()) > KEPT_WEIGHT_BYTES:
-            del self.builds[next(iter(self.builds))]
+        builds = self.builds
+        while len(builds) > KEPT_BUILDS or sum(each.weight_bytes for each in builds.values()) > KEPT_WEIGHT_BYTES:
+            self._floor = builds.pop(min(builds, key=lambda key: builds[key].worth)).worth
 
 
 class PluginHost(Host, PluginCommands):

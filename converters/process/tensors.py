@@ -2,10 +2,12 @@
 
 import math
 import mmap
+import os
 import uuid
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,12 @@ from opblame.converters.containers import Layout, layout_of, with_layout
 from opblame.converters.process.messages import Stored
 
 ALIGNMENT = 64
+WINDOW_BYTES = 2**15
+MAPPED_BYTES = 2**18
+"""A map holds a file descriptor, and a graph may have thousands of smaller inputs."""
 
 
+@cache
 def dtype_named(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float4", "float6_", "float8", "int2", "uint2", "int4", "uint4")):
         import ml_dtypes
@@ -32,8 +38,22 @@ class DataFile:
 
     def __init__(self, path: Path, owned: bool = False) -> None:
         self.path = path
+        self._window = 0, b""
         if owned:
             weakref.finalize(self, path.unlink, missing_ok=True)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Small tensors lie side by side and are mostly read in order, so one read serves many."""
+        start, data = self._window
+        if not start <= offset <= start + len(data) - length:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                start, data = offset, os.pread(descriptor, max(length, WINDOW_BYTES), offset)
+            finally:
+                os.close(descriptor)
+            if length < WINDOW_BYTES:
+                self._window = start, data
+        return data[offset - start : offset - start + length]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +71,15 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def array(self) -> Array:
         """A read-only view of the file. It holds memory only for as long as it is kept."""
-        if not self.nbytes:
+        if not (nbytes := self.nbytes):
             return np.empty(self.shape, self.dtype)
+        if nbytes < MAPPED_BYTES:
+            return np.frombuffer(self.file.read(self.offset, nbytes), self.dtype).reshape(self.shape)
         with self.file.path.open("rb") as file:
-            # A map holds a file descriptor, and a graph may have thousands of small inputs.
-            if self.nbytes < 2**18:
-                file.seek(self.offset)
-                return np.frombuffer(file.read(self.nbytes), self.dtype).reshape(self.shape)
             lead = self.offset % mmap.ALLOCATIONGRANULARITY
             view = mmap.mmap(file.fileno(), lead + self.nbytes, access=mmap.ACCESS_READ, offset=self.offset - lead)
         return np.frombuffer(view, self.dtype, self.size, lead).reshape(self.shape)
@@ -83,7 +101,13 @@ Values = dict[str, Tensor]
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
-    return "string" if dtype.kind in "UO" else dtype.name
+    return "string" if dtype.kind in "UO" else _name(dtype)
+
+
+@cache
+def _name(dtype: np.dtype[Any]) -> str:
+    """numpy works it out anew each time."""
+    return dtype.name
 
 
 def describe(array: Array) -> str:
@@ -120,7 +144,7 @@ def store(folder: Path, arrays: Mapping[str, Array], owned: bool = False) -> Val
 
 def to_json(values: Mapping[str, Tensor]) -> Stored:
     return {
-        name: (str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else t.dtype.name, t.shape, t.layout)
+        name: (str(t.file.path), t.offset, t.dtype.str if t.dtype.kind == "U" else _name(t.dtype), t.shape, t.layout)
         for name, t in values.items()
     }
 

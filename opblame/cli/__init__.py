@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import io
 import sys
 
@@ -10,6 +11,9 @@ from opblame.cli.crashes import CRASHED, report_crash
 from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.escaping import for_terminal
+
+GC_THRESHOLDS = 100_000, 20, 100
+"""Imports and graphs are many lasting objects, which Python's default would scan again and again."""
 
 
 def make_parser() -> Parser:
@@ -27,6 +31,7 @@ def make_parser() -> Parser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    gc.set_threshold(*GC_THRESHOLDS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.
     try:

@@ -18,7 +18,6 @@ from opblame.verifier.sources.formats import external_files, model_format
 from opblame.views.progress import Display
 
 MOST_AT_ONCE = 8
-GRAPH_BYTES = 2**25
 BASE_BYTES = 2**30
 SIZES_NEEDED = 4
 """A run is taken to need `BASE_BYTES`, and this many times the size of its files."""
@@ -114,10 +113,8 @@ def _free_memory(available: int) -> int:
 
 
 def _size(check: Check) -> int:
-    """A large file is not read for the names of others, since it holds the weights itself."""
     size = 0
     for model in filter(None, (check.model, check.converted)):
         with suppress(InputError, OSError):
-            size += (own := model.stat().st_size)
-            size += sum(file.stat().st_size for file in external_files(model)) if own < GRAPH_BYTES else 0
+            size += sum(file.stat().st_size for file in (model, *external_files(model)))
     return size

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from opblame.verifier.blame import search as searching
-from opblame.verifier.blame.search import Budget, Joiner, Search, shrink
+from opblame.verifier.blame.joining import Joiner
+from opblame.verifier.blame.search import Budget, Search, shrink
 from opblame.verifier.graph.structure import Graph, Node
 from tests.core.arrays import names
 

@@ -57,14 +57,15 @@ class _GroupCheck:
             if inquiry.errors and (self._symptom(joiner.join(rest)) or self._unproved):
                 inquiry.rest_doubt = Gap(Reason.HIDDEN_BY_ERROR, "the rest of the model is not right on its own")
             return
-        search = Search(joiner, self._symptom, inquiry.budget)
+        search, found = Search(joiner, self._symptom, inquiry.budget), set[Piece]()
         for group in search.groups(rest):
             self._report(group)
             inquiry.on_step("groups")
-            rest = [unit for unit in rest if unit not in set(group.units)]
+            found.update(group.units)
             if not group.smallest or search.unfinished:
                 break
         else:
+            rest = [unit for unit in rest if unit not in found]
             # Where the untouched model runs, it tells of dynamic shapes itself, by whether a replay accounts for it.
             if rest and joiner.join(rest) in self._unproved and not (self.variant.dynamic and inquiry.builds):
                 detail = f"{inquiry.subject.title} does not run the rest of the model apart"

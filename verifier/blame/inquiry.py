@@ -7,7 +7,8 @@ from functools import cached_property
 from opblame.converters.backend import Array
 from opblame.converters.process.runtime import Outcome, Run
 from opblame.converters.process.tensors import Tensor
-from opblame.verifier.blame.search import Budget, Joiner
+from opblame.verifier.blame.joining import Joiner
+from opblame.verifier.blame.search import Budget
 from opblame.verifier.blame.subject import Subject
 from opblame.verifier.graph.structure import Node, Piece
 from opblame.verifier.numerics.compare import Difference

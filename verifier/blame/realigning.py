@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from opblame.converters.process.runtime import Outcome, Run
 from opblame.converters.process.tensors import Tensor
+from opblame.verifier.blame.joining import Joiner
 from opblame.verifier.blame.lookalikes import Candidate, is_plain
 from opblame.verifier.blame.regions import Regions
-from opblame.verifier.blame.search import Joiner
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node, Piece

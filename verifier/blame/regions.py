@@ -9,9 +9,9 @@ import numpy as np
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.blame import draws
+from opblame.verifier.blame.joining import Joiner
 from opblame.verifier.blame.lookalikes import Lookalikes, arrange
 from opblame.verifier.blame.matching import Matcher, Skeleton
-from opblame.verifier.blame.search import Joiner
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Node, Piece, with_inner

@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Generic, TypeVar
 
-from opblame.verifier.graph.structure import Graph, Piece, in_order
+from opblame.verifier.blame.joining import Joiner
+from opblame.verifier.blame.patterns import copies
+from opblame.verifier.graph.structure import Piece
 
 T = TypeVar("T")
 Symptom = TypeVar("Symptom")
@@ -53,34 +56,6 @@ def shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T]:
         size = max(size // 2, 1)
 
 
-class Joiner:
-    """Joins units into one piece, with only its boundary exposed, so that the runtime may fuse inside it."""
-
-    def __init__(self, graph: Graph, units: Sequence[Piece]) -> None:
-        self.graph = graph
-        self.readers: dict[str, list[Piece]] = {}
-        self.maker = {name: unit for unit in units for name in unit.outputs}
-        for unit in units:
-            for name in unit.inputs:
-                self.readers.setdefault(name, []).append(unit)
-
-    def join(self, units: Sequence[Piece]) -> Piece:
-        inside = set(units)
-        outputs = [
-            name
-            for unit in units
-            for name in unit.outputs
-            if name in self.graph.outputs or name not in self.readers or not inside.issuperset(self.readers[name])
-        ]
-        return Piece(in_order(node for unit in units for node in unit.nodes), tuple(outputs))
-
-    def before(self, unit: Piece) -> list[Piece]:
-        return [self.maker[name] for name in unit.inputs if name in self.maker]
-
-    def after(self, unit: Piece) -> list[Piece]:
-        return [reader for name in unit.outputs for reader in self.readers.get(name, [])]
-
-
 @dataclass
 class Search(Generic[Symptom]):
     joiner: Joiner
@@ -92,17 +67,26 @@ class Search(Generic[Symptom]):
     """The time ran out before the rest was shown to be clean."""
 
     def groups(self, units: Sequence[Piece]) -> Iterator[Group[Symptom]]:
-        """Find a group, cut it out, and go on until the rest is clean."""
-        rest = list(units)
-        while rest and self._symptom(rest) is not None:
-            found = self._narrow(rest)
-            symptom = self._symptom(found)
-            assert symptom is not None
-            yield Group(tuple(found), self.joiner.join(found), symptom, not self.budget.spent)
-            rest = [unit for unit in rest if unit not in set(found)]
+        """Find a group, cut it out with its copies, and go on until the rest is clean."""
+        rest = dict.fromkeys(units)
+        while rest and self._symptom(list(rest)) is not None:
+            first = self._narrow(list(rest))
+            for found in chain([first], self._wrong_copies(first, rest)):
+                symptom = self._symptom(found)
+                assert symptom is not None
+                yield Group(tuple(found), self.joiner.join(found), symptom, not self.budget.spent)
+                for unit in found:
+                    del rest[unit]
             if rest and self.budget.spent:
                 self.unfinished = True
                 return
+
+    def _wrong_copies(self, group: list[Piece], rest: dict[Piece, None]) -> Iterator[list[Piece]]:
+        """A copy takes a few small builds, where a search of the rest takes many large ones. Each is shown anew."""
+        positions = {unit: position for position, unit in enumerate(rest)}
+        for copy in copies(self.joiner, group, list(rest), rest):
+            if self._fails(units := sorted(copy, key=positions.__getitem__)):
+                yield shrink(units, self._fails)
 
     def _narrow(self, units: list[Piece]) -> list[Piece]:
         """Bisect for the last unit needed and then for the first, since fusions are local; then thin what is left."""

@@ -17,6 +17,7 @@ from opblame.converters import packing
 from opblame.converters.onnx_nodes import nested, subgraphs
 from opblame.converters.process.tensors import ALIGNMENT
 from opblame.verifier.graph import limits
+from opblame.verifier.graph.onnx_bytes import Span, split_off_weights
 from opblame.verifier.graph.onnx_names import as_text, respell
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
 from opblame.verifier.schema.errors import InputError
@@ -32,15 +33,19 @@ def read_model(path: Path, folder: Path) -> onnx.ModelProto:
 
 def open_model(path: Path, folder: Path) -> tuple[onnx.ModelProto, Path]:
     """As `read_model`, with the file to give runtimes. That is a copy where they would trip over links or names."""
-    model = _parse(path)
+    model, spans = _parse(path)
     limits.check_nodes(path.name, sum(1 for _ in _all_nodes(model)))
     was_respelt, data, file = respell(model, as_text), _external_paths(model, path), path
     if was_respelt or (data and any(map(_is_linked, [path, *data]))):
+        for position, span in spans.items():
+            with path.open("rb") as whole:
+                model.graph.initializer[position].raw_data = os.pread(whole.fileno(), span.length, span.start)
+        spans = {}
         file = _plain_copy(model, path, data, folder / uuid.uuid4().hex)
     lift_constants(model.graph)
     with (folder / f"{uuid.uuid4().hex}.weights").open("wb", buffering=0) as shared:
-        for weight in model.graph.initializer:
-            _move(weight, path, shared)
+        for position, weight in enumerate(model.graph.initializer):
+            _move(weight, path, shared, spans.get(position))
         for weight in _inner_tensors(model):
             _move(weight, path, None)
     # Protobuf frees a message's memory only as a whole.
@@ -48,7 +53,7 @@ def open_model(path: Path, folder: Path) -> tuple[onnx.ModelProto, Path]:
 
 
 def external_paths(path: Path) -> list[Path]:
-    respell(model := _parse(path), as_text)
+    respell(model := _parse(path)[0], as_text)
     return _external_paths(model, path)
 
 
@@ -72,9 +77,11 @@ def _external_paths(model: onnx.ModelProto, path: Path) -> list[Path]:
     return sorted({_locate(weight, path)[0] for weight in weights if weight.data_location == TensorProto.EXTERNAL})
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Span]]:
+    """Large initializers are left in the file. With where, by their positions."""
+    data, spans = split_off_weights(path)
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.ModelProto.FromString(data)
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
@@ -82,7 +89,7 @@ def _parse(path: Path) -> onnx.ModelProto:
             f"{path.name} is not a whole ONNX model: it is truncated, or another kind of file. "
             "Export or download it again; opblame reads .onnx and .pt2."
         )
-    return model
+    return model, spans
 
 
 def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -127,7 +134,7 @@ def _densify(sparse: onnx.SparseTensorProto, name: str) -> TensorProto:
     return numpy_helper.from_array(dense, name)
 
 
-def _move(weight: TensorProto, model: Path, shared: BinaryIO | None) -> None:
+def _move(weight: TensorProto, model: Path, shared: BinaryIO | None, span: Span | None = None) -> None:
     """Put a weight's bytes in the `shared` file if it is large, and otherwise in the weight itself."""
     length = _byte_length(weight, model)
     if weight.data_type == TensorProto.STRING:
@@ -137,14 +144,18 @@ def _move(weight: TensorProto, model: Path, shared: BinaryIO | None) -> None:
     offset = shared.tell() if shared else 0
     if weight.data_location == TensorProto.EXTERNAL:
         file, start = _locate(weight, model)
-        with file.open("rb") as data:
-            if not shared:
+        if not shared:
+            with file.open("rb") as data:
                 weight.raw_data = os.pread(data.fileno(), length, start)
-                weight.data_location = TensorProto.DEFAULT
-                del weight.external_data[:]
-                return
-            while (done := shared.tell() - offset) < length:
-                os.sendfile(shared.fileno(), data.fileno(), start + done, length - done)
+            weight.data_location = TensorProto.DEFAULT
+            del weight.external_data[:]
+            return
+        _append(file, Span(start, length), shared)
+    elif span:
+        if span.length != length or not shared:
+            raise _damaged(weight, model)
+        _append(model, span, shared)
+        weight.CopyFrom(TensorProto(name=weight.name, data_type=weight.data_type, dims=weight.dims))
     else:
         raw = _inline_bytes(weight, model, length)
         if not shared:
@@ -153,6 +164,15 @@ def _move(weight: TensorProto, model: Path, shared: BinaryIO | None) -> None:
         weight.CopyFrom(TensorProto(name=weight.name, data_type=weight.data_type, dims=weight.dims))
     shared.write(bytes(-length % ALIGNMENT))
     point_at(weight, Path(Path(shared.name).name), offset, length)
+
+
+def _append(file: Path, span: Span, shared: BinaryIO) -> None:
+    """Inside the kernel. Runtimes map a weight only where it is aligned, and only from the model's own folder."""
+    offset = shared.tell()
+    with file.open("rb") as data:
+        while (done := shared.tell() - offset) < span.length:
+            if not os.sendfile(shared.fileno(), data.fileno(), span.start + done, span.length - done):
+                raise InputError(f"{file.name} was cut short while it was read. Run again once it is written.")
 
 
 def _byte_length(weight: TensorProto, model: Path) -> int:

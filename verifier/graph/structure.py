@@ -133,6 +133,13 @@ class Piece:
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.nodes, self.outputs))
+
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """What it reads from outside, weights included."""
@@ -220,11 +227,20 @@ class Graph:
         return {dtype for dtype in map((node.body or self).dtype, (*node.inputs, *node.outputs)) if dtype}
 
     def dtype(self, name: str) -> DType | None:
-        number = self.types[name].tensor_type.elem_type if name in self.types else 0
-        return helper.tensor_dtype_to_np_dtype(number) if number else None
+        if name not in self._known_dtypes and name in self.types:
+            number = self.types[name].tensor_type.elem_type
+            self._known_dtypes[name] = helper.tensor_dtype_to_np_dtype(number) if number else None
+        return self._known_dtypes.get(name)
+
+    @cached_property
+    def _known_dtypes(self) -> dict[str, DType | None]:
+        """Reading a protobuf is slow."""
+        return {}
 
     def is_tensor(self, name: str) -> bool:
         """False for sequences, maps and optionals."""
+        if self._known_dtypes.get(name) is not None:
+            return True
         return name not in self.types or self.types[name].WhichOneof("value") in ("tensor_type", None)
 
     def can_cut(self, name: str) -> bool:
@@ -296,4 +312,6 @@ def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
 
 
 def weight_size(weight: onnx.TensorProto) -> int:
+    if not weight.data_location:
+        return 0
     return next((int(entry.value) for entry in weight.external_data if entry.key == "length"), 0)

@@ -131,12 +131,16 @@ class Flow:
             self._uses[name] = list(self._follow(name))
         return self._uses[name]
 
-    def _follow(self, start: str) -> Iterator[Use]:
+    def uses_in_place(self, name: str) -> Iterator[Use]:
+        """Those that have its axes as they are. They are few, where all uses of a cache may be half of the model."""
+        return self._follow(name, in_place=True)
+
+    def _follow(self, start: str, in_place: bool = False) -> Iterator[Use]:
         pending, seen = deque([(start, Trail())]), set()
         visits: Counter[str] = Counter()
         while pending:
             name, trail = step = pending.popleft()
-            if step in seen or visits[name] >= MOST_VISITS:
+            if step in seen or visits[name] >= MOST_VISITS or (in_place and trail.moved):
                 continue
             seen.add(step)
             visits[name] += 1

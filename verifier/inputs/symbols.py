@@ -78,11 +78,10 @@ def _first_spatial(declared: Input) -> int:
 def _required_sizes(declared: Input, flow: Flow) -> dict[int, int]:
     rank = len(declared.dims or ())
     required: dict[int, int] = {}
-    for use in flow.uses(declared.name):
-        if not use.trail.moved:
-            for axis, size in _against_weight(use, flow).items():
-                if size and -rank <= axis < rank:
-                    required.setdefault(axis % rank, size)
+    for use in flow.uses_in_place(declared.name):
+        for axis, size in _against_weight(use, flow).items():
+            if size and -rank <= axis < rank:
+                required.setdefault(axis % rank, size)
     return required
 
 

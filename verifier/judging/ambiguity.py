@@ -128,6 +128,9 @@ class Ambiguity:
         if node.op in ops.ELEMENTWISE and (result := whole[node.outputs[0]]) is not None:
             with suppress(ValueError):  # The op may be one that is known to give a wrong shape.
                 return {node.outputs[0]: np.any([np.broadcast_to(m, result.shape) for m in masks.values()], axis=0)}
+        copied = node.inputs if node.op == "Concat" else node.inputs[:1]
+        if node.op in ops.RESHAPING and all(name in masks and masks[name].all() for name in copied):
+            return whole
         is_data = node.op == "Concat" or masks.keys().isdisjoint(node.proto.input[1:])
         return (self._moved(node, masks) if node.op in ops.COPYING and is_data else None) or whole
 

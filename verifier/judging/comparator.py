@@ -49,7 +49,7 @@ class Comparator:
         patient: bool = True,
     ) -> dict[str, Difference]:
         """`also` are further ops that had a part in the expected values. If `patient`, rounding noise is excused."""
-        tolerances = {name: self.tolerance(piece, name, expected[name].dtype, also) for name in piece.outputs}
+        tolerances = self.tolerances(piece, {name: expected[name].dtype for name in piece.outputs}, also)
         may_round = patient and piece.nodes and not self._is_plain_arithmetic(piece, also)
         return compare_all(expected, actual, tolerances, partial(self._is_rounding, piece) if may_round else None)
 
@@ -62,20 +62,34 @@ class Comparator:
         return replace(self, noise=replace(self.noise, rounded=True, steps=steps), noise_limit=math.inf)
 
     def tolerance(self, piece: Piece, output: str, dtype: DType, also: tuple[str, ...] = ()) -> Tolerance:
-        kinds = [node.op for node in with_inner(piece.nodes)]
-        own = self.feeds[output].dtype if output in self.feeds else self.graph.dtype(output) or dtype
-        coarsest = dtype
-        if floats.is_float(dtype):
-            # A cast's rounding is prescribed, unless the expected values never went through it.
-            rounding = [n for n in with_inner(piece.nodes) if n.op not in ops.EXACT or self.noise.rounded]
-            types = {each for node in rounding for each in self.graph.dtypes_at(node)}
+        return self.tolerances(piece, {output: dtype}, also)[output]
+
+    def tolerances(self, piece: Piece, dtypes: Mapping[str, DType], also: tuple[str, ...] = ()) -> dict[str, Tolerance]:
+        """For some of its outputs. The piece is gone through once, since it may be a whole model with many."""
+        nodes = list(with_inner(piece.nodes))
+        kinds = [node.op for node in nodes]
+        counted = max(kinds, also, key=_inexact) if also else kinds
+        # A cast's rounding is prescribed, unless the expected values never went through it.
+        rounding = (node for node in nodes if node.op not in ops.EXACT or self.noise.rounded)
+        types = {each for node in rounding for each in self.graph.dtypes_at(node)}
+        derived: dict[DType, Tolerance] = {}
+        tolerances = {}
+        for output, dtype in dtypes.items():
+            own = self.feeds[output].dtype if output in self.feeds else self.graph.dtype(output) or dtype
             candidates = [t for t in (dtype, own, *types) if t and floats.is_float(t) and t.itemsize > 1]
-            coarsest = max(candidates, key=floats.eps, default=dtype)
-        tolerance = tolerance_for(max(kinds, also, key=_inexact), coarsest, self.noise.tf32, self.gpu)
+            coarsest = max(candidates, key=floats.eps, default=dtype) if floats.is_float(dtype) else dtype
+            if coarsest not in derived:
+                derived[coarsest] = tolerance_for(counted, coarsest, self.noise.tf32, self.gpu)
+            tolerances[output] = self._fitted(derived[coarsest], output, dtype, own)
+        return tolerances
+
+    def _fitted(self, tolerance: Tolerance, output: str, dtype: DType, own: DType) -> Tolerance:
         if floats.is_float(dtype) and (maker := self.graph.producer.get(output)) and maker.op == "Mod":
             tolerance = replace(
                 tolerance, absolute=tolerance.absolute + tolerance.relative * self._largest(maker.operand(0))
             )
+        if not (self.across_graphs or self.probe):
+            return tolerance
         retyped = self.across_graphs and output not in self.graph.outputs and _interchangeable(dtype, own)
         return replace(
             tolerance,

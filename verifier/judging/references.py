@@ -15,6 +15,7 @@ from opblame.verifier.graph.structure import Body, Graph, Node, Piece, with_inne
 from opblame.verifier.judging.ambiguity import Ambiguity
 from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.noise import Noise
+from opblame.verifier.numerics.compare import is_identical
 
 TIE_BREAK = REFERENCES[-1]
 
@@ -161,6 +162,8 @@ class References:
             self._answers[unit][asked] = answer
 
     def _agree(self, unit: Piece, expected: Values, actual: Values) -> bool:
+        if all(is_identical(expected[name], actual[name]) for name in unit.outputs):
+            return True
         return self.comparator.compare(unit, expected, self.ambiguity.align(unit, expected, actual)[0]).agrees
 
     def _has_majority(self, unit: Piece) -> bool:

@@ -9,11 +9,12 @@ import numpy as np
 
 from opblame.converters import containers
 from opblame.converters.backend import Array
-from opblame.converters.process.tensors import Tensor, type_name
+from opblame.converters.process.tensors import MAPPED_BYTES, Tensor, type_name
 from opblame.verifier.graph import floats
 from opblame.verifier.schema.report import Element, Kind, Number
 
-CHUNK = 2**18
+CHUNK = 2**16
+"""Elements at a time. The few arrays that are made of each then stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,12 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
         floats.is_float(want.dtype) or floats.is_float(got.dtype) or want.dtype.kind == "c"
     ):
         tolerance = Tolerance()
-    if want.dtype == got.dtype and all(_same_bits(a, b) for a, b in zip(chunks(want), chunks(got), strict=True)):
-        glimpse = want[:: max(1, want.size // 256)]
-        allowed = tolerance.floor(glimpse) + tolerance.relative * rms(glimpse) if floats.is_float(want.dtype) else 0
+    if want.dtype == got.dtype and all(map(_same_bits, chunks(want), chunks(got))):
+        allowed = 0.0
+        if floats.is_float(want.dtype):
+            allowed = tolerance.absolute + (tolerance.of_rms + tolerance.relative) * rms(
+                want[:: max(1, want.size // 256)]
+            )
         return Difference(0, error=0, allowed=allowed)
 
     floor = tolerance.floor(want)
@@ -81,12 +85,15 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
     for number, (a, b) in enumerate(zip(chunks(want), chunks(got), strict=True)):
         errors, room = deviations(a, b, tolerance, floor)
         with np.errstate(all="ignore"):
-            scores = np.where(errors > 0, errors / room, 0)
+            scores = errors / room
+            if math.isnan(scores.max()):  # No error where none is allowed.
+                scores = np.where(errors > 0, scores, 0)
         at = int(scores.argmax())
         if scores[at] > 1:
             wrong += int(np.count_nonzero(scores > 1))
         if (scores[at], errors[at]) > (score, error):
-            at = int(np.where(scores == scores[at], errors, -1).argmax())
+            ties = np.flatnonzero(scores == scores[at])
+            at = int(ties[errors[ties].argmax()]) if ties.size else 0
             score, position, error, allowed = float(scores[at]), number * CHUNK + at, float(errors[at]), float(room[at])
     if score <= 1:
         return Difference(max(score, 0), error=error, allowed=allowed)
@@ -105,6 +112,15 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
     place = expected.layout.place_of(position) if expected.layout else index
     message = f"expected {_show(a)} at {place}, got {_show(b)}{room_text}; {wrong} of {want.size} values are wrong"
     return Difference(score, "values" if math.isfinite(error) else "nan", error, allowed, message, worst)
+
+
+def is_identical(one: Tensor, other: Tensor) -> bool:
+    """Bit for bit."""
+    if one.shape != other.shape or one.dtype != other.dtype or one.layout != other.layout:
+        return False
+    if one.nbytes < MAPPED_BYTES:
+        return not one.size or one.file.read(one.offset, one.nbytes) == other.file.read(other.offset, one.nbytes)
+    return all(map(_same_bits, chunks(one.array().reshape(-1)), chunks(other.array().reshape(-1))))
 
 
 def deviations(want: Array, got: Array, tolerance: Tolerance, floor: float) -> tuple[Array, Array]:
@@ -158,7 +174,7 @@ def relative_noise(expected: Tensor, actual: Tensor) -> float:
         errors = deviations(a, b, Tolerance(masks_equal=True, finite_only=True), 0)[0].astype(np.float64)
         with np.errstate(over="ignore"):
             total += float(np.square(errors).sum())
-    signal = rms(want) or float(np.abs(want[:CHUNK].astype(np.float64)).max(initial=0))
+    signal = rms(want) or float(np.abs(want[: 4 * CHUNK].astype(np.float64)).max(initial=0))
     return math.sqrt(total / want.size) / (signal or math.ulp(0)) if total else 0.0
 
 
@@ -219,6 +235,8 @@ def number_of(value: object) -> Number:
 
 
 def _same_bits(a: Array, b: Array) -> bool:
+    if a.nbytes < 2**14:
+        return a.tobytes() == b.tobytes()
     unit = np.uint64 if a.nbytes % 8 == 0 else np.uint8
     return bool(np.array_equal(a.view(np.uint8).view(unit), b.view(np.uint8).view(unit)))
 

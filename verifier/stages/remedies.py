@@ -22,7 +22,10 @@ GROWTH_STEPS = 4
 SHRINK_SECONDS = 30
 
 
-def for_optimiser(cures: Callable[[Rewrite], bool]) -> Remedy | None:
+def for_optimiser(cures: Callable[[Rewrite], bool], like: Remedy | None = None) -> Remedy | None:
+    """`like` is that of a fault in the same ops. One pass that cures this too leaves nothing to search for."""
+    if like and like.action == "disable_optimizers" and len(like.values) == 1 and cures(DisablePasses(like.values)):
+        return like
     if cures(DisablePasses(tuple(PASSES))):
         return DisablePasses(tuple(shrink(PASSES, lambda names: cures(DisablePasses(tuple(names)))))).remedy
     return next((level.remedy for level in LEVELS if cures(level)), None)

@@ -18,6 +18,7 @@ from opblame.verifier.judging.references import References
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.rewrites.rewrite import Rewrite
+from opblame.verifier.schema.reasons import Remedy
 from opblame.verifier.stages import remedies, saturation
 from opblame.verifier.stages.runtime_subject import RuntimeSubject, without_builder
 from opblame.verifier.stages.stage import Stage
@@ -69,11 +70,13 @@ class RuntimeStage(Stage):
             spread = trace([subject.piece_runner], references.feeds, {}, patient=False).values
             for unit in references.units:
                 self.results.spread(unit.nodes[-1:], references.values[unit.outputs[0]], spread.get(unit.outputs[0]))
+        cured: dict[tuple[str, ...], Remedy | None] = {}
         for finding in self.news(found, subject.probe) if spec.optimiser else ():
             if finding.stage == "optimize" and finding.evidence:
                 cures = partial(self._cures, subject.found_in[finding])
                 if not saturation.explain(finding, cures):
-                    finding.remedy = remedies.for_optimiser(partial(cures, finding))
+                    kind = tuple(node.op for node in finding.nodes)
+                    finding.remedy = cured[kind] = remedies.for_optimiser(partial(cures, finding), cured.get(kind))
         if spec.optimiser and not subject.probe:
             known = [*self.results.findings, *found.findings]
             found.findings += saturation.foreseen(subject, known, partial(self._cures, subject))

@@ -264,7 +264,7 @@ class RuntimeSubject(Subject):
 
     def _evidence(self, piece: Piece, expected: Mapping[str, Tensor], variant: Variant | None = None) -> Evidence:
         wanted = {name: expected[name] for name in piece.outputs if name in expected}
-        tolerances = {name: self.comparator.tolerance(piece, name, tensor.dtype) for name, tensor in wanted.items()}
+        tolerances = self.comparator.tolerances(piece, {name: tensor.dtype for name, tensor in wanted.items()})
         feeds = {name: self.values[name] for name in piece.inputs if name in self.values}
         return Evidence(self._runner_for(variant), piece, feeds, wanted, tolerances)
 

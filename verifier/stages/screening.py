@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import Runner, loops_in
-from opblame.verifier.graph import floats, limits
+from opblame.verifier.graph import floats, limits, ops
 from opblame.verifier.graph.structure import DType, Graph
 from opblame.verifier.judging.references import REFERENCES
-from opblame.verifier.numerics.compare import relative_noise
+from opblame.verifier.numerics.compare import has_overflowed, relative_noise
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.stages.interface import outputs_across
 
@@ -48,21 +48,39 @@ def all_agree(
     targets: Sequence[Outcome],
     has_witness: bool,
 ) -> bool:
-    """Without a witness, all that have answered are ONNX Runtime, so onnx.reference is asked too."""
+    """Without a witness, all that have answered are ONNX Runtime, so onnx.reference is asked too.
+
+    Of an output that a random op has a part in, only a NaN or an infinity counts.
+    """
     outputs = {conversions.model: reference}
     for conversion in conversions.steps:
         if not isinstance(outcome := _run(conversions, conversion.derived, feeds[conversion.derived]), Run):
             return False
         outputs[conversion.derived] = outcome.outputs
         expected = outputs_across(conversions.space, conversion, outputs[conversion.source], outcome.outputs)
-        if not conversion.quantised and not close(conversion.derived, expected, outcome.outputs, conversion.outputs):
+        sides = conversion.source, conversion.derived
+        if not conversion.quantised and not _agree(*sides, expected, outcome.outputs, conversion.outputs):
             return False
     if not conversions.deployment:
         return True
     graph = conversions.deployment.graph
     others = list(targets) if has_witness else [*targets, _run(conversions, graph, feeds[graph], REFERENCES[1])]
     same = {name: name for name in graph.outputs}
-    return all(isinstance(other, Run) and close(graph, outputs[graph], other.outputs, same) for other in others)
+    return all(isinstance(other, Run) and _agree(graph, graph, outputs[graph], other.outputs, same) for other in others)
+
+
+def _agree(source: Graph, graph: Graph, expected: Values, actual: Values, names: Mapping[str, str]) -> bool:
+    random = source.tainted(node for node in source.nodes if node.op in ops.RANDOM)
+    fixed = {new: old for new, old in names.items() if old not in random}
+    return close(graph, expected, actual, fixed) and all(
+        _is_as_finite(expected.get(old), actual.get(new)) for new, old in names.items() if old in random
+    )
+
+
+def _is_as_finite(expected: Tensor | None, actual: Tensor | None) -> bool:
+    if not (expected and actual) or len(expected.shape) != len(actual.shape):
+        return False
+    return has_overflowed(expected) == has_overflowed(actual)
 
 
 def _run(conversions: Conversions, graph: Graph, feeds: Values, runtime: str = REFERENCES[0]) -> Outcome:
@@ -71,7 +89,7 @@ def _run(conversions: Conversions, graph: Graph, feeds: Values, runtime: str = R
 
 
 def close(graph: Graph, expected: Values, actual: Values, names: Mapping[str, str]) -> bool:
-    types = {dtype for name in graph.types if (dtype := graph.dtype(name))}
+    types = {dtype for dtype in map(graph.dtype, graph.types) if dtype}
     pairs = [(expected.get(old), actual.get(new)) for new, old in names.items()]
     return all(want and got and is_close(want, got, types) for want, got in pairs)
 
