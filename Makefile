@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start thousands of processes, each of which would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu lint types options constraints .typecheck
+.PHONY: install demo test test-slow toolchains test-toolchains test-wheel test-gpu test-onnx-mlir lint types options constraints .typecheck
 
 install: .venv/installed
 
@@ -46,6 +46,9 @@ test-wheel: install
 
 test-gpu: toolchains
 	OPBLAME_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
+
+test-onnx-mlir: install
+	$(BIN)/pytest -m onnx_mlir tests/onnx_mlir
 
 lint: install .typecheck
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 A backend is a module with two functions, `describe` and `build`. It may import numpy, its own runtime and
 its siblings in this package, and nothing else of opblame, so that it can run in another Python environment.
+One that drives an install (`Spec.native`) also has `tools`, the other programs that a sandbox must show to a given one.
 """
 
 from collections.abc import Callable, Mapping
@@ -48,6 +49,10 @@ class RefusedError(Exception):
     def __init__(self, message: str, nodes: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.nodes = dict(nodes or {})
+
+
+class CrashedError(RefusedError):
+    """A process that the backend had started died of the model. The message goes on from the runtime's name."""
 
 
 class UnavailableError(Exception):

@@ -3,15 +3,18 @@
 To add one, write a backend module (see `backend.py`) and add a row to `SPECS`.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 from opblame.converters import toolchains
+from opblame.converters.installs import ONNX_MLIR, Install
 from opblame.converters.toolchains import Toolchain, ToolchainError
 
 ENTRY_POINTS = "opblame.targets"
@@ -22,6 +25,8 @@ USER_ENGINE = "tensorrt-engine"
 """The target of an engine that the user gives. It is not asked for by name."""
 REFERENCES = ("onnxruntime-plain", "onnx-reference", "openvino")
 """In the order in which they are asked: the fastest, the most independent, and a tie-break where installed."""
+SLICE_NODES = 1000
+"""Runtimes' build times grow faster than the node count."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ class Spec:
     """Where it takes a program and a GPU: the module that runs the models of its self-check."""
     optimiser: bool = False
     """It takes the settings `level` and `disabled`, so its optimiser can be turned off, or one pass of it."""
+    unoptimised: str = ""
+    """The flag that turns its optimiser off as a whole, which the setting `level` asks for with DISABLE_ALL."""
+    overruns: bool = False
+    """One op may write over another's memory, so an op that is wrong among others is run again by itself."""
     spares_edges: bool = False
     """Its optimiser leaves alone a node that touches a graph's inputs or outputs."""
     keeps_float64: bool = False
@@ -72,6 +81,10 @@ class Spec:
     """The folders of this package that those lines import."""
     patience: float = 1
     """How many times longer than a compiled CPU runtime it may take before that counts as a hang."""
+    slice_nodes: int = SLICE_NODES
+    """How many ops are checked in one build."""
+    native: Install | None = None
+    """The program that it is, in place of `needs`. Where that is missing, the target is only left unchecked."""
     plugin: str = ""
     """A third party's module, in place of `backend`."""
 
@@ -85,6 +98,9 @@ class Spec:
     @property
     def installed(self) -> bool:
         return any(find_spec(module) for module in self.needs)
+
+    def is_in(self, toolchain: Toolchain) -> bool:
+        return self.native.variable in toolchain.programs if self.native else any(map(toolchain.has, self.needs))
 
     @property
     def module(self) -> str:
@@ -157,6 +173,22 @@ SPECS = {
             freezes_defaults=True,
             repro="openvino",
         ),
+        Spec(
+            "onnx-mlir",
+            "onnx-mlir",
+            "onnx_mlir",
+            "onnx-mlir",
+            (),
+            native=ONNX_MLIR,
+            runs_code=True,  # An op of an unknown domain becomes a call to the C function of that name.
+            unoptimised="-O0",
+            overruns=True,
+            freezes_defaults=True,
+            repro="onnx_mlir",
+            repro_needs=("onnx_mlir.py", "installs.py"),
+            patience=10,
+            slice_nodes=50,
+        ),
         _tensorrt(
             "tensorrt",
             "TensorRT",
@@ -196,6 +228,7 @@ SPECS = {
     )
 }
 BUILT_IN = tuple(name for name, spec in SPECS.items() if not spec.reference_only and name != USER_ENGINE)
+INSTALLS = {spec.name: spec.native for spec in SPECS.values() if spec.native}
 
 
 def declared(target: str) -> Spec:
@@ -230,6 +263,8 @@ def locate(target: str) -> tuple[Spec, Toolchain | None]:
     """What `NAME` or `NAME@TOOLCHAIN` stands for on this machine. Raises ToolchainError."""
     name, _, chosen = target.partition("@")
     if spec := SPECS.get(name):
+        if spec.native:
+            return spec, toolchains.with_install(spec.native, chosen, f"{name}@")
         return spec, toolchains.having(spec.needs, chosen, spec.install, f"{name}@")
     if not chosen and (spec := plugins().get(name)):
         return spec, None
@@ -247,10 +282,31 @@ def available() -> list[str]:
     own = [*BUILT_IN, *plugins()]
     bare, qualified = [], []
     for toolchain in toolchains.toolchains().values():
-        names = [name for name in BUILT_IN if not SPECS[name].eager and any(map(toolchain.has, SPECS[name].needs))]
+        names = [name for name in BUILT_IN if not SPECS[name].eager and SPECS[name].is_in(toolchain)]
         bare += [name for name in plugins(toolchain) if name not in own]
         qualified += [f"{name}@{toolchain.name}" for name in (*names, *plugins(toolchain))]
     return [*own, *(name for name in bare if bare.count(name) == 1), *qualified]
+
+
+def install_variables() -> dict[str, str]:
+    """What tells a child, which has another folder and may have another PATH, of this machine's own installs."""
+    variables = {}
+    for install in INSTALLS.values():
+        variables |= {name: os.environ[name] for name in (install.variable, *install.tuning) if name in os.environ}
+        if program := install.find():
+            variables[install.variable] = str(program)
+    return variables
+
+
+def programs() -> dict[Path, Spec]:
+    """Of every install, this machine's own or a toolchain's."""
+    others = toolchains.toolchains().values()
+    return {
+        program: SPECS[name]
+        for name, install in INSTALLS.items()
+        for program in (install.find(), *(toolchain.programs.get(install.variable) for toolchain in others))
+        if program
+    }
 
 
 def no_such_target(target: str, known: list[str]) -> str:

@@ -32,6 +32,13 @@ def pytest_addoption(parser):
     parser.addoption("--only-gpu-skips", action="store_true", help="fail a test that skips for lack of anything else")
 
 
+def pytest_collection_modifyitems(config, items):
+    """onnx-mlir has no package, so its tests run only where `-m` names them. They never skip."""
+    if "onnx_mlir" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("onnx_mlir")])
+        items[:] = [item for item in items if not item.get_closest_marker("onnx_mlir")]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     return _refuse_skip((yield), item)

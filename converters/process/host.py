@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from opblame.converters.backend import Backend, Feeds, Program, RefusedError, Settings, UnavailableError
+from opblame.converters.backend import Backend, CrashedError, Feeds, Program, RefusedError, Settings, UnavailableError
 from opblame.converters.containers import layout_of
 from opblame.converters.process import tensors
 from opblame.converters.process.messages import NotRun, Phase, PluginCommands, Ran, RuntimeCommands, Stored, Traits
@@ -71,7 +71,8 @@ class Host(RuntimeCommands):
             traceback.print_exc()
             nodes = error.nodes if isinstance(error, RefusedError) else {}
             message = str(error) or type(error).__name__
-            return {"built": built, "failed": phase, "message": message, "nodes": nodes, "spoilt": _gpu_is_spoilt()}
+            crashed, spoilt = isinstance(error, CrashedError), _gpu_is_spoilt()
+            return NotRun(built=built, failed=phase, message=message, nodes=nodes, spoilt=spoilt, crashed=crashed)
         if keep:
             self.builds[key] = _Kept(program, weight_bytes, seconds, self._floor + seconds)
         return {

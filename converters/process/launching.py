@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeAlias
 
+from opblame.converters.specs import install_variables
 from opblame.converters.toolchains import Toolchain
 
 Confine = Callable[[list[str], Path], list[str]]
@@ -39,8 +40,7 @@ class Launch:
         cls, module: str, folder: Path, verbose: bool, confine: Confine | None, toolchain: Toolchain | None
     ) -> "Launch":
         folder.mkdir(exist_ok=True)
-        # -E keeps our own PYTHONPATH out of another environment, where it would hide the versions asked for.
-        python = [str(toolchain.python), "-E"] if toolchain else [sys.executable]
+        python = toolchain.command if toolchain else [sys.executable]
         command = [*python, "-P", str(CHILD), module, str(folder)]
         return cls(confine(command, folder) if confine else command, folder, verbose, _environment(folder))
 
@@ -122,7 +122,13 @@ def end(process: Process) -> None:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    environment = {**QUIET_BLAS, **os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)}
+    environment = {
+        **QUIET_BLAS,
+        **os.environ,
+        **install_variables(),
+        "ORT_DISABLE_TELEMETRY": "1",
+        "TMPDIR": str(folder),
+    }
     if paths := environment.get("PYTHONPATH"):  # A child starts in its own folder.
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
     return environment

@@ -65,6 +65,8 @@ class NotRun(TypedDict):
     """The nodes that the runtime named, to its reasons."""
     spoilt: bool
     """The GPU's driver can do no more in this process."""
+    crashed: bool
+    """A process that the backend had started died."""
 
 
 class RuntimeCommands(Commands, Protocol):

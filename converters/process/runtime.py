@@ -124,7 +124,8 @@ class Runtime:
             # A refused build is too common to pay for a new process, unless the driver says that one is needed.
             if reply["spoilt"] or (self.spec.gpu and reply["failed"] == "run"):
                 self.child.restart()
-            return Failure(reply["failed"], reply["message"], reply["nodes"], built=reply["failed"] == "run")
+            phase = "crash" if reply["crashed"] else reply["failed"]
+            return Failure(phase, reply["message"], reply["nodes"], built=reply["failed"] == "run")
         self._holds_builds |= keep
         outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
         return Run(

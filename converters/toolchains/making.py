@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from opblame.converters.installs import Install
 from opblame.converters.toolchains import NAME, RECORD, Toolchain, ToolchainError, home, named
 
 OLDEST_PYTHON = [3, 11]
@@ -29,10 +30,7 @@ print(json.dumps({
 def add(name: str, requirements: Sequence[str], python: str | None = None) -> Toolchain:
     """A new environment of `python` with these requirements. With none, `python` is registered as it is."""
     with _held(name) as folder:
-        if (folder / RECORD).exists():
-            raise ToolchainError(
-                f"the toolchain {name} exists. To replace it, first run: opblame toolchain remove {name}"
-            )
+        _check_is_new(folder)
         facts = _ask(python or sys.executable)
         if not requirements and not facts["numpy"]:
             raise ToolchainError(f"{python} has no numpy. Install it there first.")
@@ -42,17 +40,29 @@ def add(name: str, requirements: Sequence[str], python: str | None = None) -> To
             if requirements:
                 facts = _ask(_install(facts["python"], folder / "venv", requirements))
             record = {key: facts[key] for key in ("python", "import_path", "prefixes")}
-            draft = folder / f"{RECORD}.new"
-            draft.write_text(json.dumps({"format": 1, **record, "requirements": requirements}, indent=2), "utf-8")
-            draft.replace(folder / RECORD)
+            _write(folder, {**record, "requirements": requirements})
         except BaseException:
             _clear(folder)
             raise
     return named(name)
 
 
+def add_install(name: str, install: Install, home: Path) -> Toolchain:
+    """Registers an install of a program as it is."""
+    if not (program := install.under(home)):
+        raise ToolchainError(
+            f"{home} has no bin/{install.program}. Give the folder that {install.variable} would name."
+        )
+    with _held(name) as folder:
+        _check_is_new(folder)
+        _clear(folder)
+        folder.mkdir()
+        _write(folder, {"programs": {install.variable: str(program)}})
+    return named(name)
+
+
 def remove(name: str) -> None:
-    """A registered interpreter is only forgotten."""
+    """A registered interpreter or install is only forgotten."""
     with _held(name) as folder:
         if not (folder / RECORD).exists():
             raise ToolchainError(f"there is no toolchain {name}. See: opblame toolchain list")
@@ -67,6 +77,18 @@ def _held(name: str) -> Iterator[Path]:
     with (home() / f".{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield home() / name
+
+
+def _check_is_new(folder: Path) -> None:
+    if (folder / RECORD).exists():
+        name = folder.name
+        raise ToolchainError(f"the toolchain {name} exists. To replace it, first run: opblame toolchain remove {name}")
+
+
+def _write(folder: Path, record: dict[str, Any]) -> None:
+    draft = folder / f"{RECORD}.new"
+    draft.write_text(json.dumps({"format": 1, **record}, indent=2), "utf-8")
+    draft.replace(folder / RECORD)
 
 
 def _clear(folder: Path) -> None:

@@ -1,10 +1,11 @@
-"""`opblame toolchain`: the Python environments that hold other converters, and other versions of them."""
+"""`opblame toolchain`: the Python environments and installs that hold other converters, and other versions of them."""
 
 import os
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
 from opblame.cli.arguments import Commands
+from opblame.converters.specs import INSTALLS
 from opblame.verifier.schema.errors import InputError
 
 FRAMEWORKS = {"torch": "PyTorch models", "paddle2onnx": "Paddle models"}
@@ -15,8 +16,10 @@ def add_command(commands: Commands) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     add = actions.add_parser(
         "add",
-        help="make an environment, or register an interpreter",
-        usage="%(prog)s NAME [--python PATH] [REQUIREMENT ...]",
+        help="make an environment, or register an interpreter or an install",
+        usage="\n       ".join(
+            ["%(prog)s NAME [--python PATH] [REQUIREMENT ...]", *(f"%(prog)s NAME --{name} DIR" for name in INSTALLS)]
+        ),
         description="Make a virtual environment with these requirements, for use as --target onnxruntime@NAME.",
         epilog="Example: opblame toolchain add old onnxruntime==1.22.0",
     )
@@ -24,10 +27,14 @@ def add_command(commands: Commands) -> None:
     add.add_argument(
         "--python", metavar="PATH", help="the interpreter to make it from or, with no requirement, to register as it is"
     )
+    for name, install in INSTALLS.items():
+        add.add_argument(
+            f"--{name}", dest=name, metavar="DIR", help=f"register the install with DIR/bin/{install.program}"
+        )
     add.add_argument("rest", nargs=REMAINDER, metavar="REQUIREMENT", help="as pip install takes them, -r FILE included")
     add.set_defaults(run=_add)
     actions.add_parser("list", help="show each toolchain and what it is good for").set_defaults(run=_list)
-    remove = actions.add_parser("remove", help="delete an environment, or forget an interpreter")
+    remove = actions.add_parser("remove", help="delete an environment, or forget an interpreter or an install")
     remove.add_argument("name", metavar="NAME")
     remove.set_defaults(run=_remove)
 
@@ -37,8 +44,15 @@ def _add(args: Namespace) -> int:
 
     after_name = ArgumentParser(prog="opblame toolchain add NAME", allow_abbrev=False)
     after_name.add_argument("--python", default=args.python)
+    for name in INSTALLS:
+        after_name.add_argument(f"--{name}", dest=name, default=getattr(args, name))
     flags, requirements = after_name.parse_known_args(args.rest)
     python = flags.python
+    for name, install in INSTALLS.items():
+        if (home := getattr(flags, name)) is not None:
+            if python or requirements:
+                raise InputError(f"--{name} takes no --python and no requirement. Give those a toolchain of their own.")
+            return _list(args, making.add_install(args.name, install, Path(home).expanduser()).name)
     if not python and len(requirements) == 1 and _is_program(requirements[0]):
         python = requirements.pop()
     if not python and not requirements:
@@ -62,7 +76,8 @@ def _list(_: Namespace, only: str = "") -> int:
         toolchain = known[name]
         sources = [kind for module, kind in FRAMEWORKS.items() if toolchain.has(module)]
         lines = {
-            "python": f"{toolchain.python}{'' if toolchain.python.exists() else ' (gone)'}",
+            "python": "" if toolchain.programs else _place(toolchain.python),
+            "program": ", ".join(map(_place, toolchain.programs.values())),
             "made with": " ".join(toolchain.requirements),
             "targets": ", ".join(target for target in targets if target.endswith(f"@{name}")) or "none",
             "exports": ", ".join(sources),
@@ -75,6 +90,10 @@ def _list(_: Namespace, only: str = "") -> int:
             )
         )
     return 0
+
+
+def _place(path: Path) -> str:
+    return f"{path}{'' if path.exists() else ' (gone)'}"
 
 
 def _remove(args: Namespace) -> int:

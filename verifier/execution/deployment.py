@@ -60,6 +60,8 @@ class BuildSettings:
     """Passes of the optimiser."""
     config: tuple[tuple[str, str], ...] | None = None
     """Entries of the session's configuration."""
+    cut: bool | None = None
+    """The model is an extraction, so the names of its inputs and outputs are not of the user's choosing."""
     compile: bool | None = None
     """False spares a simulated target its builder."""
     float64: bool | None = None

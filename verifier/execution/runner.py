@@ -21,8 +21,6 @@ from opblame.verifier.graph.structure import Graph, Node, Piece, weight_size, wi
 SLICE_BYTES = 128 * 2**20
 """Of inputs, outputs and weights in one build. A larger op gets a slice to itself."""
 GPU_SLICE_BYTES = 1024 * 2**20
-SLICE_NODES = 1000
-"""Runtimes' build times grow faster than the node count."""
 
 FILE_NAME = re.compile(r"\S+\.onnx")
 
@@ -94,7 +92,10 @@ class Runner:
     def run_extraction(self, extraction: Extraction, feeds: Values | None = None, keep: bool = False) -> Outcome:
         body = extraction.model.graph
         path = self.space.write_model(extraction.model.SerializeToString())
-        return self._run(path, feeds or extraction.feeds, len(body.node), sum(map(weight_size, body.initializer)), keep)
+        runner = self.using(cut=True) if self.runtime.spec.native else self
+        return runner._run(
+            path, feeds or extraction.feeds, len(body.node), sum(map(weight_size, body.initializer)), keep
+        )
 
     def run_piece(self, piece: Piece, values: Mapping[str, Tensor]) -> Outcome:
         return self.run_extraction(self.extract([piece], values))
@@ -121,7 +122,7 @@ class Runner:
         for piece in pieces:
             cost = sum(values[name].nbytes for name in (*piece.inputs, *piece.outputs) if name in values)
             cost += sum(weight_size(self.graph.weights[name]) for name in piece.inputs if name in self.graph.weights)
-            if batch and (size + cost > budget or count + len(piece.nodes) > SLICE_NODES):
+            if batch and (size + cost > budget or count + len(piece.nodes) > self.runtime.spec.slice_nodes):
                 yield batch
                 batch, size, count = [], 0, 0
             batch.append(piece)

@@ -9,8 +9,9 @@ import numpy as np
 
 from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Values
+from opblame.converters.specs import SLICE_NODES
 from opblame.verifier.execution import runaway
-from opblame.verifier.execution.runner import SLICE_BYTES, SLICE_NODES, Runner, has_all, loops_in
+from opblame.verifier.execution.runner import SLICE_BYTES, Runner, has_all, loops_in
 from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.structure import Axis, Body, Graph, Node, Piece, in_order, weight_size
 from opblame.verifier.graph.weights import weight_array

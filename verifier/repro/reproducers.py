@@ -1,7 +1,7 @@
 """Writes a folder that shows one finding without opblame, fit to attach to a bug report."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,11 +16,10 @@ from opblame.verifier.graph import floats
 from opblame.verifier.graph.onnx_names import as_text, respell
 from opblame.verifier.graph.structure import weight_size
 from opblame.verifier.graph.weights import weight_array
-from opblame.verifier.numerics.compare import Tolerance
 from opblame.verifier.repro import programs, scripts
 from opblame.verifier.repro.excerpts import Excerpt
 from opblame.verifier.repro.scrambling import scrambled
-from opblame.verifier.results.findings import REFUSALS, Finding
+from opblame.verifier.results.findings import REFUSALS, Evidence, Finding
 from opblame.verifier.schema import report
 from opblame.verifier.schema.escaping import for_terminal
 from opblame.verifier.schema.options import base_of
@@ -90,17 +89,19 @@ def _write_files(conversions: Conversions, found: Finding, folder: Path, private
     folder.mkdir(parents=True, exist_ok=True)
     own = Excerpt.of(found.evidence)
     excerpt, message = (scrambled(conversions, found, own) if private else None) or (own, "")
-    _write_onnx(excerpt, found.evidence.tolerances, folder)
+    _write_onnx(excerpt, found.evidence, folder)
     return Written(excerpt is not own, message)
 
 
 def _where(found: Finding) -> str:
     child = found.compiled.runner.child if found.compiled else found.evidence and found.evidence.runner.runtime.child
     toolchain = child.toolchain if child else None
+    if toolchain and toolchain.programs:
+        return f", with {' and '.join(toolchain.programs)} set to an install like the toolchain {toolchain.name}"
     return f", in an environment like the toolchain {toolchain.name}" if toolchain else ""
 
 
-def _write_onnx(excerpt: Excerpt, tolerances: Mapping[str, Tolerance], folder: Path) -> None:
+def _write_onnx(excerpt: Excerpt, evidence: Evidence, folder: Path) -> None:
     runner, model, feeds = excerpt.runner, excerpt.model, excerpt.feeds
     large = sum(map(weight_size, model.graph.initializer)) > SINGLE_FILE_BYTES
     for weight in model.graph.initializer:
@@ -112,14 +113,14 @@ def _write_onnx(excerpt: Excerpt, tolerances: Mapping[str, Tolerance], folder: P
 
     outputs, wanted = [], []
     for name, tensor in excerpt.expected.items():
-        array, tolerance = _native(tensor.array()), tolerances[name]
+        array, tolerance = _native(tensor.array()), evidence.tolerances[name]
         floor = tolerance.floor(array) if floats.is_float(array.dtype) else 0
         outputs.append((_harmless(names.get(name, name)), tolerance.relative, floor, tolerance.same_dtype))
         wanted.append(array)
     _save(folder / "inputs.npz", (_native(tensor.array()) for tensor in feeds.values()))
     _save(folder / "expected.npz", wanted)
     spec = runner.runtime.spec
-    settings = runner.kept_settings
+    settings = runner.kept_settings | ({"cut": True} if spec.native and not evidence.untouched else {})
     inputs = [_harmless(names.get(name, name)) for name in feeds]
     given = {**feeds, **excerpt.expected}
     layouts = {_harmless(name): _plain(value.layout) for name, value in given.items() if value.layout}

@@ -140,9 +140,11 @@ class Caveat(StrEnum):
 class Remedy(BaseModel, frozen=True):
     """A change that was tried, and with which the check passed."""
 
-    action: Literal["disable_optimizers", "optimization_level", "keep_float32", "export_option", "session_option"]
+    action: Literal[
+        "disable_optimizers", "optimization_level", "keep_float32", "export_option", "session_option", "compiler_flag"
+    ]
     values: tuple[str, ...]
-    """The passes, the level, the ONNX nodes, the call to the exporter, or a key and its value."""
+    """The passes, the level, the ONNX nodes, the call to the exporter, a key and its value, or the flag."""
 
     def __str__(self) -> str:
         match self.action:
@@ -154,5 +156,7 @@ class Remedy(BaseModel, frozen=True):
                 return f"keep these ONNX nodes in float32: {', '.join(self.values)}"
             case "session_option":
                 return f"options.add_session_config_entry{self.values}"
+            case "compiler_flag":
+                return f"compile with {self.values[0]}"
             case "export_option":
                 return self.values[0]

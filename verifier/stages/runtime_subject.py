@@ -22,7 +22,7 @@ from opblame.verifier.numerics.compare import Difference, Tolerance, compare
 from opblame.verifier.results.findings import Evidence, Finding, Variant
 from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.schema import report
-from opblame.verifier.schema.reasons import Caveat, Gap, Reason
+from opblame.verifier.schema.reasons import Caveat, Gap, Reason, Remedy
 
 FLOAT32_SHARE = 1e-5
 """Of an op's largest operand: the error that passing it through float32 explains."""
@@ -122,6 +122,10 @@ class RuntimeSubject(Subject):
         self.references.consult(suspects)
 
     def review(self, unit: Piece, run: Run, comparison: Comparison, guilty: Collection[Node]) -> Comparison:
+        if self.spec.overruns and not comparison.difference.agrees:
+            apart = self.piece_runner.run_piece(unit, self.values)
+            if has_all(apart, unit):
+                run, comparison = apart, self.compare(unit, apart)
         if run.warnings or run.narrowed:
             self._warned.append(replace(run, outputs={}))
         agrees, is_static = comparison.difference.agrees, self.graph.static.issuperset(unit.outputs)
@@ -149,6 +153,12 @@ class RuntimeSubject(Subject):
         return replace(comparison, gap=gap, warnings=() if self.probe else [self._dispute(unit, run, ruling, agrees)])
 
     def accuse(self, piece: Piece | None, symptom: Symptom, variant: Variant | None = None) -> Finding:
+        finding = self._accuse(piece, symptom, variant)
+        if self.spec.unoptimised and finding.evidence and self._is_right_unoptimised(finding.evidence):
+            finding.stage, finding.remedy = "optimize", Remedy(action="compiler_flag", values=(self.spec.unoptimised,))
+        return finding
+
+    def _accuse(self, piece: Piece | None, symptom: Symptom, variant: Variant | None) -> Finding:
         if piece is None:
             nodes = tuple(self.named_in(symptom)) if isinstance(symptom, Failure) else ()
             is_built = not isinstance(symptom, Failure) or (symptom.built and not nodes)
@@ -267,6 +277,15 @@ class RuntimeSubject(Subject):
         tolerances = self.comparator.tolerances(piece, {name: tensor.dtype for name, tensor in wanted.items()})
         feeds = {name: self.values[name] for name in piece.inputs if name in self.values}
         return Evidence(self._runner_for(variant), piece, feeds, wanted, tolerances)
+
+    def _is_right_unoptimised(self, evidence: Evidence) -> bool:
+        runner, piece = evidence.runner.using(level="DISABLE_ALL"), evidence.piece
+        if evidence.untouched:
+            outcome = runner.run_untouched(evidence.feeds)
+            piece = replace(piece, outputs=tuple(evidence.expected))
+        else:
+            outcome = runner.run_piece(piece, self.values)
+        return bool(evidence.expected) and has_all(outcome, piece) and self.compare(piece, outcome).difference.agrees
 
     def _finding(self, stage: report.Stage, nodes: tuple[Node, ...], symptom: Symptom) -> Finding:
         if isinstance(symptom, Failure):

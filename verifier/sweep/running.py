@@ -112,7 +112,7 @@ def _circumstances(runner: PartRunner, with_torch: bool) -> object:
     entries = [entry.model_dump() for entry in runner.entries.values()]
     exporter = child if isinstance(child := torch.result(), str) else child.versions
     settings = {**targets.runtime_settings(Options()), "converters": custom.converters()}
-    loaded = filter(Path.exists, [*map(Path, settings["plugins"]), *custom.files()])
+    loaded = filter(Path.exists, [*map(Path, settings["plugins"]), *custom.files(), *specs.programs()])
     contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in loaded]
     return [runner.options.model_dump(), entries, runner.environment, exporter, settings, contents]
 

@@ -6,13 +6,15 @@ import site
 import stat
 import sys
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from opblame.converters import toolchains
+from opblame.converters import specs, toolchains
 from opblame.converters.torch_trt import custom
 from opblame.workers.sandbox import gpus
 
@@ -68,6 +70,7 @@ class Sandbox(BaseModel):
             "ORT_DISABLE_TELEMETRY": "1",
             toolchains.VARIABLE: str(toolchains.home()),
             custom.VARIABLE: os.pathsep.join(custom.converters()),
+            **specs.install_variables(),
             "CUDA_VISIBLE_DEVICES": self.gpu or "",
             **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
             **{name: os.pathsep.join(map(str, split(os.environ[name]))) for name in SEARCH_PATHS if name in os.environ},
@@ -114,6 +117,7 @@ def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox
         *(path for name in SEARCH_PATHS for path in split(os.environ.get(name, ""))),
         *split(extra),
         *custom.files(),
+        *(path for program, spec in specs.programs().items() for path in _install_files(program, spec.module)),
         *([bwrap] if bwrap.is_absolute() else []),
     }
     others = toolchains.toolchains().values()
@@ -127,6 +131,15 @@ def make_sandbox(kind: Kind, extra: str = "", gpu: str | None = None) -> Sandbox
     paths |= {path.resolve() for path in paths}
     outermost = [path for path in sorted(paths) if path.exists() and paths.isdisjoint(path.parents)]
     return Sandbox(kind=kind, libraries=outermost, gpu=gpu, bwrap=str(bwrap))
+
+
+@cache
+def _install_files(program: Path, backend: str) -> list[Path]:
+    """It and the tools that it calls, with their libraries. Not the folder above, which may be somebody's home."""
+    programs = [program, *import_module(backend).tools(program)]
+    programs += [each.resolve() for each in programs]
+    folders = [each.parent for each in programs if each.parent.name == "bin"]
+    return [*programs, *folders, *(folder.with_name(name) for folder in folders for name in ("lib", "lib64"))]
 
 
 def script(name: str) -> list[str]:

@@ -10,6 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from threading import Lock
 
+from opblame.converters import specs
 from opblame.converters.toolchains import ToolchainError, toolchains
 from opblame.converters.torch_trt import custom
 from opblame.workers.sandbox.confinement import PACKAGES, PASSED_ON, Sandbox, split
@@ -50,7 +51,8 @@ def _import_paths() -> dict[str, list[str]]:
 
 
 def _extensions() -> list[Path]:
-    return list(filter(Path.exists, [*custom.files(), *split(os.environ.get("OPBLAME_TENSORRT_PLUGINS", ""))]))
+    plugins = split(os.environ.get("OPBLAME_TENSORRT_PLUGINS", ""))
+    return list(filter(Path.exists, [*custom.files(), *plugins, *specs.programs()]))
 
 
 def _stamps() -> list[object]:
