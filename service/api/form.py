@@ -25,13 +25,12 @@ from opblame.store.tables import Role
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS, read_options, with_option_fields
 from opblame.verifier.schema.options import make_options
-from opblame.workers.sandbox.file_names import MAX_FILES, check_distinct, relative_name
+from opblame.workers.sandbox.file_names import ENGINE_SUFFIXES, MAX_FILES, check_distinct, relative_name
 
 MAX_FIELD_BYTES = 4096
 MAX_PARTS = MAX_FILES + 1000
 ROLES: dict[str, Role] = {role: role for role in ("model", "model_data", "converted", "converted_data", "inputs")}
 ROLES["engine"] = "given_engine"
-ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 FIXED = "fixed.onnx"
 STORED = re.compile(r"sha256:([0-9a-f]{64})/(.+)", re.DOTALL)
 

@@ -81,6 +81,7 @@ def test_each_model_gets_its_own_files(job_folder, tmp_path):
 def test_a_data_set_is_used_and_other_data_is_named(job_folder):
     names = [
         "m.onnx",
+        "m.engine",
         "inputs/a/x.npz",
         "inputs/b/x.npz",
         "input_0.pb",
@@ -92,7 +93,7 @@ def test_a_data_set_is_used_and_other_data_is_named(job_folder):
     ]
     manifest = survey(job_folder, dict.fromkeys(names, b"x"))
     assert layout(manifest) == {"m.onnx": ["inputs input_0.pb", "inputs 1/a/x.npz", "inputs 2/b/x.npz"]}
-    assert [note.split()[0] for note in manifest.notes] == ["x.json", "x.pb", "x.safetensors"]
+    assert [note.split()[0] for note in manifest.notes] == ["m.engine", "x.json", "x.pb", "x.safetensors"]
 
 
 @pytest.mark.parametrize(

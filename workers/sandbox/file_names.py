@@ -11,6 +11,7 @@ MAX_FILES = 10_000
 """In a run, or in an archive. Some exporters write one file per weight."""
 MAX_NAME_BYTES = 255
 MAX_DEPTH = 12
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 def relative_name(name: str) -> PurePosixPath:

@@ -13,7 +13,7 @@ from opblame.verifier.inputs.files import SUFFIXES as INPUT_SUFFIXES
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.file_content import natural_order
 from opblame.verifier.sources.formats import is_model, is_zip, model_format
-from opblame.workers.sandbox.file_names import MAX_FILES, in_test_data, input_names
+from opblame.workers.sandbox.file_names import ENGINE_SUFFIXES, MAX_FILES, in_test_data, input_names
 from opblame.workers.sandbox.job_folder import JobFolder
 from opblame.workers.sandbox.manifest import MAX_MODELS, Manifest, Model, Part, remarks
 from opblame.workers.sandboxed import archives
@@ -72,8 +72,10 @@ class Inventory:
                     Part(role="inputs", name=shown.get(name) or "/".join(name.parts[-2:]), number=self._number(name))
                 )
             models.append(Model(path=str(source), parts=parts, waivers=_waivers_of(source, configs)))
-        for name in inputs:
-            if name not in self.numbers and _may_be_inputs(name):
+        for name in (name for name in inputs if name not in self.numbers):
+            if name.suffix.lower() in ENGINE_SUFFIXES:
+                self.notes.append(f"{name} was not used. To check an engine, run: opblame submit MODEL --engine FILE")
+            elif _may_be_inputs(name):
                 self.notes.append(f"{name} was not used, since it is not named as the inputs of one model.")
         return models
 
