@@ -55,7 +55,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 def describe() -> dict[str, str]:
     """An install that lacks its linker, say, would seem to refuse every op. So it must first run a trivial model."""
-    program, x = _program(), np.float32([1, -2])
+    program, x = _program(), np.array([1, -2], np.float32)
     try:
         said = _call([program, "--version"], Path.cwd())
         with tempfile.TemporaryDirectory() as folder:
@@ -127,7 +127,8 @@ def _lay_out(proto: onnx.ModelProto, model: Path, scratch: Path, is_cut: bool) -
 
 
 def _locations(model: onnx.ModelProto) -> Iterator[str]:
-    nodes = [inner for body in (model.graph, *model.functions) for node in body.node for inner in nested(node)]
+    outer = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    nodes = [inner for node in outer for inner in nested(node)]
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
     tensors = [*(t for graph in graphs for t in graph.initializer), *(a.t for node in nodes for a in node.attribute)]
     return (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
@@ -141,8 +142,10 @@ def _rename_ends(graph: onnx.GraphProto) -> bool:
     def rename(name: str) -> str:
         return names.get(name, name)
 
-    for value in (*ends, *graph.initializer):
+    for value in ends:
         value.name = rename(value.name)
+    for weight in graph.initializer:
+        weight.name = rename(weight.name)
     for node in graph.node:
         node.input[:], node.output[:] = map(rename, node.input), map(rename, node.output)
         rename_captured(node, rename)
@@ -270,5 +273,5 @@ def _to_array(library: ctypes.CDLL, tensor: int) -> Array:
         texts = ctypes.cast(data, POINTER(c_char_p))[:size] if size else []
         return np.array([(text or b"").decode(errors="replace") for text in texts], str).reshape(shape)
     dtype = helper.tensor_dtype_to_np_dtype(kind)
-    raw = (ctypes.c_char * (size * dtype.itemsize)).from_address(data) if size else b""
+    raw = memoryview((ctypes.c_char * (size * dtype.itemsize)).from_address(data) if size else b"")
     return np.frombuffer(raw, dtype).reshape(shape)

@@ -290,7 +290,7 @@ def available() -> list[str]:
 
 def install_variables() -> dict[str, str]:
     """What tells a child, which has another folder and may have another PATH, of this machine's own installs."""
-    variables = {}
+    variables: dict[str, str] = {}
     for install in INSTALLS.values():
         variables |= {name: os.environ[name] for name in (install.variable, *install.tuning) if name in os.environ}
         if program := install.find():

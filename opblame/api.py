@@ -28,7 +28,7 @@ from opblame.verifier.schema import fix as schema
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.option_fields import OPTION_FIELDS
 from opblame.verifier.schema.options import Options, make_options
-from opblame.verifier.sources.formats import locate
+from opblame.verifier.sources.formats import external_files, locate
 from opblame.verifier.stages.eager import Module
 from opblame.views.fix import render
 from opblame.workers.sandbox.local import confiner
@@ -146,12 +146,14 @@ def _as_files(
         else:
             path = folder / "model.pt2"
             sets, module = _save_torch(model, list(sets), chosen, dynamic_shapes, path)
+        file = None if converted is None else _as_file(converted, folder / "converted.onnx")
+        # The code of a model in memory is the caller's own, and has run already.
+        is_foreign = engine or isinstance(model, str | os.PathLike)
         given = {
             "inputs": sets if isinstance(sets, Spool) else list(map(_as_set, sets)),
-            "converted": None if converted is None else _as_file(converted, folder / "converted.onnx"),
+            "converted": file,
             "module": module,
-            # The code of a model in memory is the caller's own, and has run already.
-            "confine": confiner([locate(path), engine]) if engine or isinstance(model, str | os.PathLike) else None,
+            "confine": confiner([locate(path), file, engine], external_files) if is_foreign else None,
         }
         yield locate(path), given
 

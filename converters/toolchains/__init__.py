@@ -115,7 +115,7 @@ def _read(folder: Path) -> Toolchain:
         if "programs" in record:
             programs = {variable: Path(path) for variable, path in dict(record["programs"]).items()}
             return Toolchain(folder.name, Path(sys.executable), [], [], [], programs)
-        lists = [list(record[key]) for key in ("import_path", "prefixes", "requirements")]
-        return Toolchain(folder.name, Path(record["python"]), *lists)
+        import_path, prefixes, requirements = (list(record[key]) for key in ("import_path", "prefixes", "requirements"))
+        return Toolchain(folder.name, Path(record["python"]), import_path, prefixes, requirements)
     except (ValueError, KeyError, TypeError):
         raise ToolchainError(f"{folder / RECORD} is damaged. Run: opblame toolchain remove {folder.name}") from None

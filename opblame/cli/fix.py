@@ -45,6 +45,7 @@ def _fix(args: Namespace) -> int:
     from opblame.cli.signals import Signals
     from opblame.verifier.fixing.files import check_destinations, destinations
     from opblame.verifier.fixing.loop import fix_files
+    from opblame.verifier.sources.formats import external_files
     from opblame.views.fix import render
     from opblame.views.terminal import Progress, write
     from opblame.workers.sandbox.local import confiner
@@ -71,7 +72,7 @@ def _fix(args: Namespace) -> int:
             converted=check.converted,
             progress=progress,
             verbose=args.verbose,
-            confine=confiner([check.model]),
+            confine=confiner([check.model, check.converted], external_files),
             stop=signals.stop,
         )
     write(sys.stdout, f"{render(fix)}\n")

@@ -53,6 +53,7 @@ class LocalRuns(ExitStack):
 
     def verify(self, check: Check) -> Verified:
         from opblame.verifier.pipeline import verify_files
+        from opblame.verifier.sources.formats import external_files
         from opblame.workers.sandbox.local import confiner
 
         is_program = any(check.model == each.model for each in self._programs)
@@ -74,7 +75,7 @@ class LocalRuns(ExitStack):
                 stop=self._stop,
                 spares=spares,
                 verbose=self._verbose,
-                confine=confiner([*readable, check.engine]),
+                confine=confiner([*readable, check.converted, check.engine], external_files),
             )
         return Verified(report)
 

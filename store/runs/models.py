@@ -155,7 +155,7 @@ def one(session: Session, caller: Caller, key: str) -> Model:
     return found
 
 
-def _current(caller: Caller, *wanted: ColumnElement[bool]) -> Select[Any]:
+def _current(caller: Caller, *wanted: ColumnElement[bool]) -> Select[str, Any]:
     """Each state's result, as `Judged.of` has it."""
     same = (TargetRow.run_id == ModelState.run_id) & (TargetRow.target == ModelState.target)
     of_state = FindingRow.run_id == ModelState.run_id, FindingRow.target == ModelState.target
@@ -173,7 +173,7 @@ def _current(caller: Caller, *wanted: ColumnElement[bool]) -> Select[Any]:
 
 def _results(session: Session, caller: Caller, *wanted: ColumnElement[bool]) -> dict[str, results.Result]:
     """The worst of each model's states."""
-    found = session.connection().execute(_current(caller, *wanted)).all()
+    found = [(key, result) for key, result in session.connection().execute(_current(caller, *wanted))]
     return dict(sorted(found, key=lambda row: -WORST_FIRST.index(row[1])))
 
 

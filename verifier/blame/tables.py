@@ -40,10 +40,11 @@ def wrong_tables(regions: Regions) -> Iterator[WrongTable]:
             continue
         (lookup,), is_quantised = lookups, regions.is_quantised(piece)
         # An op behind the lookup may have been folded into a table of floats. Only noise joins it to one of codes.
-        theirs = _table(derived, lookup, regions.space.folder)
+        if (theirs := _table(derived, lookup, regions.space.folder)) is None:
+            continue
         pairs = [(n, _source_table(regions, n)) for n in acting[0 if is_quantised else -1 :]]
-        twin, ours = next(((n, t) for n, t in pairs if t is not None and t.shape == np.shape(theirs)), (None, None))
-        if not twin or ours is None or theirs is None or not ours.size or ours.dtype.kind in "OU":
+        twin, ours = next(((n, t) for n, t in pairs if t is not None and t.shape == theirs.shape), (None, None))
+        if not twin or ours is None or not ours.size or ours.dtype.kind in "OU":
             continue
         axis = _axis(lookup, ours.shape)
         wrong = _wrong_rows(np.moveaxis(ours, axis, 0), np.moveaxis(theirs, axis, 0))

@@ -127,7 +127,8 @@ class Fixer:
         verdict: Verdict
         try:
             ending = self._conclude()
-            verdict, after, unseen = ending.verdict, ending.round.report, ending.unseen and ending.unseen.report
+            verdict, after = ending.verdict, ending.round.report
+            unseen = ending.unseen.report if ending.unseen else None
         except Stopped as stopped:
             self.candidates.space.come_to_rest()
             after, unseen = self.candidates.failing_report() or unchecked(str(stopped)), None

@@ -14,6 +14,7 @@ from opblame.verifier.sources.conversion import Conversion
 from opblame.verifier.sources.conversions import Conversions, make_conversions
 from opblame.verifier.stages.conversions import ConversionStages
 from opblame.verifier.stages.eager import Module
+from opblame.verifier.stages.tracker import Tracker
 
 
 def errors_at(
@@ -32,7 +33,7 @@ def errors_at(
     if isinstance(values := again.program.trace(space.store(sample.arrays)), str):
         return None
     bridge = again.bridge
-    stages = ConversionStages(again, ReportBuilder(again.model), options, None, lambda _: None)
+    stages = ConversionStages(again, ReportBuilder(again.model), options, None, Tracker(space.stop))
     stages.check(replace(sample, origin="generated"), values, again.feeds(values), {})
     results = stages.pairs[0].results
     if errors := results.known(probe=False):

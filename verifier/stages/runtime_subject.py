@@ -281,7 +281,7 @@ class RuntimeSubject(Subject):
     def _is_right_unoptimised(self, evidence: Evidence) -> bool:
         runner, piece = evidence.runner.using(level="DISABLE_ALL"), evidence.piece
         if evidence.untouched:
-            outcome = runner.run_untouched(evidence.feeds)
+            outcome = runner.run_untouched(dict(evidence.feeds))
             piece = replace(piece, outputs=tuple(evidence.expected))
         else:
             outcome = runner.run_piece(piece, self.values)

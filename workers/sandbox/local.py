@@ -5,7 +5,7 @@ import os
 import site
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
@@ -13,7 +13,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
-from opblame.converters import specs
 from opblame.converters.process.parent import QUIET_BLAS, Confine
 from opblame.verifier.schema.errors import InputError
 from opblame.workers.sandbox import gpus
@@ -24,35 +23,25 @@ TUNING = (
     *("PYTORCH_", "TORCH_", "LD_PRELOAD"),
 )
 """The beginnings of the variables that steer frameworks. A CI job's secrets have other names."""
-PADDLE_WEIGHTS = ".pdiparams"
 
 
-def confiner(files: Iterable[Path | None]) -> Confine:
-    """A child may read these files and the run's temporary folder. No sandbox is looked for until one is needed."""
-    given = [path for file in files if file for path in (file, file.parent / f"{file.stem}{PADDLE_WEIGHTS}")]
+def confiner(files: Iterable[Path | None], weights_of: Callable[[Path], list[Path]] = lambda _: []) -> Confine:
+    """A child may read these files, their weights and the run's temporary folder. Nothing is looked for until then."""
+    given = [file for file in files if file]
 
     @cache
     def readable() -> list[Path]:
-        paths = [each for path in given if path.is_file() for each in (path, *_external_data(path))]
-        return sorted({each for path in paths for each in (path.absolute(), path.resolve())})
+        paths = [path for path in given if path.is_file()]
+        for file in paths.copy():
+            with suppress(InputError):  # It is no model, or the run will say what is wrong with it.
+                paths += weights_of(file)
+        return sorted({each for path in paths if path.is_file() for each in (path.absolute(), path.resolve())})
 
     def confine(command: list[str], folder: Path) -> list[str]:
         kind = _choose(os.environ.get("OPBLAME_SANDBOX", "").strip() or "auto")
         return command if kind == "none" else _wrap(_sandbox(kind), command, [folder.parent, *readable()], folder)
 
     return confine
-
-
-def _external_data(file: Path) -> list[Path]:
-    """Of an ONNX model. That takes reading it, and only a target that is an install runs one in a sandbox."""
-    if not specs.programs():
-        return []
-    from opblame.verifier.graph.onnx_files import external_paths
-    from opblame.verifier.sources.formats import model_format
-
-    with suppress(InputError):
-        return external_paths(file) if model_format(file) == "onnx" else []
-    return []
 
 
 def _sandbox(kind: Kind) -> Sandbox:
