@@ -27,7 +27,7 @@ def test_the_work_grows_only_as_the_copies_do(layers):
     wrong = [{f"Tanh{at}", f"Sin{at}"} for at in range(layers)]
     found, sizes = search(layers, wrong)
     assert found == wrong
-    assert sum(sizes) < 12 * layers
+    assert sum(sizes) < 15 * layers
 
 
 def test_a_copy_that_is_right_is_not_blamed_and_one_that_needs_fewer_ops_is_thinned():

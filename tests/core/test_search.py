@@ -129,6 +129,12 @@ def test_the_builds_grow_with_the_logarithm_of_the_size(at):
     assert len(runtime.builds) <= 2 * math.log2(512)
 
 
+def test_right_copies_of_a_group_cost_few_builds():
+    runtime = Fusing(chain(512), "n10 n11", "n400 n401")
+    assert runtime.found() == ["n10 n11", "n400 n401"]
+    assert len(runtime.builds) <= 5 * math.log2(512)
+
+
 def test_a_group_far_apart_in_the_file_is_found_through_its_edges():
     others = {f"n{at}": ["x"] for at in range(254)}
     runtime = Fusing(graph_from({"first": ["x"], **others, "last": ["first"]}, [*others, "last"]), "first last")

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from opblame.cli import main
+from opblame.verifier.schema.progress import TITLES
 from opblame.verifier.schema.report import Report
 from tests import models
 from tests.models import normal, parse, save
@@ -20,7 +21,9 @@ def quiet_run(model, *flags):
     path = model.parent / "out/report.json"
     command = [sys.executable, "-m", "opblame", "verify", model, "--json", path, *flags]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert all(line.split()[0] in ("Loading", "Running", "Asking", "Checking") for line in done.stderr.splitlines())
+    assert not [
+        line for line in done.stderr.splitlines() if not line.startswith(("Loading", "Found", *TITLES.values()))
+    ]
     assert "Chatter" not in done.stdout
     return done.returncode, done.stdout, path.read_text()
 

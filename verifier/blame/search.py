@@ -82,11 +82,20 @@ class Search(Generic[Symptom]):
                 return
 
     def _wrong_copies(self, group: list[Piece], rest: dict[Piece, None]) -> Iterator[list[Piece]]:
-        """A copy takes a few small builds, where a search of the rest takes many large ones. Each is shown anew."""
+        """A copy takes a few small builds, where a search of the rest takes many large ones. Each is shown anew.
+
+        It gives up once the right copies have cost as many builds as that search would.
+        """
+        if not rest or not self._fails(list(rest)):
+            return
         positions = {unit: position for position, unit in enumerate(rest)}
+        patience = per_search = len(rest).bit_length()
         for copy in copies(self.joiner, group, list(rest), rest):
             if self._fails(units := sorted(copy, key=positions.__getitem__)):
+                patience += per_search
                 yield shrink(units, self._fails)
+            elif not (patience := patience - 1):
+                return
 
     def _narrow(self, units: list[Piece]) -> list[Piece]:
         """Bisect for the last unit needed and then for the first, since fusions are local; then thin what is left."""
