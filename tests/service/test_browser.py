@@ -191,7 +191,7 @@ def test_the_upload_page_guesses_roles_and_asks_when_in_doubt(page, deployment, 
         {"export.zip": "model", "inputs.tar.gz": "inputs"},
         {"net.json": "model", "net.pdiparams": "model_data", "net.onnx": "converted", "batch.json": "inputs"},
         {"inputs.pt": "inputs", "traced.pt": "model"},
-        {"net.onnx": "model", "batch.pt": "inputs"},
+        {"net.onnx": "model", "batch.pt": "inputs", "config.json": "", "expected.npz": ""},
     ):
         page.goto(f"{deployment.url}/upload")
         for_picker = [{"name": name, "mimeType": "text/plain", "buffer": b"x"} for name in roles]

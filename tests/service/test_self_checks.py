@@ -40,7 +40,7 @@ def test_a_target_that_fails_is_not_announced(describe, monkeypatch):
 def test_a_job_does_not_repeat_a_check_that_has_passed(describe, service, tmp_path, monkeypatch):
     worker, environment = describe()
     assert "tensorrt" in worker.abilities
-    monkeypatch.setattr(base, "supervise", lambda *given: told.update(given[-1]))
+    monkeypatch.setattr(base, "supervise", lambda *given: told.update(given[5]))
     told, context = {}, replace(WebhookLoops(service, tmp_path).context, environment=environment)
     RunJob(context, "run", "job").run_sandboxed("run", JobFolder(tmp_path / "job"))
 

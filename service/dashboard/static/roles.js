@@ -9,7 +9,7 @@ const ENGINE = /\.(engine|plan|trt)$/i;
 const ARRAYS = /\.(npz|npy|safetensors|pt|pth|pb|json)$/i;
 const WEIGHTS = /(\.onnx[._]data|\.(data|bin|weights|pdiparams))$/i;
 const NAMED_INPUTS = /^(input|sample|data|calib|test_data)|\.inputs?\b/i;
-const NOT_INPUTS = /^(expect|output|golden|label|result)[^/]*$|^[^/]*\.json$/i;
+const NOT_INPUTS = /^(expect|output|golden|label|result)[^/]*$|(config|token|vocab|manifest|metadata|report)[^/]*\.json$/i;
 const DERIVED = /convert|quant|int[48]|[bf]p?f?16|half|qdq|optimi[sz]|[._-]opt\b|simplif|[._-]sim\b|slim|fixed|export/i;
 
 function stemOf(name) {
