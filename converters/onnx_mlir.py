@@ -6,7 +6,6 @@ checks no bounds, so each run has a process of its own, and what one model overw
 
 import ctypes
 import math
-import multiprocessing
 import os
 import re
 import signal
@@ -15,7 +14,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
@@ -192,20 +191,24 @@ def _die_with_parent() -> None:
 
 
 def _run_apart(folder: Path, inputs: Sequence[Array], count: int) -> list[Array]:
-    context, log = multiprocessing.get_context("fork"), folder / "log"
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(folder, inputs, count, log, sender))
-    process.start()
+    receiver, sender = Pipe(duplex=False)
+    log = folder / "log"
+    # multiprocessing's own fork closes stdin, and so waits for ever on the lock of the thread that reads that here.
+    if not (process := os.fork()):
+        try:
+            _serve(folder, inputs, count, log, sender)
+        finally:
+            os._exit(0)
     sender.close()
     with receiver:
         try:
             answer: list[Array] | Exception | None = receiver.recv()
         except (EOFError, OSError):
             answer = None
-    process.join()
+    status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
     said = log.read_text(encoding="utf-8", errors="replace")
     if answer is None:
-        raise _crash(process.exitcode or 0, "running", said)
+        raise _crash(status, "running", said)
     if isinstance(answer, RefusedError):
         raise RefusedError(_gist(said) or str(answer))  # It only prints its reason.
     if isinstance(answer, Exception):

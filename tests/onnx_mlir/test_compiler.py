@@ -48,7 +48,7 @@ def recurrent(op, gates):
 def test_a_healthy_model_passes_with_every_op_compared(tmp_path, compiler):
     report = verify(healthy(tmp_path), target=TARGET)
     assert (report.verdict, report.findings) == ("pass", [])
-    assert set(statuses(report, TARGET).values()) == {"pass"}
+    assert set(statuses(report, TARGET).values()) == {"agrees"}
     assert report.targets[-1].version == compiler["onnx-mlir"]
 
 
@@ -77,7 +77,7 @@ def test_each_refused_op_is_named_and_the_rest_is_checked():
     }"""
     report = verify(parse(text), {"x": normal(2, 3, 3)}, TARGET)
     assert sorted(blamed(report)) == [["y"], ["z"]]
-    assert statuses(report, TARGET)["before"] == "pass"
+    assert statuses(report, TARGET)["before"] == "agrees"
 
 
 def named(old, new):
@@ -89,7 +89,7 @@ def named(old, new):
 @pytest.mark.parametrize("name", ['say "hi"', "back\\slash", "at@sign", "100%s\né"])
 def test_an_inner_name_does_no_harm_where_a_cut_makes_it_an_input(name):
     report = verify(named("inner", name), {"x": normal(3)}, TARGET)
-    assert (report.verdict, set(statuses(report, TARGET).values())) == ("pass", {"pass"})
+    assert (report.verdict, set(statuses(report, TARGET).values())) == ("pass", {"agrees"})
 
 
 def test_a_name_that_aborts_the_users_own_build_fails_and_blames_no_op(tmp_path):

@@ -59,6 +59,11 @@ def test_an_install_that_compiles_nothing_blames_no_op(tmp_path, monkeypatch, sc
     assert "no linker here" in str(report)
 
 
+def test_a_library_that_does_not_load_is_reported_from_its_own_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNX_MLIR_HOME", str(broken_install(tmp_path / "install", ": > model.so")))
+    assert "model.so: file too short" in problem_of("onnx-mlir")
+
+
 def test_it_is_found_through_a_link_on_the_path(tmp_path, monkeypatch):
     program = broken_install(tmp_path / "install")
     (tmp_path / "onnx-mlir").symlink_to(program)
