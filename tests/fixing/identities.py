@@ -166,6 +166,7 @@ ROWS = {
     "mean_variance_norm": [image("MeanVarianceNormalization")],
     "lp_norm": [unary("LpNormalization<p = 1>")],
     "global_pool": [image("GlobalLpPool<p = 3>"), image("GlobalMaxPool")],
+    "scaled_global_norm": [image("GlobalLpPool<p = 3>")],
     "reshape_to_known": [unary("Flatten", "n,2,3")],
     "transpose_by_swaps": [unary("Transpose<perm = [1, 2, 0]>", "n,2,3")],
     "triangle_as_mask": [unary("Trilu<upper = 0>(x, k)", k=np.int64(-1))],

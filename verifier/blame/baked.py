@@ -13,6 +13,7 @@ import onnx
 
 from opblame.converters.backend import Array
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.verifier.blame.reshaping import Shape, followed, resolved
 from opblame.verifier.blame.unfolding import Unfolding
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.execution.tracing import Trace, trace
@@ -38,6 +39,8 @@ class Cure:
     node: Node
     position: int
     operand: Array
+    is_guess: bool = False
+    """It lets the graph run, but so might the new size in another place, with other results."""
 
 
 @dataclass
@@ -147,7 +150,7 @@ class _Search:
         frozen = [node for node in suspects(self.runner.graph, stuck) if self._may_hold(node, stuck)][:MOST_SUSPECTS]
         changes = {node: {self.change} | self._changes(stuck) | self._changes(node) for node in frozen}
         return chain(
-            (cure for node in frozen for cure in self._replacing(node, changes[node])),
+            (cure for node in frozen for cure in self._resizing(node, changes[node])),
             self._stretching(stuck),
             (cure for node in frozen if node.op == "Reshape" for cure in self._freeing(node)),
         )
@@ -192,6 +195,25 @@ class _Search:
         before, after = self._shapes(node.outputs[0])
         return before == after
 
+    def _resizing(self, node: Node, changes: Changes) -> Iterator[Cure]:
+        """Any place in a Reshape's sizes can make the count of elements fit. The order of its axes tells which."""
+        cures = list(self._replacing(node, changes))
+        if node.op != "Reshape":
+            return iter(cures)
+        (before, after), result = self._shapes(node.inputs[0]), self._shapes(node.outputs[0])[0]
+        sizes, sure = self._sizes(node), []
+        wanted = followed(before, after, result, self.change[0]) or self._restored(node, result)
+        if wanted and wanted != resolved(sizes.tolist(), after):
+            whole = Cure(node, 1, np.where(np.equal(wanted, result), sizes, wanted).astype(sizes.dtype))
+            sure = [c for c in (*cures, *self._freeing(node), whole) if resolved(c.operand.tolist(), after) == wanted]
+        return chain((replace(cure, is_guess=False) for cure in sure[:1]), cures)
+
+    def _restored(self, node: Node, result: Shape) -> Shape | None:
+        """A Reshape that undoes a flattening gives the shape from before that, if there is only one such."""
+        earlier = {name for each in self.runner.graph.closure(node.inputs[:1], ()).nodes for name in each.inputs}
+        shapes = {after for before, after in map(self._shapes, earlier) if before == result != after}
+        return shapes.pop() if len(shapes) == 1 else None
+
     def _replacing(self, node: Node, changes: Changes) -> Iterator[Cure]:
         """The new size in each place that has the old one, and then in all of them."""
         sizes, position = self._sizes(node), SIZES_AT[node.op]
@@ -201,7 +223,8 @@ class _Search:
             for chosen in [*([place] for place in places), *([places] if len(places) > 1 else [])]:
                 cured = flat.copy()
                 cured[chosen] = new
-                yield Cure(node, position, cured.reshape(sizes.shape))
+                is_guess = node.op == "Reshape" or (node.op == "Split" and len(chosen) < len(places))
+                yield Cure(node, position, cured.reshape(sizes.shape), is_guess)
 
     def _freeing(self, node: Node) -> Iterator[Cure]:
         """A size such as batch times heads is left for the Reshape to work out."""
@@ -209,7 +232,7 @@ class _Search:
         factors = {self.change[0], *(old for old, _ in self._changes(node) if old > 1)}
         for place, size in enumerate(sizes.tolist()):
             if size > 0 and any(not size % factor for factor in factors):
-                yield Cure(node, 1, np.array([*result[:place], -1, *result[place + 1 :]], sizes.dtype))
+                yield Cure(node, 1, np.array([*result[:place], -1, *result[place + 1 :]], sizes.dtype), is_guess=True)
 
     def _tables(self, node: Node) -> list[str]:
         """Its operands that no input's values have a part in, and that have kept their shapes."""

@@ -131,7 +131,8 @@ class Fixer:
             unseen = ending.unseen.report if ending.unseen else None
         except Stopped as stopped:
             self.candidates.space.come_to_rest()
-            after, unseen = self.candidates.failing_report() or unchecked(str(stopped)), None
+            after = self.candidates.failing_report() or unchecked(str(stopped)).model_copy(update={"timings": []})
+            unseen = None
             verdict = after.verdict
             self.notes.append(f"The repair was stopped by {stopped}.")
         if verdict != "pass" and (output := self.candidates.output).exists():

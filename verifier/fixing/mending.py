@@ -96,7 +96,7 @@ class Mender:
 
     def _unbake(self, round: Round) -> bool:
         """A model that runs at one size says nothing of others. The result, which equals it there, takes its place."""
-        changes = Unbaking(round, draft := self.candidates.draft()).run()
+        changes = Unbaking(round, draft := self.candidates.draft(), self.notes).run()
         is_in_model = any(
             each.evidence and each.evidence.runner.graph is self.candidates.reference
             for each in round.conversion_errors

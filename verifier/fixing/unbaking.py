@@ -38,6 +38,8 @@ def is_baked(finding: Finding) -> bool:
 class Unbaking:
     round: Round
     draft: onnx.ModelProto
+    doubts: list[str]
+    """It adds why an axis was left."""
 
     def run(self) -> list[Change]:
         """Edits the draft, for the first axis that it can free."""
@@ -64,7 +66,9 @@ class Unbaking:
         ]
         require(cures and grown and not any(cure.node.body for cure in cures))
         traced = Traced(space, graph, [References(space, graph, working, False, False).values])
-        require(self.round.conversions.converted or not self._divides_by(axis.value, [each.node for each in cures]))
+        if not self.round.conversions.converted and (doubt := self._doubt(axis, cures)):
+            self.doubts += [doubt] * (doubt not in self.doubts)
+            raise UnfitError
         names, whole, changes = Names(self.draft), Patch(), []
         for node in dict.fromkeys(cure.node for cure in cures):
             b = Builder(traced, node, names)
@@ -94,6 +98,14 @@ class Unbaking:
         self._prove(freed, working, failing, axis)
         self.draft.CopyFrom(freed)
         return changes
+
+    def _doubt(self, axis: FreeAxis, cures: list[Cure]) -> str:
+        """With no source to compare with at other sizes, a wrong choice would pass."""
+        if guess := next((cure.node for cure in cures if cure.is_guess), None):
+            return f"{axis.name} was left baked in, since nothing says which of the sizes of {guess.path} it is."
+        if self._divides_by(axis.value, [each.node for each in cures]):
+            return f"{axis.name} was left baked in, since a later op divides by {axis.value}, which may be that size."
+        return ""
 
     def _divides_by(self, size: int, cured: list[Node]) -> bool:
         """Such a number may be the size, as in a mean. No error would show that, and nothing says what is right."""

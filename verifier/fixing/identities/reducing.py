@@ -248,6 +248,15 @@ def global_pool(b: Builder, x: Value, *, p: int = 0) -> Value:
     return b.Pow(total, b.constant(1 / p, z.dtype)).to(x.dtype)
 
 
+@identity("GlobalLpPool", "written as a reduction, scaled so that no power overflows", Cost.ADAPTS)
+def scaled_global_norm(b: Builder, x: Value, *, p: int) -> Value:
+    z, axes = b.Abs(wide(x)), range(2, x.rank)
+    peak = _peak(b, z, axes)
+    scale = b.Where(peak > 0, peak, 1)
+    total = _over(b.Pow(z / scale, b.constant(p, z.dtype)), "Sum", axes)
+    return (b.Pow(total, b.constant(1 / p, z.dtype)) * scale).to(x.dtype)
+
+
 @identity("ReduceMax ReduceMin ReduceSum ReduceProd", "it reduces nothing, and is now its neutral element", Cost.ADAPTS)
 def reduce_nothing(b: Builder, x: Value, operand: Value | None = None, **attributes: Any) -> Value:
     axes = _axes(x, operand, attributes)
