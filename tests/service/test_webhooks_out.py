@@ -134,7 +134,7 @@ def test_a_receiver_that_hangs_holds_up_no_other_project(deployment, listener):
         hanging.answer = lambda _: released.wait(HUNG_SECONDS) and Reply(200)
         listener.mishaps.append(("/", Reply(500)))
         for project, server, pings in [("slow", hanging, 20), ("quick", listener, 1)]:
-            deployment.api.post("/tokens", json={"project": project, "name": "ci"}).raise_for_status()
+            deployment.api.post("/tokens", json={"project": project, "name": "ci", "scope": "read"}).raise_for_status()
             endpoint = deployment.api.post("/endpoints", json={"url": server.url, "project": project}).json()
             for _ in range(pings):
                 deployment.api.post(f"/endpoints/{endpoint['id']}/ping")
