@@ -55,6 +55,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 def describe() -> dict[str, str]:
     """An install that lacks its linker, say, would seem to refuse every op. So it must first run a trivial model."""
     program, x = _program(), np.array([1, -2], np.float32)
+    flags = os.environ.get("ONNX_MLIR_FLAGS", "").strip()
     try:
         said = _call([program, "--version"], Path.cwd())
         with tempfile.TemporaryDirectory() as folder:
@@ -64,13 +65,14 @@ def describe() -> dict[str, str]:
         raise UnavailableError(
             f"{program} can't compile and run a trivial model: {error}. It needs the opt, llc and C++ compiler that "
             "it was built with, and a sandbox must show them (OPBLAME_SANDBOX_PATHS)"
+            + (f". Or ONNX_MLIR_FLAGS is wrong: {flags}" if flags else "")
         ) from None
     version, llvm = (re.search(rf"{name} version ([\w.]+)", said) for name in ("onnx-mlir", "LLVM"))
     commit = re.search(r"onnx-mlir version .*\b([0-9a-f]{9})[0-9a-f]*\)", said)
     found = {
         "onnx-mlir": (version[1] if version else "unknown") + (f"+{commit[1]}" if commit else ""),
         "llvm": llvm[1] if llvm else "",
-        "onnx-mlir-flags": os.environ.get("ONNX_MLIR_FLAGS", "").strip(),
+        "onnx-mlir-flags": flags,
     }
     return {name: text for name, text in found.items() if text}
 
@@ -83,7 +85,12 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     scratch = tempfile.TemporaryDirectory()
     source = _lay_out(proto, model.absolute(), Path(scratch.name), settings.get("cut", False))
     level = "-O0" if settings.get("level") == "DISABLE_ALL" else "-O3"
-    _call([_program(), level, "--EmitLib", "-o", "model", str(source)], Path(scratch.name))
+    try:
+        _call([_program(), level, "--EmitLib", "-o", "model", str(source)], Path(scratch.name))
+    except CrashedError as error:
+        if odd := next((value.name for value in proto.graph.input if UNQUOTABLE.search(value.name)), ""):
+            raise CrashedError(f"{error} Rename the input {odd}: it can't take a quote or a backslash there") from None
+        raise
 
     def run(feeds: Feeds) -> Result:
         arrays = _run_apart(Path(scratch.name), [feeds[name] for name in inputs], len(outputs))

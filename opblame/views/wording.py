@@ -155,7 +155,7 @@ def metrics(report: Report, target: str) -> list[str]:
     outputs = by_output(report.metrics, target)
     lines = []
     for name, rows in list(outputs.items())[:OUTPUTS_SHOWN]:
-        lines.append(f"{name}: {', '.join(f'{row.metric} {figure(row.metric, row.mean)}' for row in rows)}")
+        lines.append(f"{name}: mean {', '.join(f'{row.metric} {figure(row.metric, row.mean)}' for row in rows)}")
         if (row := telling(rows)).samples > 1 and row.worst != row.quartiles[-1]:
             worst = f"{row.worst_sample}, with {row.metric} {figure(row.metric, row.worst)}"
             lines[-1] += f" (worst of {row.samples} samples: {worst})"

@@ -95,6 +95,7 @@ def test_an_inner_name_does_no_harm_where_a_cut_makes_it_an_input(name):
 def test_a_name_that_aborts_the_users_own_build_fails_and_blames_no_op(tmp_path):
     report = verify(named("x", 'say "hi"'), {'say "hi"': normal(3)}, TARGET, repro=tmp_path)
     assert blamed(report) == [[]]
+    assert "Rename the input" in report.findings[0].message
     assert_reproduces(tmp_path, report.findings[0])
 
 
