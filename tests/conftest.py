@@ -8,6 +8,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPBLAME_TOOLCHAINS"] = f"{os.devnull}/none"  # A developer's own must not change a result.
+os.environ["AWS_METADATA_ENDPOINT"] = "http://127.0.0.1:9"  # An S3 client with no keys asks the cloud's own for some.
 
 # Installs the target `planted`, for this process and for all that it starts.
 PLUGIN = str(Path(__file__).with_name("plugin"))

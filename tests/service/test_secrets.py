@@ -108,7 +108,8 @@ def test_a_form_acts_once_among_processes_and_leaves_no_secret(service):
         acted.append(time.sleep(0.2))
         return "opb_private"
 
-    with closing(Store(service.store.settings)) as other, ThreadPoolExecutor() as pool:
+    settings = service.store.settings.model_copy(update={"files_url": None})
+    with closing(Store(settings)) as other, ThreadPoolExecutor() as pool:
         with pytest.raises(ZeroDivisionError):
             forms.once(other, "key", lambda: 1 / 0)
         answers = list(pool.map(lambda store: forms.once(store, "key", act), [service.store, other]))
