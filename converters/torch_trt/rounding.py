@@ -41,7 +41,8 @@ class Disturbed(fx.Interpreter):
         if not (of_element and isinstance(value, torch.Tensor) and value.numel() and 0 not in value.stride()):
             return
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-        if value.is_floating_point() and value.itemsize > 1:
+        # Noise on a mask of zeros and ones, as in (1 - mask) * -3e38, would excuse any result.
+        if value.is_floating_point() and value.itemsize > 1 and ((value != 0) & (value != 1)).any():
             wide = value.to(torch.promote_types(value.dtype, torch.float32))
             # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
             ordinary = wide.abs() < min(1e30, torch.finfo(value.dtype).max / 2)

@@ -106,3 +106,20 @@ def test_a_warning_is_no_comparison(tmp_path):
     report = verify(source, {"x": normal(2)}, converted=models.save(tmp_path, "fixed.onnx", fixed))
     assert [finding.severity for finding in report.findings] == ["warning"]
     assert [target.verdict for target in report.targets] == ["incomplete", "incomplete"]
+
+
+@pytest.mark.parametrize("kind", ["int64", "float"])
+def test_a_padding_mask_excuses_no_wrong_fusion(kind):
+    graph = f"""g (float[3,6] x, {kind}[3,6] given) => (float[3,6] y) {{
+        cast = Cast<to = 1>(given) mask = Mul(cast, cast) pad = Sub(one, mask) bias = Mul(pad, lowest)
+        fused = Tanh(x) wrong_fused = Sin(fused) scores = Add(wrong_fused, bias) y = Softmax(scores)
+    }}"""
+    model = parse(graph, one=np.float32(1), lowest=np.finfo(np.float32).min)
+    given = np.tile([1, 1, 1, 1, 0, 0], (3, 1)).astype(np.int64 if kind == "int64" else np.float32)
+    assert blamed(verify(model, {"x": normal(3, 6), "given": given}, "planted")) == [["fused", "wrong_fused"]]
+
+
+def test_an_output_that_rounding_drowns_is_not_passed():
+    steps = " ".join(f"a{n} = Mul(s{n}, factor) s{n + 1} = Sin(a{n})" for n in range(12))
+    graph = f"g (float[64] x) => (float[64] s12) {{ fused = Tanh(x) [wrong_fused] s0 = Sin(fused) {steps} }}"
+    assert verify(parse(graph, factor=np.float32(30.5)), {"x": normal(64)}, "planted").verdict != "pass"

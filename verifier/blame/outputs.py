@@ -12,6 +12,8 @@ from opblame.verifier.blame.subject import Mismatch
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Body, Piece
 from opblame.verifier.judging.ambiguity import is_all_open, overlay
+from opblame.verifier.judging.comparator import is_drowned
+from opblame.verifier.judging.noise import LARGE_PIECE
 from opblame.verifier.numerics.compare import Difference, compare, largest_value, needed_tolerance
 from opblame.verifier.results.findings import REFUSALS, Finding
 from opblame.verifier.results.obligations import Output, Proof
@@ -56,6 +58,8 @@ class OutputCheck:
                 self._record(name, label, difference)
             if not gap and is_all_open(name, self.masks):
                 gap = self._of_random(name)
+            elif not gap and difference and self._is_chaotic(name, difference):
+                gap = Gap(Reason.CHAOTIC)
             gap = gap or (subject.reach.gap_in([label]) if any_values else Gap(Reason.EMPTY))
             inquiry.results.proofs.append((Output(label), Proof(None if gap else difference, gap)))
         harmless = [finding for finding in inquiry.results.findings if finding.caveat == Caveat.HARMLESS_LOSS]
@@ -64,6 +68,14 @@ class OutputCheck:
         inquiry.within_tolerance = bool(subject.tolerance) and self.all_agree()
         for finding in inquiry.results.errors if inquiry.within_tolerance else ():
             finding.tolerate()
+
+    def _is_chaotic(self, name: str, difference: Difference) -> bool:
+        """Whether a long way of ops has been excused an error as large as the output. A wrong fusion would be too."""
+        subject = self.subject
+        want, is_excused = subject.values[name], difference.score == 1 and not subject.tolerance
+        if not (is_excused and floats.is_float(want.dtype)) or name in self.masks:
+            return False
+        return len(self._piece([name]).nodes) >= LARGE_PIECE and is_drowned(want, self.whole.outputs[name])
 
     def _of_random(self, name: str) -> Gap:
         """It shows nothing itself, so the groups stand in for it. Those that hold an op at fault were not tried."""

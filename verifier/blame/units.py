@@ -9,16 +9,13 @@ from opblame.verifier.blame.subject import STATIC, Comparison, Mismatch, Subject
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph.structure import Node, Piece, with_inner
 from opblame.verifier.judging.ambiguity import is_all_open
-from opblame.verifier.judging.comparator import HALF_NOISE_LIMIT
+from opblame.verifier.judging.comparator import is_drowned
 from opblame.verifier.judging.visits import LOOPS
-from opblame.verifier.numerics.compare import largest_error, relative_noise
 from opblame.verifier.results.obligations import Proof
 from opblame.verifier.schema.reasons import Gap, Reason
 
 AT_FAULT = Gap(Reason.AT_FAULT)
 UNKNOWN_RESULTS = (Reason.NO_REFERENCE, Reason.REJECTED, Reason.AFTER_FAULT)
-RESIDUAL = 1e-4
-"""What a loop that converges leaves over is all rounding, and rightly so."""
 NEIGHBOURHOODS = ((1, 0), (0, 1), (1, 1), (2, 2))
 """How many steps before a unit and after it."""
 
@@ -107,9 +104,7 @@ def _conclude(inquiry: Inquiry, unit: Piece, run: Run, comparison: Comparison, g
 def _is_chaotic(subject: Subject, unit: Piece, run: Run) -> bool:
     """Whether what was excused as a loop's rounding is as large as its result. A wrong trip count would be too."""
     pairs = [(subject.values[name], run.outputs[name]) for name in unit.outputs]
-    return any(node.op in LOOPS for node in with_inner(unit.nodes)) and any(
-        relative_noise(want, got) > HALF_NOISE_LIMIT and largest_error(want, got) > RESIDUAL for want, got in pairs
-    )
+    return any(node.op in LOOPS for node in with_inner(unit.nodes)) and any(is_drowned(*pair) for pair in pairs)
 
 
 def _settle_failures(inquiry: Inquiry, failures: dict[Piece, Failure], guilty: set[Node]) -> None:

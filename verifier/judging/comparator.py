@@ -14,11 +14,13 @@ from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import DType, Graph, Piece, with_inner
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.judging.noise import Excess, Noise, compare_all
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare, relative_noise
+from opblame.verifier.numerics.compare import Difference, Tolerance, compare, largest_error, relative_noise
 from opblame.verifier.numerics.tolerance import tolerance_for
 
 HALF_NOISE_LIMIT = 0.2
 """Past this share of the signal, a loss of precision is a fault even though rounding explains it."""
+RESIDUAL = 1e-4
+"""What a loop that converges leaves over is all rounding, and rightly so."""
 TIES = 0.02
 """The share of codes that may be one step off. Another way of rounding moves far more."""
 
@@ -141,6 +143,11 @@ class Comparator:
 
     def _can_read(self, name: str) -> bool:
         return name in self.graph.weights or name in self.feeds or name in self.noise.shapes
+
+
+def is_drowned(expected: Tensor, actual: Tensor) -> bool:
+    """Whether a difference is so large that to excuse it as rounding proves nothing."""
+    return relative_noise(expected, actual) > HALF_NOISE_LIMIT and largest_error(expected, actual) > RESIDUAL
 
 
 def _inexact(kinds: Collection[str]) -> float:

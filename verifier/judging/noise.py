@@ -18,7 +18,7 @@ from opblame.verifier.execution.runner import Runner
 from opblame.verifier.execution.widening import widen
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.extraction import Extraction
-from opblame.verifier.graph.structure import DType, Node, Piece, with_inner
+from opblame.verifier.graph.structure import DType, Graph, Node, Piece, with_inner
 from opblame.verifier.graph.weights import weight_array
 from opblame.verifier.numerics.compare import Difference, Tolerance, chunks, compare, deviations, rms
 
@@ -38,6 +38,9 @@ LARGE_PIECE = 20
 DRAW_SPACING = 1009
 PHASES = 64
 HASH_TURNS = 1e5
+KEEP_WHOLE = frozenset({"Add", "Sub", "Mul", "CumSum", "ReduceSum", *ops.CASTS})
+MOST_WHOLE = 256
+"""Every float type of 16 bits or more holds the whole numbers up to this."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +174,11 @@ def _may_round_to_int8(node: Node) -> bool:
     return node.op == "MatMulNBits" and node.attribute("accuracy_level") == INT8_ACCURACY
 
 
+def _casts_integers(node: Node, graph: Graph) -> bool:
+    dtype = (node.body or graph).dtype(node.inputs[0])
+    return dtype is not None and not floats.is_float(dtype)
+
+
 def _movement(clean: Tensor, noisy: Tensor) -> Array:
     pairs = zip(chunks(clean.array().reshape(-1)), chunks(noisy.array().reshape(-1)), strict=True)
     return np.concatenate([deviations(a, b, Tolerance(), 0)[0] for a, b in pairs])
@@ -181,9 +189,10 @@ class _Injector:
 
     def __init__(self, noise: Noise, runner: Runner, piece: Piece) -> None:
         self.noise = noise
-        self.graph = runner.graph
+        self.graph, self.folder = runner.graph, runner.space.folder
         self.boundary = set(piece.inputs)
-        self.cast = {name for node in with_inner(piece.nodes) if node.op in ops.CASTS for name in node.outputs}
+        casts = (node for node in with_inner(piece.nodes) if node.op in ops.CASTS)
+        self.cast = {node.outputs[0] for node in casts if not _casts_integers(node, self.graph)}
         self.slots: dict[str, Tensor] = {}
         names = {name for node in piece.nodes for name in (*node.inputs, *node.outputs)}
         size = max((noise.shapes[name].size for name in names if name in noise.shapes), default=0)
@@ -215,9 +224,27 @@ class _Injector:
         # The other term of a sum may be a weight that was rounded as it was folded, and cancellation shows that.
         is_given = name not in node.body.producer if node.body and not node.body.formals else name in self.boundary
         is_operand = is_given or (name in self.cast and node.op in ("Add", "Sub"))
-        if not is_operand or is_exponent or (node.op in ops.EXACT and not floats.is_half(dtype)):
+        if (
+            not is_operand
+            or is_exponent
+            or (node.op in ops.EXACT and not floats.is_half(dtype))
+            or self._is_whole(name)
+        ):
             return value
         return self._disturb(extraction, value, name, dtype)
+
+    def _is_whole(self, name: str) -> bool:
+        """No kernel rounds a mask or a count. Noise on one, as in (1 - mask) * -3e38, would excuse any result."""
+        if name in self.graph.weights:
+            array = weight_array(self.graph.weights[name], self.folder)
+        elif like := self.noise.shapes.get(name):
+            array = like.array()
+        else:
+            return False
+        parts = (part.astype(np.float64) for part in chunks(array.reshape(-1)))
+        return array.dtype.kind not in "OUc" and all(
+            np.all(p == p.round().clip(-MOST_WHOLE, MOST_WHOLE)) for p in parts
+        )
 
     def _step(self, extraction: Extraction, node: Node, name: str) -> float:
         """Of the quantiser that takes this tensor. A product with quantised weights may be given one by a runtime."""
@@ -237,6 +264,8 @@ class _Injector:
         return 0
 
     def _after(self, extraction: Extraction, node: Node, value: str, name: str) -> str:
+        if node.op in KEEP_WHOLE and all(map(self._is_whole, (name, *node.inputs))):
+            return value
         sums = node.op not in ops.ROUNDED_ONCE | ops.SATURATING | ops.CASTS and node.op != "Exp"
         dtype, tf32 = extraction.dtype(name), self.noise.tf32 and node.op in ops.MATRIX
         return self._disturb(extraction, value, name, dtype, None if sums else 0, tf32)

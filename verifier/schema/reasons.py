@@ -69,7 +69,7 @@ _REASONS = {
     Reason.BESIDE_RANDOM: (Effect.OPEN, "it could not be told apart from an op whose result is random or undefined"),
     Reason.CHAOTIC: (
         Effect.OPEN,
-        "rounding grows in its loop until any result would agree; give inputs with fewer trips",
+        "rounding grows in it until any result would agree; give other inputs, such as with fewer trips of a loop",
     ),
     Reason.UNUSED: (Effect.SETTLED, "no output depends on it"),
     Reason.UNREACHABLE: (Effect.SETTLED, "no input of the declared shapes reaches it"),
