@@ -8,10 +8,14 @@ from opblame.converters.process.runtime import Failure
 from opblame.verifier.blame.inquiry import Inquiry
 from opblame.verifier.blame.search import Group, Search, shrink
 from opblame.verifier.blame.subject import Mismatch, Symptom
+from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph.structure import Piece
+from opblame.verifier.judging.comparator import is_drowned
 from opblame.verifier.results.findings import Variant
 from opblame.verifier.schema.reasons import Gap, Reason
 
+OVERLAP = 8
+"""The units that a stretch reaches into the next, so that a fusion lies whole in one."""
 OUT_OF_TIME = ". The time for searching ran out, so fewer of these nodes may be enough (--search-seconds)"
 
 
@@ -35,6 +39,14 @@ def check_groups(inquiry: Inquiry) -> None:
             chosen = (inquiry.settled | also).difference(*(each.units for each in found))
             if rest := [unit for unit in inquiry.units if unit in chosen and unit.nodes]:
                 _GroupCheck(inquiry, variant, grave).run(rest)
+
+
+def is_right_in_stretches(inquiry: Inquiry) -> bool:
+    """For a model that amplifies rounding. Overlapping parts of it, short enough not to, stand in for its outputs."""
+    subject = inquiry.subject
+    units = [unit for unit in inquiry.units if unit in inquiry.settled and unit.nodes]
+    checks = (_GroupCheck(inquiry, variant, grave=False) for variant in subject.variants)
+    return bool(units and subject.variants and subject.narrows) and all(check.in_stretches(units) for check in checks)
 
 
 @dataclass
@@ -74,6 +86,23 @@ class _GroupCheck:
                 return
         inquiry.rest_doubt = Gap(Reason.OUT_OF_TIME)
         inquiry.results.obstacles.append(inquiry.rest_doubt)
+
+    def in_stretches(self, units: list[Piece]) -> bool:
+        subject, piece = self.inquiry.subject, self.inquiry.joiner.join(units)
+        self.inquiry.on_step("groups")
+        if not has_all(outcome := subject.together(piece, self.variant, subject.values), piece):
+            return False
+        if (comparison := subject.compare(piece, outcome)).gap:
+            return False
+        if not comparison.difference.agrees:
+            self.run(units)
+            return False
+        pairs = ((subject.values[name], outcome.outputs[name]) for name in piece.outputs)
+        if comparison.difference.score < 1 or not any(is_drowned(*pair) for pair in pairs):
+            return True
+        middle = len(units) // 2
+        halves = units[: middle + OVERLAP], units[middle - OVERLAP :]
+        return len(units) > 3 * OVERLAP and all(map(self.in_stretches, halves))
 
     def _symptom(self, piece: Piece, variant: Variant | None = None) -> Symptom | None:
         subject = self.inquiry.subject

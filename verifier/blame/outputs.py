@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Tensor
-from opblame.verifier.blame.groups import check_groups
+from opblame.verifier.blame.groups import check_groups, is_right_in_stretches
 from opblame.verifier.blame.inquiry import Inquiry
 from opblame.verifier.blame.replay import replay
 from opblame.verifier.blame.subject import Mismatch
@@ -58,7 +59,7 @@ class OutputCheck:
                 self._record(name, label, difference)
             if not gap and is_all_open(name, self.masks):
                 gap = self._of_random(name)
-            elif not gap and difference and self._is_chaotic(name, difference):
+            elif not gap and difference and self._is_chaotic(name, difference) and not self._is_right_in_parts:
                 gap = Gap(Reason.CHAOTIC)
             gap = gap or (subject.reach.gap_in([label]) if any_values else Gap(Reason.EMPTY))
             inquiry.results.proofs.append((Output(label), Proof(None if gap else difference, gap)))
@@ -68,6 +69,10 @@ class OutputCheck:
         inquiry.within_tolerance = bool(subject.tolerance) and self.all_agree()
         for finding in inquiry.results.errors if inquiry.within_tolerance else ():
             finding.tolerate()
+
+    @cached_property
+    def _is_right_in_parts(self) -> bool:
+        return is_right_in_stretches(self.inquiry)
 
     def _is_chaotic(self, name: str, difference: Difference) -> bool:
         """Whether a long way of ops has been excused an error as large as the output. A wrong fusion would be too."""
