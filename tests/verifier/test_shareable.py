@@ -41,6 +41,16 @@ def test_a_runtimes_fault_is_shown_on_random_values(body, tmp_path):
     assert_reproduces(tmp_path, finding)
 
 
+@pytest.mark.parametrize("name", ["wrong", "refused"])
+def test_a_weight_of_a_real_size_is_replaced_too(name, tmp_path):
+    w = normal(4, 1024, seed=1)
+    model = parse(f"g (float[2, 4] x) => (float[2, 1024] {name}) {{ {name} = MatMul(x, w) }}", w=w)
+    [finding] = verify(model, {"x": X}, "planted", repro=tmp_path).findings
+    assert finding.shareable
+    assert np.isin(list(values_in(tmp_path / finding.reproducer)), w).mean() < 0.01
+    assert_reproduces(tmp_path, finding)
+
+
 def test_so_is_a_converters(tmp_path):
     model, converted = (parse(f"{HEAD} {{ y = Gemm<transB = {turned}>(x, w) }}", w=W) for turned in (0, 1))
     [finding] = verify(model, {"x": X}, converted=converted, repro=tmp_path).findings

@@ -20,6 +20,8 @@ class Excerpt:
     model: onnx.ModelProto
     feeds: Values
     expected: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: tuple[Tensor, ...] = ()
+    """Those that were made for it. Their files last as long as they do."""
 
     @classmethod
     def of_piece(cls, runner: Runner, piece: Piece, values: Mapping[str, Tensor]) -> "Excerpt":

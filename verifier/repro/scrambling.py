@@ -79,7 +79,7 @@ class Scrambler:
             else self._random(tensor.array())
             for name, tensor in excerpt.feeds.items()
         }
-        return Excerpt(excerpt.runner, model, feeds)
+        return Excerpt(excerpt.runner, model, feeds, weights=tuple(self.made.values()))
 
     def _random(self, array: Array) -> Tensor:
         key = array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
