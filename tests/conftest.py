@@ -1,6 +1,7 @@
 """Options and helpers for all tests."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPBLAME_TOOLCHAINS"] = f"{os.devnull}/none"  # A developer's own must not change a result.
 os.environ["AWS_METADATA_ENDPOINT"] = "http://127.0.0.1:9"  # An S3 client with no keys asks the cloud's own for some.
+
+# A background job or nohup ignores these, and so would every command that a test tries to stop.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Installs the target `planted`, for this process and for all that it starts.
 PLUGIN = str(Path(__file__).with_name("plugin"))
