@@ -63,9 +63,6 @@ class Comparator:
         """One that also accepts results for which a rounding to half precision, or with `steps` any, was left out."""
         return replace(self, noise=replace(self.noise, rounded=True, steps=steps), noise_limit=math.inf)
 
-    def tolerance(self, piece: Piece, output: str, dtype: DType, also: tuple[str, ...] = ()) -> Tolerance:
-        return self.tolerances(piece, {output: dtype}, also)[output]
-
     def tolerances(self, piece: Piece, dtypes: Mapping[str, DType], also: tuple[str, ...] = ()) -> dict[str, Tolerance]:
         """For some of its outputs. The piece is gone through once, since it may be a whole model with many."""
         nodes = list(with_inner(piece.nodes))

@@ -216,9 +216,7 @@ class PairSubject(Subject):
         regions, runners = self.regions, self.references.runners
         expected = {name: (regions.fed if name in regions.grids else self.values)[name] for name in piece.outputs}
         also = regions.source_ops(piece)
-        tolerances = {
-            name: regions.comparator.tolerance(piece, name, each.dtype, also) for name, each in expected.items()
-        }
+        tolerances = regions.comparator.tolerances(piece, {name: each.dtype for name, each in expected.items()}, also)
         runner = next((r for r in runners if r.runtime.spec.name == regions.by.get(piece)), runners[0])
         fed = ChainMap(regions.fed, self.references.feeds)
         feeds = {name: fed[name] for name in piece.inputs if name in fed} if piece.nodes else self.references.feeds
