@@ -1,6 +1,7 @@
 """Tells from the outputs alone whether a probe needs the full check, which on a large model takes far longer."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
@@ -47,30 +48,33 @@ def all_agree(
     reference: Values,
     targets: Sequence[Outcome],
     has_witness: bool,
+    spares_random: bool,
 ) -> bool:
     """Without a witness, all that have answered are ONNX Runtime, so onnx.reference is asked too.
 
-    Of an output that a random op has a part in, only a NaN or an infinity counts.
+    With `spares_random`, of an output that a random op has a part in, only a NaN or an infinity counts.
     """
-    outputs = {conversions.model: reference}
+    outputs, agree = {conversions.model: reference}, partial(_agree, spares_random=spares_random)
     for conversion in conversions.steps:
         if not isinstance(outcome := _run(conversions, conversion.derived, feeds[conversion.derived]), Run):
             return False
         outputs[conversion.derived] = outcome.outputs
         expected = outputs_across(conversions.space, conversion, outputs[conversion.source], outcome.outputs)
         sides = conversion.source, conversion.derived
-        if not conversion.quantised and not _agree(*sides, expected, outcome.outputs, conversion.outputs):
+        if not conversion.quantised and not agree(*sides, expected, outcome.outputs, conversion.outputs):
             return False
     if not conversions.deployment:
         return True
     graph = conversions.deployment.graph
     others = list(targets) if has_witness else [*targets, _run(conversions, graph, feeds[graph], REFERENCES[1])]
     same = {name: name for name in graph.outputs}
-    return all(isinstance(other, Run) and _agree(graph, graph, outputs[graph], other.outputs, same) for other in others)
+    return all(isinstance(other, Run) and agree(graph, graph, outputs[graph], other.outputs, same) for other in others)
 
 
-def _agree(source: Graph, graph: Graph, expected: Values, actual: Values, names: Mapping[str, str]) -> bool:
-    random = source.tainted(node for node in source.nodes if node.op in ops.RANDOM)
+def _agree(
+    source: Graph, graph: Graph, expected: Values, actual: Values, names: Mapping[str, str], spares_random: bool
+) -> bool:
+    random = source.tainted(node for node in source.nodes if spares_random and node.op in ops.RANDOM)
     fixed = {new: old for new, old in names.items() if old not in random}
     return close(graph, expected, actual, fixed) and all(
         _is_as_finite(expected.get(old), actual.get(new)) for new, old in names.items() if old in random

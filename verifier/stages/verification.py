@@ -307,7 +307,7 @@ class Verification:
             all(
                 pairs.keys() >= self.measuring.labels.keys() and all(map(_is_near, pairs.values())) for pairs in rounded
             )
-            and screening.all_agree(self.conversions, feeds, reference, outcomes, witness)
+            and screening.all_agree(self.conversions, feeds, reference, outcomes, witness, not sample.is_end)
             and (sample.is_end or all(compiler.comes_close(values, reference) for compiler in self.compilers))
         )
 
