@@ -4,6 +4,7 @@ It answers one JSON line on stdout for each on stdin. It is launched by path, so
 the interpreter that runs it.
 """
 
+import ctypes
 import gc
 import importlib
 import json
@@ -20,6 +21,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opblame.converters.process.messages import Answered, Request, Unavailable
 
+IDLE_SECONDS = 0.1
+
 
 def mount_package() -> None:
     for name, folders in (("opblame", []), ("opblame.converters", [str(Path(__file__).parents[1])])):
@@ -32,6 +35,16 @@ def listen(requests: "queue.SimpleQueue[Request]") -> None:
     for line in sys.stdin:
         requests.put(json.loads(line))
     os._exit(0)
+
+
+def next_of(requests: "queue.SimpleQueue[Request]") -> "Request":
+    """glibc keeps freed memory for the process. That serves its next call, but counts against every other child."""
+    try:
+        return requests.get(timeout=IDLE_SECONDS)
+    except queue.Empty:
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        return requests.get()
 
 
 def open_host(module_name: str, folder: Path) -> object:
@@ -63,7 +76,7 @@ def main() -> None:
     host = None
     reply: Answered | Unavailable
     while True:
-        request = requests.get()
+        request = next_of(requests)
         if request["command"] == "forget":
             host = None
             continue

@@ -8,7 +8,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from opblame.converters.backend import Backend, CrashedError, Feeds, Program, RefusedError, Settings, UnavailableError
+from opblame.converters.backend import (
+    Backend,
+    CrashedError,
+    Feeds,
+    Program,
+    RefusedError,
+    Result,
+    Settings,
+    UnavailableError,
+)
 from opblame.converters.containers import layout_of
 from opblame.converters.process import tensors
 from opblame.converters.process.messages import NotRun, Phase, PluginCommands, Ran, RuntimeCommands, Stored, Traits
@@ -41,14 +50,17 @@ class Host(RuntimeCommands):
     def describe(self) -> dict[str, str]:
         return self.backend.describe()
 
-    def run(self, model: str, feeds: Stored, settings: Settings, weight_bytes: int, keep: bool) -> Ran | NotRun:
+    def run(
+        self, model: str, feeds: Stored, settings: Settings, weight_bytes: int, keep: bool, runs: bool = True
+    ) -> Ran | NotRun:
         try:
-            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep)
+            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep, runs)
         finally:
             (self.folder / RUNNING).unlink(missing_ok=True)
-            _return_memory()
 
-    def _run(self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool) -> Ran | NotRun:
+    def _run(
+        self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool, runs: bool
+    ) -> Ran | NotRun:
         key = _build_key(model, {} if getattr(self.backend, "ANY_SHAPE", False) else feeds, settings)
         kept = self.builds.pop(key, None)
         program, seconds = (kept.program, kept.seconds) if kept else (None, 0.0)
@@ -64,7 +76,7 @@ class Host(RuntimeCommands):
             seconds = time.monotonic() - started if built else seconds
             phase = "run"
             (self.folder / RUNNING).touch()
-            result = program(feeds)
+            result = program(feeds) if runs else Result({})
         except (UnavailableError, MemoryError):
             raise
         except Exception as error:
@@ -130,9 +142,3 @@ def _gpu_is_spoilt() -> bool:
     except OSError:
         return False
     return driver.cuCtxSynchronize() not in (0, *NO_CUDA_CONTEXT)
-
-
-def _return_memory() -> None:
-    """glibc keeps freed memory for the process, where it would count against every other child."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -71,8 +71,9 @@ class NotRun(TypedDict):
 
 class RuntimeCommands(Commands, Protocol):
     def run(
-        self, model: str, feeds: Stored, settings: Mapping[str, Any], weight_bytes: int, keep: bool
-    ) -> Ran | NotRun: ...
+        self, model: str, feeds: Stored, settings: Mapping[str, Any], weight_bytes: int, keep: bool, runs: bool = True
+    ) -> Ran | NotRun:
+        """Unless it `runs`, the model is only built."""
 
 
 class Traits(TypedDict):

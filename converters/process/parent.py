@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -52,10 +52,15 @@ class _Remote:
 
     def __getattr__(self, command: str) -> Callable[..., Any]:
         def call(*arguments: object, **named: object) -> Any:
-            bound = inspect.signature(partial(getattr(self._commands, command), None)).bind(*arguments, **named)
+            bound = _signature(getattr(self._commands, command)).bind(*arguments, **named)
             return self._child.call(command, self._seconds, self._memory, **bound.arguments)
 
         return call
+
+
+@cache
+def _signature(method: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(partial(method, None))
 
 
 class Child:

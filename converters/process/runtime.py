@@ -90,8 +90,9 @@ class Runtime:
         keep: bool,
         settings: Settings,
         memory: int | None = None,
+        runs: bool = True,
     ) -> Outcome:
-        """Build and run a model. With `keep`, the build may be reused for other feeds of the same shapes."""
+        """Build a model and, if it `runs`, run it. With `keep`, the build may serve other feeds of the same shapes."""
         held = next((tensor.layout for tensor in feeds.values() if tensor.layout), None)
         if held and not (self.spec.containers or self.spec.plugin):
             kind = "empty optional" if held.kind == "none" else held.kind
@@ -103,6 +104,7 @@ class Runtime:
                 settings={**self.settings, **settings},
                 weight_bytes=weight_bytes,
                 keep=keep,
+                runs=runs,
             )
         except CrashError as error:
             self.builds += 1
@@ -116,7 +118,7 @@ class Runtime:
                 self.child.restart()
                 if self._holds_builds:  # They may be what fills the GPU's memory.
                     self._holds_builds = False
-                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory)
+                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory, runs)
             why = f"{self.spec.title} could not be run: {error}"
             return Run({}, unavailable=why, outgrown=isinstance(error, OutgrownError))
         self.builds += reply["built"]

@@ -5,9 +5,9 @@ import mmap
 import os
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from opblame.converters.containers import Layout, layout_of, with_layout
 from opblame.converters.process.messages import Stored
 
 ALIGNMENT = 64
+SMALL_BYTES = 1024
 WINDOW_BYTES = 2**15
 MAPPED_BYTES = 2**18
 """A map holds a file descriptor, and a graph may have thousands of smaller inputs."""
@@ -73,12 +74,24 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @cached_property
+    def content(self) -> Hashable:
+        """Equal for two small tensors of the same type, shape and bits. A large one is only equal to itself."""
+        return object() if self.nbytes > SMALL_BYTES or self.layout else (self.dtype, self.shape, self.bits())
+
+    def bits(self) -> bytes:
+        return self._kept_bits if self.nbytes <= SMALL_BYTES else self.file.read(self.offset, self.nbytes)
+
+    @cached_property
+    def _kept_bits(self) -> bytes:
+        return self.file.read(self.offset, self.nbytes) if self.nbytes else b""
+
     def array(self) -> Array:
         """A read-only view of the file. It holds memory only for as long as it is kept."""
         if not (nbytes := self.nbytes):
             return np.empty(self.shape, self.dtype)
         if nbytes < MAPPED_BYTES:
-            return np.frombuffer(self.file.read(self.offset, nbytes), self.dtype).reshape(self.shape)
+            return np.frombuffer(self.bits(), self.dtype).reshape(self.shape)
         with self.file.path.open("rb") as file:
             lead = self.offset % mmap.ALLOCATIONGRANULARITY
             view = mmap.mmap(file.fileno(), lead + self.nbytes, access=mmap.ACCESS_READ, offset=self.offset - lead)

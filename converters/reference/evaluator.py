@@ -43,7 +43,9 @@ class Evaluator(ReferenceEvaluator):
         if isinstance(proto, onnx.ModelProto) and proto.functions:
             proto = inlined(proto)
         imported = opsets or {entry.domain: entry.version for entry in proto.opset_import}
-        options["new_ops"] = _ops_at(imported.get("", 0))
+        nodes = (proto.graph if isinstance(proto, onnx.ModelProto) else proto).node
+        ours = _ops_at(imported.get("", 0))  # The base class takes long over each that it is given.
+        options["new_ops"] = [ours[key] for node in nodes if (key := (node.domain, node.op_type)) in ours]
         super().__init__(proto, opsets, **options)
 
 
@@ -88,7 +90,10 @@ def _parameters(function: Callable[..., Any]) -> set[str] | None:
 
 
 @cache
-def _ops_at(opset: int) -> list[type[OpRun]]:
-    """The evaluator knows an op by the name of its class."""
-    current = [each for each in CORRECTIONS if each.before is None or opset < each.before]
-    return [type(each.op, (_Corrected,), {"correction": each, "op_domain": each.domain}) for each in current]
+def _ops_at(opset: int) -> dict[tuple[str, str], type[OpRun]]:
+    """The evaluator knows an op by the name of its class. Of two corrections, the first counts."""
+    return {
+        (each.domain, each.op): type(each.op, (_Corrected,), {"correction": each, "op_domain": each.domain})
+        for each in reversed(CORRECTIONS)
+        if each.before is None or opset < each.before
+    }

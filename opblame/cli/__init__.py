@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 
 from opblame import __version__
@@ -32,6 +33,7 @@ def make_parser() -> Parser:
 
 def main(argv: list[str] | None = None) -> int:
     gc.set_threshold(*GC_THRESHOLDS)
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Or numpy's idle threads spin while the children start.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.
     try:

@@ -46,7 +46,14 @@ def is_right_in_stretches(inquiry: Inquiry) -> bool:
     subject = inquiry.subject
     units = [unit for unit in inquiry.units if unit in inquiry.settled and unit.nodes]
     checks = (_GroupCheck(inquiry, variant, grave=False) for variant in subject.variants)
-    return bool(units and subject.variants and subject.narrows) and all(check.in_stretches(units) for check in checks)
+    return bool(units and subject.variants and subject.narrows) and all(
+        check.in_stretches(part) for check in checks for part in _halves(units) or [units]
+    )
+
+
+def _halves(units: list[Piece]) -> list[list[Piece]]:
+    middle = len(units) // 2
+    return [units[: middle + OVERLAP], units[middle - OVERLAP :]] if len(units) > 3 * OVERLAP else []
 
 
 @dataclass
@@ -100,9 +107,7 @@ class _GroupCheck:
         pairs = ((subject.values[name], outcome.outputs[name]) for name in piece.outputs)
         if comparison.difference.score < 1 or not any(is_drowned(*pair) for pair in pairs):
             return True
-        middle = len(units) // 2
-        halves = units[: middle + OVERLAP], units[middle - OVERLAP :]
-        return len(units) > 3 * OVERLAP and all(map(self.in_stretches, halves))
+        return bool(halves := _halves(units)) and all(map(self.in_stretches, halves))
 
     def _symptom(self, piece: Piece, variant: Variant | None = None) -> Symptom | None:
         subject = self.inquiry.subject

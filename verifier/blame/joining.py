@@ -17,12 +17,12 @@ class Joiner:
                 self.readers.setdefault(name, []).append(unit)
 
     def join(self, units: Sequence[Piece]) -> Piece:
-        inside = set(units)
+        inside, ends = set(units), set(self.graph.outputs)
         outputs = [
             name
             for unit in units
             for name in unit.outputs
-            if name in self.graph.outputs or name not in self.readers or not inside.issuperset(self.readers[name])
+            if name in ends or name not in self.readers or not inside.issuperset(self.readers[name])
         ]
         return Piece(in_order(node for unit in units for node in unit.nodes), tuple(outputs))
 

@@ -10,6 +10,7 @@ from opblame.verifier.blame.regions import Regions
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph.structure import Piece, with_inner
 from opblame.verifier.judging.references import REFERENCES, References
+from opblame.verifier.numerics.compare import is_identical
 from opblame.verifier.sources.conversion import Conversion
 
 
@@ -69,12 +70,13 @@ def _is_right(regions: Regions, piece: Piece) -> bool:
 
 def _backer(regions: Regions, piece: Piece, source: References | Values) -> tuple[str, Run] | None:
     """A reference that gets from the piece what the source gives, unless more get something else."""
-    if not piece.nodes or isinstance(regions.outcomes[piece], Failure):
+    if not piece.nodes or isinstance(own := regions.outcomes[piece], Failure):
         return None
     for runner in regions.references.runners:
         name = runner.runtime.spec.name
         if name != regions.by[piece] and has_all(run := runner.run_piece(piece, regions.feeds), piece):
-            if not regions.compare(piece, run.outputs).agrees:
+            is_same = has_all(own, piece) and all(is_identical(own.outputs[n], run.outputs[n]) for n in piece.outputs)
+            if is_same or not regions.compare(piece, run.outputs).agrees:
                 return None
             # A reference that ignores an attribute also passes a conversion that has that attribute wrong.
             is_sound = not isinstance(source, References) or _confirms_source(regions, piece, source, name)

@@ -12,6 +12,7 @@ import numpy as np
 from opblame.converters.process.runtime import Failure, Outcome, Run, Runtime
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.deployment import BuildSettings
+from opblame.verifier.execution.repeats import repeated, with_repeats
 from opblame.verifier.execution.widening import widen
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, limits
@@ -76,7 +77,16 @@ class Runner:
     def run_untouched(self, feeds: Values) -> Outcome:
         if self._adapter or not self.graph.path:
             return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
-        return self._run(self.graph.path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
+        # A target must be given the very file. A reference only has to compute what it says.
+        path = (self.runtime.spec.reference_only and self.graph.mapped) or self.graph.path
+        return self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
+
+    def build_untouched(self, feeds: Values) -> Failure | None:
+        """Ahead of `run_untouched`, which then finds the build kept."""
+        if self._adapter or not (path := self.graph.path):
+            return None
+        outcome = self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, keep=True, runs=False)
+        return outcome if isinstance(outcome, Failure) else None
 
     def refuses_any_file(self, failure: Failure) -> bool:
         """Whether a trivial model of the same IR version and opsets fails with the same words, so no op is to blame."""
@@ -102,6 +112,18 @@ class Runner:
 
     def run_pieces(self, pieces: Sequence[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
         """Run each piece on its own inputs, many to a build. A Failure is always that of the piece alone."""
+        repeats = with_repeats(self.graph, pieces, values) if not self.dynamic else {piece: [] for piece in pieces}
+        left = []
+        for first, outcome in self._run_each(list(repeats), values):
+            yield first, outcome
+            for piece in repeats[first]:
+                if run := repeated(first, outcome, piece, values):
+                    yield piece, run
+                else:
+                    left.append(piece)
+        yield from self._run_each(left, values)
+
+    def _run_each(self, pieces: list[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
         for batch in self._slices(pieces, values):
             yield from self._run_batch(batch, values)
 
@@ -131,7 +153,7 @@ class Runner:
         if batch:
             yield batch
 
-    def _run(self, model: Path, feeds: Values, nodes: int, weight_bytes: int, keep: bool) -> Outcome:
+    def _run(self, model: Path, feeds: Values, nodes: int, weight_bytes: int, keep: bool, runs: bool = True) -> Outcome:
         # A hang is what takes far longer than any healthy model of this size could.
         size = weight_bytes + sum(tensor.nbytes for tensor in feeds.values())
         seconds = 0.2 * nodes + 3 * size / 2**20 + 50 * self.space.reference_seconds
@@ -142,7 +164,7 @@ class Runner:
         is_the_engine = self.runtime.spec.gpu and self.settings.profile and not self.settings.build_only
         keep = keep or self.space.reuse_builds or bool(is_the_engine)
         memory = limits.memory_for(size) if self.limited else None
-        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory)
+        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, runs)
 
 
 def loops_in(nodes: Iterable[Node]) -> list[Node]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -67,7 +68,8 @@ class Extraction:
     def emit(self, op: str, inputs: Sequence[str], output: str = "", **attributes: int) -> str:
         """Add a node of our own."""
         output = output or f"opblame:{next(self._numbers)}"
-        self.model.graph.node.append(helper.make_node(op, inputs, [output], None, None, None, None, **attributes))
+        made = [helper.make_attribute(key, value) for key, value in attributes.items()]
+        self.model.graph.node.add(op_type=op, input=inputs, output=[output], attribute=made)
         return output
 
     def constant(self, array: Array) -> str:
@@ -109,8 +111,7 @@ class Extraction:
     def feed(self, name: str, tensor: Tensor, declared: onnx.TypeProto | None = None) -> str:
         if name not in self.feeds:
             self.feeds[name] = tensor
-            declared = declared or helper.make_tensor_type_proto(_element_type(tensor.dtype), tensor.shape)
-            self.model.graph.input.append(helper.make_value_info(name, declared))
+            self.model.graph.input.add(name=name, type=declared or _tensor_type(tensor.dtype, tensor.shape))
         return name
 
     def _add_piece(self, piece: Piece, suffix: str, adapter: Adapter | None) -> None:
@@ -137,20 +138,21 @@ class Extraction:
                 output.type.CopyFrom(held)
 
     def _add_nodes(self, nodes: Sequence[Node], names: Mapping[str, str], suffix: str, adapter: Adapter | None) -> None:
-        originals = {new: old for old, new in names.items()}
+        originals, made = {new: old for old, new in names.items()} if adapter else {}, self.model.graph.node
         for node in nodes:
-            proto = onnx.NodeProto(name=node.name + suffix, op_type=node.op, domain=node.proto.domain)
-            proto.overload = node.proto.overload
-            proto.attribute.extend(node.proto.attribute)
-            proto.input.extend(name and names[name] for name in node.proto.input)
-            proto.output.extend(name and names[name] for name in node.proto.output)
+            reads, gives = node.slots
+            proto = (onnx.NodeProto if adapter else made.add)(
+                name=node.name + suffix,
+                input=[name and names[name] for name in reads],
+                output=[name and names[name] for name in gives],
+            )
+            proto.MergeFromString(node.nameless)
             if adapter and node.bodies:
                 self._add_holder(proto, node, names, adapter)
             elif adapter:
                 adapter(self, proto, node, originals)
-            else:
+            elif node.has_subgraphs:
                 rename_captured(proto, names.__getitem__)
-                self.model.graph.node.append(proto)
 
     def _container_type(self, name: str) -> onnx.TypeProto | None:
         if not self.graph.is_tensor(name):
@@ -174,6 +176,11 @@ class Extraction:
     def _declared(self, name: str) -> onnx.TypeProto | None:
         declared = self.graph.types.get(name) if self.dynamic else None
         return declared if declared and declared.tensor_type.HasField("shape") else None
+
+
+@lru_cache(1024)
+def _tensor_type(dtype: DType, shape: tuple[int, ...]) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(_element_type(dtype), shape)
 
 
 def _element_type(dtype: DType) -> int:

@@ -17,6 +17,7 @@ from opblame.converters import packing
 from opblame.converters.onnx_nodes import nested, subgraphs
 from opblame.converters.process.tensors import ALIGNMENT
 from opblame.verifier.graph import limits
+from opblame.verifier.graph.defaults import FIRST_IR_VERSION
 from opblame.verifier.graph.onnx_bytes import Span, split_off_weights
 from opblame.verifier.graph.onnx_names import as_text, respell
 from opblame.verifier.graph.weights import INLINE_BYTES, point_at
@@ -50,6 +51,24 @@ def open_model(path: Path, folder: Path) -> tuple[onnx.ModelProto, Path]:
             _move(weight, path, None)
     # Protobuf frees a message's memory only as a whole.
     return onnx.ModelProto.FromString(model.SerializeToString()), file
+
+
+def write_mapped(model: onnx.ModelProto, folder: Path) -> Path | None:
+    """A file of what `open_model` gave. None where no weight was moved, and the original is as quick to load."""
+    if not any(weight.data_location == TensorProto.EXTERNAL for weight in model.graph.initializer):
+        return None
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    del copy.graph.node[:]
+    copy.graph.node.extend(node for node in model.graph.node if node.op_type)
+    if model.ir_version < FIRST_IR_VERSION:
+        weights = {weight.name for weight in model.graph.initializer}
+        copy.ir_version = FIRST_IR_VERSION
+        del copy.graph.input[:]
+        copy.graph.input.extend(value for value in model.graph.input if value.name not in weights)
+    path = folder / f"{uuid.uuid4().hex}.onnx"
+    path.write_bytes(copy.SerializeToString())
+    return path
 
 
 def external_paths(path: Path) -> list[Path]:

@@ -1,9 +1,10 @@
 """A model as nodes joined by named tensors, and graphs inside nodes. Programs leave the ONNX parts empty."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onnx import helper
 
 from opblame.converters import packing
 from opblame.converters.backend import Array
+from opblame.converters.onnx_nodes import subgraphs
 from opblame.verifier.graph import ops
 from opblame.verifier.graph.value_types import Wrapper, unwrap
 
@@ -122,6 +124,22 @@ class Node:
         return str(self.proto.input[position]) if position < len(self.proto.input) else ""
 
     @cached_property
+    def slots(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Its inputs and its outputs by position, empty where one is left out. Reading a protobuf is slow."""
+        return tuple(self.proto.input), tuple(self.proto.output)
+
+    @cached_property
+    def nameless(self) -> bytes:
+        """Its op and attributes, as a NodeProto."""
+        given = self.proto
+        proto = onnx.NodeProto(op_type=self.op, domain=given.domain, overload=given.overload, attribute=given.attribute)
+        return proto.SerializeToString()
+
+    @cached_property
+    def has_subgraphs(self) -> bool:
+        return bool(subgraphs(self.proto))
+
+    @cached_property
     def shape_operands(self) -> frozenset[str]:
         return frozenset(map(self.operand, ops.SHAPE_OPERANDS.get(self.op, ()))) - {""}
 
@@ -163,6 +181,8 @@ class Graph:
     """As the file gives them. They may be stale."""
     path: Path | None = None
     """The file, untouched."""
+    mapped: Path | None = None
+    """The same model with its weights in the workspace, where a runtime maps them and need not read them."""
     empty: set[str] = field(default_factory=set)
     """The tensors of a program that its framework knows to be empty for every input."""
 
@@ -237,6 +257,19 @@ class Graph:
         """Reading a protobuf is slow."""
         return {}
 
+    def weight_content(self, name: str) -> Hashable:
+        """Equal for two small weights of the same type, shape and bits."""
+        if name not in self._weight_contents:
+            nameless = onnx.TensorProto()
+            nameless.CopyFrom(self.weights[name])
+            nameless.ClearField("name")
+            self._weight_contents[name] = nameless.SerializeToString()
+        return self._weight_contents[name]
+
+    @cached_property
+    def _weight_contents(self) -> dict[str, bytes]:
+        return {}
+
     def is_tensor(self, name: str) -> bool:
         """False for sequences, maps and optionals."""
         if self._known_dtypes.get(name) is not None:
@@ -308,7 +341,7 @@ def with_inner(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
-    return tuple(sorted(set(nodes), key=lambda node: node.position))
+    return tuple(sorted(set(nodes), key=attrgetter("position")))
 
 
 def weight_size(weight: onnx.TensorProto) -> int:

@@ -12,6 +12,7 @@ from opblame.verifier.execution.aten_runner import AtenRunner
 from opblame.verifier.graph import aten_ops, floats, ops
 from opblame.verifier.graph.structure import DType, Node, Piece
 from opblame.verifier.judging import noise
+from opblame.verifier.judging.injection import HALF_ULPS, SUM_ULPS, ULPS
 from opblame.verifier.numerics.compare import Difference, Tolerance
 from opblame.verifier.numerics.tolerance import tolerance_for
 
@@ -86,7 +87,7 @@ class AtenComparator:
         dtype = floats.FLOAT32 if dtype == floats.FLOAT64 and not self.whole else dtype
         tf32 = self.tf32 and kind in ops.MATRIX and not floats.is_half(dtype)
         eps = floats.TF32_EPS if tf32 else floats.eps(dtype)
-        each, summed = (noise.HALF_ULPS,) * 2 if tf32 or floats.is_half(dtype) else (noise.ULPS, noise.SUM_ULPS)
+        each, summed = (HALF_ULPS,) * 2 if tf32 or floats.is_half(dtype) else (ULPS, SUM_ULPS)
         return each * eps, 0 if kind in ops.ROUNDED_ONCE or kind in ops.SATURATING - ops.MATRIX else summed * eps
 
     def _is_rounding(self, piece: Piece, wrong: Mapping[str, noise.Excess]) -> set[str]:

@@ -4,43 +4,29 @@ The piece is run with a few units in the last place of noise wherever a kernel m
 functions and thresholds then show as they would between any two honest runtimes, and are not taken for faults.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
-import onnx
 
 from opblame.converters.backend import Array
-from opblame.converters.process.runtime import Run
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.execution.runner import Runner
-from opblame.verifier.execution.widening import widen
-from opblame.verifier.graph import floats, ops
+from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.graph import floats
 from opblame.verifier.graph.extraction import Extraction
-from opblame.verifier.graph.structure import DType, Graph, Node, Piece, with_inner
-from opblame.verifier.graph.weights import weight_array
+from opblame.verifier.graph.structure import Node, Piece
+from opblame.verifier.judging.injection import DRAWS, Injector
 from opblame.verifier.numerics.compare import Difference, Tolerance, chunks, compare, deviations, rms
 
-ULPS = 4.0
-SUM_ULPS = 8.0
-"""Of the result's rms, for ops that add up many terms."""
-HALF_ULPS = 0.5
 MARGIN = 3
 """How many times the measured movement is still taken for rounding."""
 STEP_MARGIN = 1.01
 """A quantiser's step is exact, and already twice what skipping its rounding moves a value by."""
-INT8_STEPS = 127
-INT8_ACCURACY = 4
-DRAWS = 4
 LARGE_PIECE_DRAWS = 2
 LARGE_PIECE = 20
-DRAW_SPACING = 1009
-PHASES = 64
-HASH_TURNS = 1e5
-KEEP_WHOLE = frozenset({"Add", "Sub", "Mul", "CumSum", "ReduceSum", *ops.CASTS})
-MOST_WHOLE = 256
-"""Every float type of 16 bits or more holds the whole numbers up to this."""
+RECENT_RUNS = 32
 
 
 @dataclass(frozen=True)
@@ -54,33 +40,76 @@ class Noise:
     tf32: bool = False
     steps: bool = False
     """Each quantiser may also round the other way, or not at all."""
+    traced: Container[Node] = ()
+    """The nodes whose results in `shapes` the first runner computed, from their inputs there."""
+    _recent: dict[Hashable, Values] = field(default_factory=dict, compare=False)
+    """Noisy results of traced pieces. Each target, and each way of joining units, asks about the same ones."""
 
     def explained(self, piece: Piece, feeds: Mapping[str, Tensor], wrong: Mapping[str, "Excess"]) -> set[str]:
         trials = self._trials(replace(piece, outputs=tuple(wrong)), feeds)
         return explained(wrong, trials, STEP_MARGIN if self.steps else MARGIN)
 
-    def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, ...]]:
-        """For each draw of noise: the results without it, with it, and with its opposite."""
+    def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, Values]]:
+        """The results without noise, and with one draw of it or with the opposite of that draw."""
         for runner in self.runners:
-            injector = _Injector(self, runner, piece)
-            extraction = runner.extract([piece], feeds, injector)
-            if not injector.slots:
+            noisy = _NoisyPiece(self, runner, piece, feeds)
+            run: Callable[[int, int], Values]
+            if runner is self.runners[0] and self._is_traced(piece, feeds) and self._recall(noisy, 0, 1):
+                clean, run = {name: self.shapes[name] for name in piece.outputs}, partial(self._recall, noisy)
+            elif not noisy.has_noise:
                 return
-            clean = runner.run_extraction(extraction, extraction.feeds | injector.draw(0, 0), keep=True)
-            if not isinstance(clean, Run) or len(clean.outputs) < len(piece.outputs):
+            elif clean := noisy.run(0, 0):
+                run = noisy.run
+            else:
                 continue
-            if not _is_repeatable(runner, piece, extraction, extraction.feeds | injector.draw(0, 0), clean):
-                return
-            for draw in draws(piece):
-                runs = [
-                    runner.run_extraction(extraction, extraction.feeds | injector.draw(draw, s), keep=True)
-                    for s in (1, -1)
-                ]
-                yield (
-                    clean.outputs,
-                    *(r.outputs for r in runs if isinstance(r, Run) and len(r.outputs) == len(clean.outputs)),
-                )
+            if noisy.is_repeatable(clean):
+                yield from ((clean, got) for draw, sign in product(draws(piece), (1, -1)) if (got := run(draw, sign)))
             return
+
+    def _is_traced(self, piece: Piece, feeds: Mapping[str, Tensor]) -> bool:
+        """Whether a run without noise would only repeat what the trace holds."""
+        return all(node in self.traced and not node.may_draw for node in piece.nodes) and all(
+            feeds.get(name) is self.shapes.get(name) for name in piece.inputs
+        )
+
+    def _recall(self, noisy: "_NoisyPiece", draw: int, sign: int) -> Values:
+        key = noisy.piece, self.rounded, self.tf32, self.steps, draw, sign
+        if key not in self._recent:
+            if len(self._recent) == RECENT_RUNS:
+                del self._recent[next(iter(self._recent))]
+            self._recent[key] = noisy.run(draw, sign) if noisy.has_noise else {}
+        return self._recent[key]
+
+
+@dataclass
+class _NoisyPiece:
+    noise: Noise
+    runner: Runner
+    piece: Piece
+    feeds: Mapping[str, Tensor]
+
+    @cached_property
+    def _model(self) -> tuple[Injector, Extraction]:
+        noise = self.noise
+        injector = Injector(self.runner, self.piece, noise.shapes, noise.rounded, noise.tf32, noise.steps)
+        return injector, self.runner.extract([self.piece], self.feeds, injector)
+
+    @property
+    def has_noise(self) -> bool:
+        return bool(self._model[0].slots)
+
+    def run(self, draw: int, sign: int) -> Values:
+        """Empty unless it gave all its results."""
+        injector, extraction = self._model
+        outcome = self.runner.run_extraction(extraction, extraction.feeds | injector.draw(draw, sign), keep=True)
+        return outcome.outputs if has_all(outcome, self.piece) else {}
+
+    def is_repeatable(self, clean: Values) -> bool:
+        """What moves by chance must not be taken for moved by the noise."""
+        if not any(node.may_draw for node in self.piece.nodes):
+            return True
+        again = self.run(0, 0)
+        return bool(again) and all(compare(name, clean[name], again[name], Tolerance()).agrees for name in clean)
 
 
 @dataclass(frozen=True)
@@ -158,166 +187,6 @@ def compare_all(
     return {name: difference.excused() if name in excused else difference for name, difference in differences.items()}
 
 
-def _is_repeatable(runner: Runner, piece: Piece, extraction: Extraction, feeds: Values, first: Run) -> bool:
-    """What moves by chance must not be taken for moved by the noise."""
-    if not any(node.may_draw for node in piece.nodes):
-        return True
-    again = runner.run_extraction(extraction, feeds, keep=True)
-    return isinstance(again, Run) and all(
-        name in again.outputs and compare(name, tensor, again.outputs[name], Tolerance()).agrees
-        for name, tensor in first.outputs.items()
-    )
-
-
-def _may_round_to_int8(node: Node) -> bool:
-    """Its input, by the model's own leave."""
-    return node.op == "MatMulNBits" and node.attribute("accuracy_level") == INT8_ACCURACY
-
-
-def _casts_integers(node: Node, graph: Graph) -> bool:
-    dtype = (node.body or graph).dtype(node.inputs[0])
-    return dtype is not None and not floats.is_float(dtype)
-
-
 def _movement(clean: Tensor, noisy: Tensor) -> Array:
     pairs = zip(chunks(clean.array().reshape(-1)), chunks(noisy.array().reshape(-1)), strict=True)
     return np.concatenate([deviations(a, b, Tolerance(), 0)[0] for a, b in pairs])
-
-
-class _Injector:
-    """An `Adapter` that adds the noise. Its signs are inputs, all read from one file, so that one build serves."""
-
-    def __init__(self, noise: Noise, runner: Runner, piece: Piece) -> None:
-        self.noise = noise
-        self.graph, self.folder = runner.graph, runner.space.folder
-        self.boundary = set(piece.inputs)
-        casts = (node for node in with_inner(piece.nodes) if node.op in ops.CASTS)
-        self.cast = {node.outputs[0] for node in casts if not _casts_integers(node, self.graph)}
-        self.slots: dict[str, Tensor] = {}
-        names = {name for node in piece.nodes for name in (*node.inputs, *node.outputs)}
-        size = max((noise.shapes[name].size for name in names if name in noise.shapes), default=0)
-        draws = np.random.default_rng(0).integers(0, 2, size + DRAW_SPACING * (DRAWS + 1) * 8, np.int8) * 2 - 1
-        self.pools = runner.space.store({"1": draws, "-1": -draws, "0": np.zeros_like(draws)})
-
-    def draw(self, number: int, sign: int) -> Values:
-        pool = self.pools[str(sign)]
-        return {
-            name: replace(
-                slot,
-                offset=pool.offset
-                + (position * 131 + number * position) % (DRAW_SPACING * 8)
-                + number * DRAW_SPACING * 8,
-            )
-            for position, (name, slot) in enumerate(self.slots.items())
-        }
-
-    def __call__(self, extraction: Extraction, proto: onnx.NodeProto, node: Node, originals: Mapping[str, str]) -> None:
-        rounds = node.op not in ops.EXACT or (self.noise.rounded and node.op in ops.CASTS)
-        before = partial(self._before, extraction, node) if rounds or self.noise.rounded else None
-        widen(extraction, proto, node, originals, before, partial(self._after, extraction, node) if rounds else None)
-
-    def _before(self, extraction: Extraction, node: Node, value: str, name: str) -> str:
-        is_exponent = node.op == "Pow" and name == node.operand(1)  # Noise there makes a negative base's power NaN.
-        dtype = extraction.dtype(name)
-        if (self.noise.steps or _may_round_to_int8(node)) and (step := self._step(extraction, node, name)):
-            return self._disturb(extraction, value, name, dtype, step / 2)
-        # The other term of a sum may be a weight that was rounded as it was folded, and cancellation shows that.
-        is_given = name not in node.body.producer if node.body and not node.body.formals else name in self.boundary
-        is_operand = is_given or (name in self.cast and node.op in ("Add", "Sub"))
-        if (
-            not is_operand
-            or is_exponent
-            or (node.op in ops.EXACT and not floats.is_half(dtype))
-            or self._is_whole(name)
-        ):
-            return value
-        return self._disturb(extraction, value, name, dtype)
-
-    def _is_whole(self, name: str) -> bool:
-        """No kernel rounds a mask or a count. Noise on one, as in (1 - mask) * -3e38, would excuse any result."""
-        if name in self.graph.weights:
-            array = weight_array(self.graph.weights[name], self.folder)
-        elif like := self.noise.shapes.get(name):
-            array = like.array()
-        else:
-            return False
-        parts = (part.astype(np.float64) for part in chunks(array.reshape(-1)))
-        return array.dtype.kind not in "OUc" and all(
-            np.all(p == p.round().clip(-MOST_WHOLE, MOST_WHOLE)) for p in parts
-        )
-
-    def _step(self, extraction: Extraction, node: Node, name: str) -> float:
-        """Of the quantiser that takes this tensor. A product with quantised weights may be given one by a runtime."""
-        graph, like = self.graph, self.noise.shapes.get(name)
-        if extraction.graph is not graph or name != node.operand(0) or not like or not floats.is_float(like.dtype):
-            return 0
-        if node.op == "QuantizeLinear":
-            weight, computed = graph.weights.get(node.operand(1)), self.noise.shapes.get(node.operand(1))
-            scale = weight_array(weight, extraction.folder) if weight else computed.array() if computed else np.zeros(1)
-            return float(np.abs(scale).min())
-        makers = [getattr(graph.producer.get(operand), "op", "") for operand in node.inputs[:2]]
-        takes_floats = makers[:1] != ["DequantizeLinear"] or name in self.boundary
-        if node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits") or (
-            node.op in ("MatMul", "Gemm") and makers[1:] == ["DequantizeLinear"] and takes_floats
-        ):
-            return float(np.abs(like.array()).max(initial=0)) / INT8_STEPS
-        return 0
-
-    def _after(self, extraction: Extraction, node: Node, value: str, name: str) -> str:
-        if node.op in KEEP_WHOLE and all(map(self._is_whole, (name, *node.inputs))):
-            return value
-        sums = node.op not in ops.ROUNDED_ONCE | ops.SATURATING | ops.CASTS and node.op != "Exp"
-        dtype, tf32 = extraction.dtype(name), self.noise.tf32 and node.op in ops.MATRIX
-        return self._disturb(extraction, value, name, dtype, None if sums else 0, tf32)
-
-    def _disturb(
-        self,
-        extraction: Extraction,
-        value: str,
-        name: str,
-        dtype: DType | None,
-        added: float | None = 0,
-        tf32: bool = False,
-    ) -> str:
-        """`added` is the size of the noise that does not go with each element. None takes that of a long sum."""
-        is_inside = extraction.root is not extraction
-        like = None if is_inside else self.noise.shapes.get(name)
-        is_float = dtype is not None and floats.is_float(dtype) and dtype.itemsize > 1
-        if not (dtype and is_float and (is_inside or (like and like.size))) or name in extraction.graph.static:
-            return value
-        coarse = tf32 or floats.is_half(dtype)
-        eps = floats.TF32_EPS if tf32 else floats.eps(dtype)
-        wide = floats.FLOAT64 if dtype == floats.FLOAT64 else floats.FLOAT32
-        emit = extraction.emit
-
-        def constant(number: float) -> str:
-            return extraction.constant(np.array(number, wide))
-
-        size = emit("Abs", [value])
-        # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
-        is_mask = emit("Greater", [size, constant(min(1e30, floats.largest(dtype) / 2))])
-        to = onnx.helper.np_dtype_to_tensor_dtype(wide)
-        if like:
-            # Reading the value's shape keeps the runtime from casting all the noise, at once, before it starts.
-            signs = emit("Cast", [emit("Reshape", [self._slot(extraction, like.shape), emit("Shape", [value])])], to=to)
-        else:
-            # Sizes in a body may change from trip to trip, so there each sign is a hash of its value's low bits.
-            swing, phase = (emit("Cast", [self._slot(extraction, shape)], to=to) for shape in ((), (PHASES,)))
-            phase = emit("Mul", [emit("ReduceMean", [phase], keepdims=0), constant(len(self.slots))])
-            angle = emit("Mul", [emit("Log", [emit("Add", [size, constant(1e-30)])]), constant(HASH_TURNS)])
-            signs = emit("Mul", [emit("Sign", [emit("Sin", [emit("Add", [angle, phase])])]), swing])
-        step = emit("Mul", [signs, constant((HALF_ULPS if coarse else ULPS) * eps)])
-        moved = emit("Mul", [value, emit("Add", [step, constant(1)])])
-        share = (HALF_ULPS if coarse else SUM_ULPS) * eps
-        if added is None and not like:
-            tame = emit("Where", [is_mask, constant(0), value])
-            typical = emit("Sqrt", [emit("ReduceMean", [emit("Mul", [tame, tame])], keepdims=0)])
-            moved = emit("Add", [moved, emit("Mul", [signs, emit("Mul", [typical, constant(share)])])])
-        elif added := share * rms(like.array()) if added is None and like else added:
-            moved = emit("Add", [moved, emit("Mul", [signs, constant(added)])])
-        return emit("Where", [is_mask, value, moved])
-
-    def _slot(self, extraction: Extraction, shape: tuple[int, ...]) -> str:
-        name = f"opblame:noise{len(self.slots)}"
-        self.slots[name] = replace(self.pools["0"], shape=shape)
-        return extraction.root.feed(name, self.slots[name])

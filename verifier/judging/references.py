@@ -90,9 +90,9 @@ class References:
         """For a runtime that holds sequences and optionals only inside a graph."""
         if tensors != read:
             self.tensor_units = [unit for unit in self.graph.units(tensors) if unit.nodes[-1] in self.trace.by]
-        self.comparator = Comparator(
-            self.graph, self.values, Noise(self.runners, self.values), self.space.folder, self.probe
-        )
+        first = self.runners[0].runtime.spec.name
+        noise = Noise(self.runners, self.values, traced={node for node, by in self.trace.by.items() if by == first})
+        self.comparator = Comparator(self.graph, self.values, noise, self.space.folder, self.probe)
         self.ambiguity = Ambiguity(self.graph, self.values, self.space.folder, self.runners[0])
         self._answers: dict[Piece, dict[str, Values | None]] = {
             unit: {self.trace.by[unit.nodes[-1]]: self.values} for unit in (*self.units, *self.tensor_units)

@@ -58,27 +58,29 @@ class Difference:
         return replace(self, score=1, allowed=self.error)
 
 
+SAME = Difference(0, error=0, allowed=0)
+
+
 def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -> Difference:
     if expected.layout != actual.layout:
         return Difference(math.inf, "shape", message=containers.mismatch(expected.structure, actual.structure))
     if expected.layout and not any(expected.layout.tensors()):  # With no tensor in it, it has no type to tell.
-        return Difference(0, error=0, allowed=0)
+        return SAME
     if expected.shape != actual.shape:
         return Difference(math.inf, "shape", message=f"expected shape {list(expected.shape)}, got {list(actual.shape)}")
     if tolerance.same_dtype and type_name(expected.dtype) != type_name(actual.dtype):
         return Difference(math.inf, "dtype", message=f"expected {expected.describe()}, got {actual.describe()}")
+    is_same = is_identical(expected, actual)
+    if is_same and not floats.is_float(expected.dtype):
+        return SAME
     want, got = expected.array().reshape(-1), actual.array().reshape(-1)
     if "U" in (want.dtype.kind, got.dtype.kind) or not (
         floats.is_float(want.dtype) or floats.is_float(got.dtype) or want.dtype.kind == "c"
     ):
         tolerance = Tolerance()
-    if want.dtype == got.dtype and all(map(_same_bits, chunks(want), chunks(got))):
-        allowed = 0.0
-        if floats.is_float(want.dtype):
-            allowed = tolerance.absolute + (tolerance.of_rms + tolerance.relative) * rms(
-                want[:: max(1, want.size // 256)]
-            )
-        return Difference(0, error=0, allowed=allowed)
+    if is_same:
+        typical = rms(want[:: max(1, want.size // 256)])
+        return replace(SAME, allowed=tolerance.absolute + (tolerance.of_rms + tolerance.relative) * typical)
 
     floor = tolerance.floor(want)
     score, position, wrong, error, allowed = -1.0, 0, 0, 0.0, 0.0
@@ -116,10 +118,12 @@ def compare(name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -
 
 def is_identical(one: Tensor, other: Tensor) -> bool:
     """Bit for bit."""
+    if one is other:
+        return True
     if one.shape != other.shape or one.dtype != other.dtype or one.layout != other.layout:
         return False
     if one.nbytes < MAPPED_BYTES:
-        return not one.size or one.file.read(one.offset, one.nbytes) == other.file.read(other.offset, one.nbytes)
+        return one.bits() == other.bits()
     return all(map(_same_bits, chunks(one.array().reshape(-1)), chunks(other.array().reshape(-1))))
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
-from opblame.converters.process.runtime import Outcome, Run
+from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.subject import STATIC
 from opblame.verifier.execution.deployment import Deployment
@@ -43,9 +43,21 @@ class RuntimeStage(Stage):
     def run_untouched(self, feeds: Values, probe: bool) -> Outcome:
         return self._run_whole(self.runner, feeds, probe)
 
+    def build_ahead(self, feeds: Values) -> Future[Failure | None]:
+        """While the reference works."""
+        return self.runner.space.start(lambda: None if self._frozen else self.runner.build_untouched(feeds))
+
+    def run_built(self, built: Future[Failure | None] | None, feeds: Values, probe: bool) -> Outcome:
+        return (built and built.result()) or self.run_untouched(feeds, probe)
+
+    @property
+    def _frozen(self) -> list[str]:
+        """The inputs that are fed, and that the runtime would not read."""
+        freezes = self.runner.runtime.spec.freezes_defaults
+        return [value.name for value in self.runner.graph.inputs if value.default and freezes]
+
     def _run_whole(self, runner: Runner, feeds: Values, probe: bool) -> Outcome:
-        fed = [value.name for value in self.runner.graph.inputs if value.default]
-        if fed and self.runner.runtime.spec.freezes_defaults:
+        if fed := self._frozen:
             why = f"{self.runner.title} makes a constant of the input {fed[0]}, which has a default"
             return Run({}, unavailable=f"{why}. To feed it, remove its initializer from the model")
         return (without_builder(runner) if probe else runner).run_untouched(feeds)

@@ -1,7 +1,7 @@
 """Takes one sample after another through every stage and target."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opblame.converters.backend import UnavailableError
-from opblame.converters.process.runtime import Outcome
+from opblame.converters.process.runtime import Failure, Outcome
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import USER_ENGINE, declared
 from opblame.converters.tensorrt.gpu import has_gpu
@@ -48,11 +48,16 @@ from opblame.verifier.stages.uncaptured import UncapturedSizes
 
 Wholes = dict[str, Future[Outcome]]
 """The untouched model's outcome, by target."""
+Builds = dict[str, Future[Failure | None]]
 
 SCREEN_BYTES = 16 * 2**20
 """Of weights and activations. A larger model's probes are judged by their outputs first."""
 SERIAL_BYTES = 2**29
-"""Likewise. A larger model is in one runtime's memory at a time."""
+"""Likewise. A larger model is in one target's memory at a time."""
+ALONE_BYTES = 2**31
+"""Likewise. While a larger model runs whole, no reference works on its slices."""
+AHEAD_BYTES = 2**32
+"""Likewise. Up to this, a target runs its slices while a reference does. Their results wait on the disk."""
 TF32_NOISE = 4 * floats.TF32_EPS
 """Outputs that are further off than this, from an engine that may use TF32, call for the check of each op."""
 REBUILDER = "tensorrt"
@@ -203,8 +208,10 @@ class Verification:
                 return self._reject(sample, traced)
             values = traced
         feeds = conversions.feeds(values)
-        if not probe:  # A build takes longest. The others wait until the activations are known to leave them room.
+        builds: Builds = {}
+        if not probe:  # A build takes longest. The other runs wait until the activations are known to leave them room.
             self._start_runtimes(sample, feeds, wholes, only_builders=True)
+            builds = self._build_ahead(sample, feeds, wholes)
         references: dict[Graph, References] = {}
         if not program:
             own = references[conversions.model] = self.before_targets.references(
@@ -223,7 +230,7 @@ class Verification:
             weights = max(weights, conversions.model.path.stat().st_size)
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
-        self._start_runtimes(sample, feeds, wholes)
+        self._start_runtimes(sample, feeds, wholes, builds)
         after_fault = self.before_targets.check(sample, values, feeds, references)
         is_ordinary = not (probe or sample.is_end)
         if is_ordinary and (program or not references[conversions.model].trace.refusals):
@@ -320,7 +327,7 @@ class Verification:
                 )
             )
             for stage in stages
-            if self._size < SERIAL_BYTES and not stage.runner.runtime.spec.gpu
+            if self._size < AHEAD_BYTES and not stage.runner.runtime.spec.gpu
         }
         self.tracker.enter("reference", text=f"Asking a second reference about each op, with {sample.name}")
         if references.audit():  # The reference was outvoted somewhere, so the units behind that have new inputs.
@@ -368,18 +375,38 @@ class Verification:
             wholes |= {stage.results.name: found.whole} if found.whole else {}
         return wholes
 
+    def _build_ahead(self, sample: Sample, feeds: dict[Graph, Values], wholes: Wholes) -> Builds:
+        """Of the first sample, on as many runtimes as there is room for."""
+        stages = [
+            stage for stage in self.runtimes if not (stage.results.name in wholes or stage.runner.runtime.spec.gpu)
+        ]
+        weights = max(graph.weight_bytes for graph in feeds)
+        room = 0 if self._size or weights > ALONE_BYTES else None if weights <= SERIAL_BYTES else int(not wholes)
+        return {
+            stage.results.name: stage.build_ahead(feeds[stage.runner.graph])
+            for stage in stages[:room]
+            if stage.takes(sample, feeds[stage.runner.graph])
+        }
+
     def _start_runtimes(
-        self, sample: Sample, feeds: dict[Graph, Values], wholes: Wholes, only_builders: bool = False
+        self,
+        sample: Sample,
+        feeds: dict[Graph, Values],
+        wholes: Wholes,
+        builds: Builds | None = None,
+        only_builders: bool = False,
     ) -> None:
         """Start the untouched model on each runtime that has not got it yet."""
         for stage in self.runtimes:
             name, runner, spec = stage.results.name, stage.runner, stage.runner.runtime.spec
             is_due = name not in wholes and (spec.builds_engine or spec.simulated or not only_builders)
             if is_due and stage.takes(sample, feeds[runner.graph]):
-                wholes[name] = self.space.start(
-                    partial(stage.run_untouched, feeds[runner.graph], sample.origin == "probe")
-                )
                 if max(self._size, runner.graph.weight_bytes) > SERIAL_BYTES:
+                    wait(wholes.values())
+                built = (builds or {}).get(name)
+                run = partial(stage.run_built, built, feeds[runner.graph], sample.origin == "probe")
+                wholes[name] = self.space.start(run)
+                if max(self._size, runner.graph.weight_bytes) > ALONE_BYTES:
                     wholes[name].result()
 
 
