@@ -91,6 +91,12 @@ def reduce_sum_square(
     return call.uncorrected(x, *operands)[0].astype(x.dtype, copy=False)
 
 
+@corrects("STFT")
+def stft(call: Call, signal: Array, *operands: Array, onesided: int = 1) -> Array:
+    """PyTorch exports a real signal without its last axis, and ONNX Runtime takes it so."""
+    return call.uncorrected(signal[..., None] if signal.ndim == 2 else signal, *operands)[0]
+
+
 def _rows(x: Array, axis: int) -> Array:
     """Before opset 13, all axes from `axis` on count as one."""
     if not -x.ndim <= axis < x.ndim:

@@ -115,3 +115,8 @@ def test_corrections_reach_into_bodies_and_functions(opset):
 def test_what_is_not_implemented_is_refused(node):
     with pytest.raises(NotImplementedError):
         evaluate(*node)
+
+
+@pytest.mark.parametrize("shape", [(2, 40), (2, 40, 1)])
+def test_stft_of_a_real_signal_with_and_without_its_last_axis(shape):
+    assert_as_onnxruntime(*one_node("STFT", normal(*shape), np.int64(5), normal(20), np.int64(20)))

@@ -59,8 +59,9 @@ class OutputCheck:
                 self._record(name, label, difference)
             if not gap and is_all_open(name, self.masks):
                 gap = self._of_random(name)
-            elif not gap and difference and self._is_chaotic(name, difference) and not self._is_right_in_parts:
-                gap = Gap(Reason.CHAOTIC)
+            elif not gap and difference and self._is_chaotic(name, difference):
+                inquiry.results.chaotic.add(label)
+                gap = None if self._is_right_in_parts else Gap(Reason.CHAOTIC)
             gap = gap or (subject.reach.gap_in([label]) if any_values else Gap(Reason.EMPTY))
             inquiry.results.proofs.append((Output(label), Proof(None if gap else difference, gap)))
         harmless = [finding for finding in inquiry.results.findings if finding.caveat == Caveat.HARMLESS_LOSS]
@@ -78,9 +79,13 @@ class OutputCheck:
         """Whether a long way of ops has been excused an error as large as the output. A wrong fusion would be too."""
         subject = self.subject
         want, is_excused = subject.values[name], difference.score == 1 and not subject.tolerance
-        if not (is_excused and floats.is_float(want.dtype)) or name in self.masks:
+        if not (is_excused and floats.is_float(want.dtype)):
             return False
-        return len(self._piece([name]).nodes) >= LARGE_PIECE and is_drowned(want, self.whole.outputs[name])
+        return len(self._piece([name]).nodes) >= LARGE_PIECE and is_drowned(want, self._given(name))
+
+    def _given(self, name: str) -> Tensor:
+        """With the expected values in its open elements."""
+        return overlay(self.subject.folder, self.subject.values, {name: self.whole.outputs[name]}, self.masks)[name]
 
     def _of_random(self, name: str) -> Gap:
         """It shows nothing itself, so the groups stand in for it. Those that hold an op at fault were not tried."""
@@ -173,8 +178,7 @@ class OutputCheck:
         if is_all_open(name, self.masks):
             return
         subject = self.subject
-        want = subject.values[name]
-        got = overlay(subject.folder, subject.values, {name: self.whole.outputs[name]}, self.masks)[name]
+        want, got = subject.values[name], self._given(name)
         may_differ = subject.composed and floats.is_float(got.dtype)  # A conversion may change the precision.
         is_close_in_type = floats.is_float(want.dtype) and (want.dtype == got.dtype or may_differ)
         comparable = want.structure == got.structure and (difference.agrees or is_close_in_type)

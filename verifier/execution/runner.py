@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from opblame.converters.process.host import KEPT_WEIGHT_BYTES
 from opblame.converters.process.runtime import Failure, Outcome, Run, Runtime
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.deployment import BuildSettings
@@ -22,6 +23,8 @@ from opblame.verifier.graph.structure import Graph, Node, Piece, weight_size, wi
 SLICE_BYTES = 128 * 2**20
 """Of inputs, outputs and weights in one build. A larger op gets a slice to itself."""
 GPU_SLICE_BYTES = 1024 * 2**20
+ALONE_BYTES = 2**31
+"""A larger model is in one process's memory at a time."""
 
 FILE_NAME = re.compile(r"\S+\.onnx")
 
@@ -75,11 +78,22 @@ class Runner:
         )
 
     def run_untouched(self, feeds: Values) -> Outcome:
+        if self.runtime.spec.reference_only and self.graph.weight_bytes > ALONE_BYTES:
+            return self._run_in_turns(feeds)
         if self._adapter or not self.graph.path:
             return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
         # A target must be given the very file. A reference only has to compute what it says.
         path = (self.runtime.spec.reference_only and self.graph.mapped) or self.graph.path
         return self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
+
+    def _run_in_turns(self, feeds: Values) -> Outcome:
+        """So that a reference never holds all the weights, beside a target that does."""
+        runner, values = replace(self, dynamic=True), dict(feeds)
+        for piece in self.graph.stretches(SLICE_BYTES):
+            if not has_all(outcome := runner.run_piece(piece, values), piece):
+                return replace(outcome, outputs={}) if isinstance(outcome, Run) else outcome
+            values |= outcome.outputs
+        return Run({name: values[name] for name in self.graph.outputs if name in values})
 
     def build_untouched(self, feeds: Values) -> Failure | None:
         """Ahead of `run_untouched`, which then finds the build kept."""
@@ -162,7 +176,9 @@ class Runner:
         else:
             seconds = (seconds + PATIENCE_SECONDS) * self.runtime.spec.patience
         is_the_engine = self.runtime.spec.gpu and self.settings.profile and not self.settings.build_only
-        keep = keep or self.space.reuse_builds or bool(is_the_engine)
+        # So many slices would push each other out before any was asked for again.
+        is_passing = weight_bytes < self.graph.weight_bytes / 2 and self.graph.weight_bytes > KEPT_WEIGHT_BYTES
+        keep = keep or (self.space.reuse_builds and not is_passing) or bool(is_the_engine)
         memory = limits.memory_for(size) if self.limited else None
         return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, runs)
 

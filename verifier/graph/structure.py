@@ -298,6 +298,18 @@ class Graph:
         wanted = ([name for name in node.outputs if name in known] for node in self.nodes)
         return [self.closure(names, known) for names in wanted if names]
 
+    def stretches(self, weight_bytes: int) -> Iterator[Piece]:
+        """The live nodes in order, cut where they have read so many bytes of weights."""
+        nodes, size, start = in_order(self.live), 0, 0
+        for end, node in enumerate(nodes, 1):
+            size += sum(weight_size(self.weights[name]) for name in node.inputs if name in self.weights)
+            if size >= weight_bytes or end == len(nodes):
+                needed = {*self.outputs, *(name for later in nodes[end:] for name in later.inputs)}
+                outputs = tuple(name for each in nodes[start:end] for name in each.outputs if name in needed)
+                if end == len(nodes) or all(map(self.can_cut, outputs)):
+                    yield Piece(nodes[start:end], outputs)
+                    size, start = 0, end
+
     def tainted(self, nodes: Iterable[Node]) -> set[str]:
         """The tensors that these nodes make or have a part in."""
         nodes = set(nodes)

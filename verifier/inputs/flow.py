@@ -31,6 +31,7 @@ KEEPS_SIGN = {"Tanh", "Sin", "Atan", "Erf", "LeakyRelu", "Floor", "Ceil", "Round
 SUMS = {"ReduceSum", "ReduceMean", "ReduceProd", "CumSum", "Sum", "Mean", "MatMul"}
 BOUNDS = {"Abs", "Relu", "Clip", "Max", "Min"}
 ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+CHEAP_WEIGHT_BYTES = 2**24
 COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
 FORGETS_MAGNITUDE = COMPARISONS | ops.READS_SHAPE_ONLY | {"ArgMax", "ArgMin", "NonZero"}
 MOST_VISITS = 4
@@ -88,6 +89,7 @@ class Use:
 class Flow:
     def __init__(self, graph: Graph, folder: Path) -> None:
         self._graph, self._folder = graph, folder
+        self.is_large = graph.weight_bytes > CHEAP_WEIGHT_BYTES
         self._weights = dict(graph.weights)
         self._nodes = [node.proto for node in graph.nodes]
         self._shell = graph.shell

@@ -11,7 +11,7 @@ from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.structure import Graph, Input
 from opblame.verifier.inputs.categories import with_categories
 from opblame.verifier.inputs.declared import Shapes
-from opblame.verifier.inputs.flow import Flow
+from opblame.verifier.inputs.flow import CHEAP_WEIGHT_BYTES, Flow
 from opblame.verifier.inputs.roles import infer_roles
 from opblame.verifier.inputs.sample import Sample, fingerprint
 from opblame.verifier.inputs.sizes import Plan, Sizer, requested_shapes
@@ -20,9 +20,8 @@ from opblame.verifier.schema.options import Options
 
 Arrays = dict[str, Array]
 
-CHEAP_WEIGHT_BYTES = 2**24
 CHEAP_ELEMENTS = 2**16
-"""Within both, one more sample costs next to nothing."""
+"""With no more, and few weights, one more sample costs next to nothing."""
 MOST_REFUSALS = 64
 MOST_ALIKE = 12
 """So many refusals in the same words mean that the inputs are not the cause."""

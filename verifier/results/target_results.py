@@ -29,6 +29,8 @@ class SampleResults:
     """The nodes that were run and gave the expected values."""
     taken: set[Node] = field(default_factory=set)
     """The nodes in bodies that were judged on values that the model does give them."""
+    chaotic: set[str] = field(default_factory=set)
+    """The outputs in which rounding alone has made an error as large as they are."""
     whole: Outcome | None = None
     """Of the untouched artifact."""
 
@@ -61,6 +63,7 @@ class TargetResults:
     builds: int = 0
     profiles: list[Build] = field(default_factory=list)
     taken: set[Node] = field(default_factory=set)
+    chaotic: set[str] = field(default_factory=set)
     under_way: UnderWay | None = None
     on_step: Callable[[Activity], None] = lambda _: None
     """Called as its search goes on. It may raise Stopped."""
@@ -85,6 +88,7 @@ class TargetResults:
                 self.obligations.enter(about, proof)
             self.obligations.obstacles += results.obstacles
             self.outputs += results.outputs
+            self.chaotic |= results.chaotic
             self.notes += [*results.notes, *(f"On {sample}, {remark}." for remark in results.remarks)]
             self.noise_db |= {node: min(db, self.noise_db.get(node, db)) for node, db in results.noise_db.items()}
             self.headroom |= {node: min(room, self.headroom.get(node, room)) for node, room in results.headroom.items()}

@@ -68,7 +68,7 @@ def other_sides(
         seen.add(mark)
         tries -= 1
         values = conversions.space.store(wrapping.wrap(sample.arrays))
-        if (sides := branches.taken(values) & branches.untaken) and _is_sound(conversions, values):
+        if (sides := branches.taken(values) & branches.untaken) and is_sound(conversions, values):
             branches.untaken -= sides
             found.append(wrapping.wrapped(sample))
             pending.append((sample, branches.worth_trying(variants, sample.arrays, resize=not options.shapes)))
@@ -77,7 +77,7 @@ def other_sides(
     return found
 
 
-def _is_sound(conversions: Conversions, feeds: Values) -> bool:
+def is_sound(conversions: Conversions, feeds: Values) -> bool:
     outputs = screening.reference_outputs(conversions, feeds)
     return not isinstance(outputs, str) and not any(
         has_overflowed(outputs[name]) for name in conversions.model.outputs if name in outputs

@@ -1,12 +1,12 @@
 """Tells from the outputs alone whether a probe needs the full check, which on a large model takes far longer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import Runner, loops_in
-from opblame.verifier.graph import floats, limits, ops
+from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.structure import DType, Graph
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.numerics.compare import has_overflowed, relative_noise
@@ -48,13 +48,13 @@ def all_agree(
     reference: Values,
     targets: Sequence[Outcome],
     has_witness: bool,
-    spares_random: bool,
+    unsteady: Callable[[Graph], Container[str]],
 ) -> bool:
     """Without a witness, all that have answered are ONNX Runtime, so onnx.reference is asked too.
 
-    With `spares_random`, of an output that a random op has a part in, only a NaN or an infinity counts.
+    Of the outputs that `unsteady` names for a graph, only a NaN or an infinity counts.
     """
-    outputs, agree = {conversions.model: reference}, partial(_agree, spares_random=spares_random)
+    outputs, agree = {conversions.model: reference}, partial(_agree, unsteady=unsteady)
     for conversion in conversions.steps:
         if not isinstance(outcome := _run(conversions, conversion.derived, feeds[conversion.derived]), Run):
             return False
@@ -72,12 +72,17 @@ def all_agree(
 
 
 def _agree(
-    source: Graph, graph: Graph, expected: Values, actual: Values, names: Mapping[str, str], spares_random: bool
+    source: Graph,
+    graph: Graph,
+    expected: Values,
+    actual: Values,
+    names: Mapping[str, str],
+    unsteady: Callable[[Graph], Container[str]],
 ) -> bool:
-    random = source.tainted(node for node in source.nodes if spares_random and node.op in ops.RANDOM)
-    fixed = {new: old for new, old in names.items() if old not in random}
+    spared = unsteady(source)
+    fixed = {new: old for new, old in names.items() if old not in spared}
     return close(graph, expected, actual, fixed) and all(
-        _is_as_finite(expected.get(old), actual.get(new)) for new, old in names.items() if old in random
+        _is_as_finite(expected.get(old), actual.get(new)) for new, old in names.items() if old in spared
     )
 
 

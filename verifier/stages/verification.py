@@ -14,10 +14,10 @@ from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import USER_ENGINE, declared
 from opblame.converters.tensorrt.gpu import has_gpu
 from opblame.verifier.execution.aten_runner import AtenRunner
-from opblame.verifier.execution.runner import Runner, outputs_of
+from opblame.verifier.execution.runner import ALONE_BYTES, Runner, outputs_of
 from opblame.verifier.execution.self_check import SelfCheck
 from opblame.verifier.execution.targets import state_of, why_only_simulated
-from opblame.verifier.graph import floats
+from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Graph
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import REFERENCES, References
@@ -54,8 +54,6 @@ SCREEN_BYTES = 16 * 2**20
 """Of weights and activations. A larger model's probes are judged by their outputs first."""
 SERIAL_BYTES = 2**29
 """Likewise. A larger model is in one target's memory at a time."""
-ALONE_BYTES = 2**31
-"""Likewise. While a larger model runs whole, no reference works on its slices."""
 AHEAD_BYTES = 2**32
 """Likewise. Up to this, a target runs its slices while a reference does. Their results wait on the disk."""
 TF32_NOISE = 4 * floats.TF32_EPS
@@ -314,9 +312,16 @@ class Verification:
             all(
                 pairs.keys() >= self.measuring.labels.keys() and all(map(_is_near, pairs.values())) for pairs in rounded
             )
-            and screening.all_agree(self.conversions, feeds, reference, outcomes, witness, not sample.is_end)
+            and screening.all_agree(
+                self.conversions, feeds, reference, outcomes, witness, partial(self._unsteady, sample)
+            )
             and (sample.is_end or all(compiler.comes_close(values, reference) for compiler in self.compilers))
         )
+
+    def _unsteady(self, sample: Sample, graph: Graph) -> set[str]:
+        """The outputs that differ from run to run or by rounding alone. The end of a range must prove them too."""
+        random = graph.tainted(node for node in graph.nodes if node.op in ops.RANDOM)
+        return set() if sample.is_end else random.union(*(stage.chaotic for stage in self.builder.stages))
 
     def _check_runtimes(self, sample: Sample, references: References, wholes: Wholes, after_fault: bool) -> None:
         stages = [stage for stage in self.runtimes if stage.results.name in wholes]
