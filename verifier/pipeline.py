@@ -19,7 +19,6 @@ from opblame.verifier.graph.structure import with_inner
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import Given
 from opblame.verifier.judging.references import REFERENCES
-from opblame.verifier.repro.reproducers import write_reproducer
 from opblame.verifier.schema.options import Options
 from opblame.verifier.schema.progress import Watcher
 from opblame.verifier.schema.reasons import Caveat, Gap, Reason
@@ -238,6 +237,8 @@ def _wake(space: Workspace, names: Sequence[str]) -> None:
 
 
 def _write_reproducers(verification: Verification, report: Report, repro: Path) -> None:
+    from opblame.verifier.repro.reproducers import write_reproducer  # Few runs need it, and its templates.
+
     pairs = zip(verification.builder.findings(), report.findings, strict=True)
     for number, ((_, found), finding) in enumerate(pairs, 1):
         try:

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
 import gc
 import io
 import os
@@ -33,6 +34,7 @@ def make_parser() -> Parser:
 
 def main(argv: list[str] | None = None) -> int:
     gc.set_threshold(*GC_THRESHOLDS)
+    atexit.register(gc.freeze)  # Or they are scanned several times more, on the way out.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Or numpy's idle threads spin while the children start.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A log's encoding may lack a letter of a node's name.

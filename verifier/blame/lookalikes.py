@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -116,11 +116,16 @@ def is_plain(value: Tensor) -> bool:
 def glimpse(array: Array) -> Array:
     """The same few elements of every tensor of one size."""
     flat = array.reshape(-1)
-    return flat if flat.size <= GLIMPSE else flat[np.arange(GLIMPSE, dtype=np.int64) * 2654435761 % flat.size]
+    return flat if flat.size <= GLIMPSE else flat[_places(flat.size)]
+
+
+@lru_cache(256)
+def _places(size: int) -> Array:
+    return np.arange(GLIMPSE, dtype=np.int64) * 2654435761 % size
 
 
 def tame(values: Array) -> Array:
-    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    values = values.astype(np.float64)
     return np.where((values > floats.MASK_BELOW) & (values < 1e30), values, 0)
 
 

@@ -263,7 +263,10 @@ class Matcher:
         names, glimpses = self._index(value.shape)
         if not names or len(np.unique(own := tame(glimpse(value.array())))) < 3:
             return ""
-        distances = np.linalg.norm(glimpses - own, axis=1) / np.linalg.norm(own)
+        # One element that is too far off rules a tensor out, which spares comparing each with all the others.
+        size, probe, distances = np.linalg.norm(own), np.abs(own).argmax(), np.full(len(names), np.inf)
+        possible = np.abs(glimpses[:, probe] - own[probe]) <= 3 * self.closeness * size
+        distances[possible] = np.linalg.norm(glimpses[possible] - own, axis=1) / size
         maker, makers = self.derived.graph.producer[name], self.source.graph.producer
         place = maker.index / len(self.derived.graph.nodes) * len(self.source.graph.nodes)
 

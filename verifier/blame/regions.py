@@ -21,7 +21,14 @@ from opblame.verifier.judging.noise import Noise
 from opblame.verifier.judging.references import References
 from opblame.verifier.numerics import ambiguity
 from opblame.verifier.numerics.arrangements import Arrangement, rebatching
-from opblame.verifier.numerics.compare import Difference, Tolerance, compare, has_overflowed, relative_noise
+from opblame.verifier.numerics.compare import (
+    Difference,
+    Tolerance,
+    compare,
+    has_overflowed,
+    is_identical,
+    relative_noise,
+)
 from opblame.verifier.sources.conversion import Conversion
 
 ROUNDS = 60
@@ -317,9 +324,7 @@ class Regions:
         if not all(node in self.references.trace.by for node in piece.nodes):
             return False
         fed = [name for name in piece.inputs if name in self.fed]
-        return all(
-            name in values and compare(name, self.fed[name], values[name], Tolerance()).score == 0 for name in fed
-        )
+        return all(name in values and is_identical(self.fed[name], values[name]) for name in fed)
 
     def _cut(self) -> None:
         graph = self.conversion.derived

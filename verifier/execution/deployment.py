@@ -80,7 +80,8 @@ class BuildSettings:
     host_code: bool | None = None
 
     def message(self) -> Settings:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given | ({"profile": asdict(self.profile)} if self.profile else {})
 
 
 @dataclass(frozen=True, eq=False)

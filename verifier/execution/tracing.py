@@ -19,7 +19,7 @@ from opblame.verifier.graph.weights import weight_array
 FIRST_SLICE_NODES = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     graph: Graph
     values: Values

@@ -162,7 +162,7 @@ def explained(wrong: Mapping[str, Excess], trials: Iterable[Sequence[Values]], m
                 if name in run and run[name].shape == clean[name].shape == wrong[name].expected.shape:
                     moved = _movement(clean[name], run[name])
                     unstable[name] = unstable.get(name, False) | np.isinf(moved)
-                    spreads[name] = np.maximum(spreads.get(name, 0), np.nan_to_num(moved, posinf=0))
+                    spreads[name] = np.maximum(spreads.get(name, 0), np.where(np.isfinite(moved), moved, 0))
             if name in spreads and wrong[name].within(spreads[name], int(unstable[name].sum()), margin):
                 found.add(name)
         if len(found) == len(wrong):

@@ -1,10 +1,12 @@
 """The references. None is trusted alone: each op is put to two, and to a third where they differ."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import combinations
+from itertools import chain, combinations
 
+from opblame.converters.process.runtime import Outcome
 from opblame.converters.process.tensors import Values
 from opblame.converters.specs import REFERENCES as REFERENCES
 from opblame.converters.specs import SPECS
@@ -80,6 +82,7 @@ class References:
     def _trace(self) -> None:
         self.trace: Trace = trace(self.runners, self.feeds, self._prefer, patient=not self.probe)
         self.values = self.trace.values
+        self._early: dict[Runner, Future[dict[Piece, Outcome]]] = {}
         read = {name for name in self.values if name in self.graph.outputs or self.graph.consumers[name]}
         self.units = [unit for unit in self.graph.units(read) if unit.nodes[-1] in self.trace.by]
         ends = {*self.graph.outputs, *self.feeds}
@@ -125,6 +128,11 @@ class References:
                 return changed
             changed = True
 
+    def audit_ahead(self) -> None:
+        """Have the second reference work on what `audit` will ask of it."""
+        runner, units, values = self.runners[1], self.units, self.values
+        self._early[runner] = self.space.start(lambda: dict(runner.run_pieces(units, values)))
+
     def consult(self, units: Sequence[Piece]) -> None:
         """Ask every reference that has not yet answered."""
         for runner in self.runners:
@@ -155,7 +163,10 @@ class References:
 
     def _ask(self, runner: Runner, units: Sequence[Piece]) -> None:
         asked = runner.runtime.spec.name
-        for unit, outcome in runner.run_pieces([u for u in units if asked not in self._answers[u]], self.values):
+        units = [unit for unit in units if asked not in self._answers[unit]]
+        early = self._early[runner].result() if units and runner in self._early else {}
+        fresh = runner.run_pieces([unit for unit in units if unit not in early], self.values)
+        for unit, outcome in chain([(unit, early.pop(unit)) for unit in units if unit in early], fresh):
             answer = None
             if has_all(outcome, unit):
                 answer = self.values if self._agree(unit, self.values, outcome.outputs) else outcome.outputs

@@ -170,6 +170,8 @@ def rms(array: Array) -> float:
 
 def relative_noise(expected: Tensor, actual: Tensor) -> float:
     """The error's energy over the signal's, as a ratio of amplitudes."""
+    if is_identical(expected, actual):
+        return 0.0
     if "U" in (expected.dtype.kind, actual.dtype.kind):
         return 0.0 if np.array_equal(expected.array(), actual.array()) else 1.0
     want, got = expected.array().reshape(-1), actual.array().reshape(-1)
@@ -183,6 +185,8 @@ def relative_noise(expected: Tensor, actual: Tensor) -> float:
 
 
 def largest_error(expected: Tensor, actual: Tensor) -> float:
+    if is_identical(expected, actual):
+        return 0.0
     pairs = zip(chunks(expected.array().reshape(-1)), chunks(actual.array().reshape(-1)), strict=True)
     return max((float(deviations(a, b, Tolerance(masks_equal=True), 0)[0].max()) for a, b in pairs), default=0)
 

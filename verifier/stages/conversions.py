@@ -1,5 +1,6 @@
 """The stages before any target: the capture of a module, the export, the user's conversion and the lower precision."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from opblame.converters.process.tensors import Values
@@ -125,9 +126,17 @@ class ConversionStages:
         return References(self.space, graph, feeds, probe, self.options.precision == "tf32")
 
     def check(
-        self, sample: Sample, values: Values, feeds: dict[Graph, Values], traced: dict[Graph, References]
+        self,
+        sample: Sample,
+        values: Values,
+        feeds: dict[Graph, Values],
+        traced: dict[Graph, References],
+        on_traced: Callable[[References], None] = lambda _: None,
     ) -> bool:
-        """`values` are the model's tensors. Adds each derived graph to `traced`. True if an error was found."""
+        """`values` are the model's tensors. Adds each derived graph to `traced`. True if an error was found.
+
+        `on_traced` may start other work on a derived graph, before that is compared with its source.
+        """
         conversions, probe = self.conversions, sample.origin == "probe"
         erred = False
         for finding in self.interface:
@@ -148,6 +157,7 @@ class ConversionStages:
                     f"The model keeps to the limits, but not after the {conversion.stage} stage. {error}"
                 ) from None
             traced[conversion.derived] = references
+            on_traced(references)
             source = traced.get(conversion.source)
             if conversions.bridge and not source:
                 conversion.hints |= self._hints_across(conversions.bridge, conversion, values, references)

@@ -119,6 +119,7 @@ class SizeChecks:
         if not (base := self.base) or not base.axes:
             return
         self.progress("Checking other sizes")
+        self.conversions.space.reuse_builds = True
         for sample in self._unexplained:
             self._check_against(base.sample.arrays, sample)
         if self.conversions.model.is_onnx:

@@ -17,8 +17,9 @@ from opblame.verifier.execution.aten_runner import AtenRunner
 from opblame.verifier.execution.runner import ALONE_BYTES, Runner, outputs_of
 from opblame.verifier.execution.self_check import SelfCheck
 from opblame.verifier.execution.targets import state_of, why_only_simulated
+from opblame.verifier.execution.tracing import Trace
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.structure import Graph
+from opblame.verifier.graph.structure import Graph, Piece
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import REFERENCES, References
 from opblame.verifier.numerics.compare import relative_noise
@@ -48,6 +49,8 @@ from opblame.verifier.stages.uncaptured import UncapturedSizes
 
 Wholes = dict[str, Future[Outcome]]
 """The untouched model's outcome, by target."""
+Ahead = dict[tuple[str, Trace], Future[dict[Piece, Outcome]]]
+"""The units' outcomes, by target and by what they were fed. Where a reference is outvoted, the trace is a new one."""
 Builds = dict[str, Future[Failure | None]]
 
 SCREEN_BYTES = 16 * 2**20
@@ -229,14 +232,17 @@ class Verification:
         self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
         self._start_runtimes(sample, feeds, wholes, builds)
-        after_fault = self.before_targets.check(sample, values, feeds, references)
+        ahead: Ahead = {}
+        after_fault = self.before_targets.check(
+            sample, values, feeds, references, partial(self._meanwhile, wholes, ahead)
+        )
         is_ordinary = not (probe or sample.is_end)
         if is_ordinary and (program or not references[conversions.model].trace.refusals):
             self.sizes.note(sample, [(conversions.model, values), *((g, r.values) for g, r in references.items())])
         if is_ordinary:
             self._check_state(sample, feeds[conversions.model])
         if wholes:
-            self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, after_fault)
+            self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, ahead, after_fault)
         program_outputs = {} if sample.is_end else self._check_program_targets(sample, values)
         self._origin = self._origin or sample.origin
         if self.measures and is_ordinary and sample.origin == self._origin:
@@ -323,27 +329,35 @@ class Verification:
         random = graph.tainted(node for node in graph.nodes if node.op in ops.RANDOM)
         return set() if sample.is_end else random.union(*(stage.chaotic for stage in self.builder.stages))
 
-    def _check_runtimes(self, sample: Sample, references: References, wholes: Wholes, after_fault: bool) -> None:
+    def _meanwhile(self, wholes: Wholes, ahead: Ahead, references: References) -> None:
+        """While this process compares a converted graph with its source, the children can check its ops."""
+        if wholes and references.graph is self.runtimes[0].runner.graph and self._size < AHEAD_BYTES:
+            self._run_ahead(references, wholes, ahead)
+            if not self.conversions.program:  # A framework vouches for most ops, and then none is put to the audit.
+                references.audit_ahead()
+
+    def _run_ahead(self, references: References, wholes: Wholes, ahead: Ahead) -> None:
+        for stage in self.runtimes if self._size < AHEAD_BYTES else ():
+            name = stage.results.name
+            if name in wholes and not stage.runner.runtime.spec.gpu and (name, references.trace) not in ahead:
+                work = partial(stage.run_ahead, wholes[name], references.units_for(stage.runner), references.values)
+                ahead[name, references.trace] = self.space.start(work)
+
+    def _check_runtimes(
+        self, sample: Sample, references: References, wholes: Wholes, ahead: Ahead, after_fault: bool
+    ) -> None:
         stages = [stage for stage in self.runtimes if stage.results.name in wholes]
-        ahead = {
-            stage.results.name: self.space.start(
-                partial(
-                    stage.run_ahead, wholes[stage.results.name], references.units_for(stage.runner), references.values
-                )
-            )
-            for stage in stages
-            if self._size < AHEAD_BYTES and not stage.runner.runtime.spec.gpu
-        }
+        self._run_ahead(references, wholes, ahead)
         self.tracker.enter("reference", text=f"Asking a second reference about each op, with {sample.name}")
-        if references.audit():  # The reference was outvoted somewhere, so the units behind that have new inputs.
-            ahead = {}
+        references.audit()
         subjects = []
         for stage in stages:  # A search for groups may take long, so each op comes first, on every target.
             name = stage.results.name
             self.tracker.enter("outputs", name)
             subjects.append(subject := stage.on(references, wholes[name].result()))
             self.tracker.enter("ops", name)
-            subject.ready, subject.after_fault = ahead.pop(name).result() if name in ahead else {}, after_fault
+            ready = ahead.pop((name, references.trace), None)
+            subject.ready, subject.after_fault = ready.result() if ready else {}, after_fault
             stage.begin(subject)
         for stage, subject in zip(stages, subjects, strict=True):
             found = stage.check(subject)
