@@ -51,15 +51,22 @@ class Host(RuntimeCommands):
         return self.backend.describe()
 
     def run(
-        self, model: str, feeds: Stored, settings: Settings, weight_bytes: int, keep: bool, runs: bool = True
+        self,
+        model: str,
+        feeds: Stored,
+        settings: Settings,
+        weight_bytes: int,
+        keep: bool,
+        runs: bool = True,
+        due: Stored | None = None,
     ) -> Ran | NotRun:
         try:
-            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep, runs)
+            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep, runs, due or {})
         finally:
             (self.folder / RUNNING).unlink(missing_ok=True)
 
     def _run(
-        self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool, runs: bool
+        self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool, runs: bool, due: Stored
     ) -> Ran | NotRun:
         key = _build_key(model, {} if getattr(self.backend, "ANY_SHAPE", False) else feeds, settings)
         kept = self.builds.pop(key, None)
@@ -87,9 +94,12 @@ class Host(RuntimeCommands):
             return NotRun(built=built, failed=phase, message=message, nodes=nodes, spoilt=spoilt, crashed=crashed)
         if keep:
             self.builds[key] = _Kept(program, weight_bytes, seconds, self._floor + seconds)
+        known = tensors.from_json(due)
+        others = {name: got for name, got in result.outputs.items() if not (name in known and known[name].holds(got))}
         return {
             "built": built,
-            "outputs": tensors.to_json(tensors.store(self.folder, result.outputs)) if result.outputs else {},
+            "outputs": tensors.to_json(tensors.store(self.folder, others)) if others else {},
+            "as_due": [name for name in result.outputs if name not in others],
             "skipped": result.skipped,
             "warnings": result.warnings,
             "layers": result.layers,

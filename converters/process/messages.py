@@ -46,6 +46,7 @@ class Ran(TypedDict):
     built: bool
     """False where a build that was kept served."""
     outputs: Stored
+    as_due: list[str]
     skipped: dict[str, str]
     warnings: list[tuple[str, str]]
     layers: dict[str, list[str]]
@@ -71,9 +72,16 @@ class NotRun(TypedDict):
 
 class RuntimeCommands(Commands, Protocol):
     def run(
-        self, model: str, feeds: Stored, settings: Mapping[str, Any], weight_bytes: int, keep: bool, runs: bool = True
+        self,
+        model: str,
+        feeds: Stored,
+        settings: Mapping[str, Any],
+        weight_bytes: int,
+        keep: bool,
+        runs: bool = True,
+        due: Stored | None = None,
     ) -> Ran | NotRun:
-        """Unless it `runs`, the model is only built."""
+        """Unless it `runs`, the model is only built. An output with the very bits that are `due` is not sent back."""
 
 
 class Traits(TypedDict):

@@ -91,8 +91,13 @@ class Runtime:
         settings: Settings,
         memory: int | None = None,
         runs: bool = True,
+        due: Mapping[str, Tensor] | None = None,
     ) -> Outcome:
-        """Build a model and, if it `runs`, run it. With `keep`, the build may serve other feeds of the same shapes."""
+        """Build a model and, if it `runs`, run it. With `keep`, the build may serve other feeds of the same shapes.
+
+        An output that is `due` to the bit comes back as that very tensor, which spares writing and reading it.
+        """
+        due = {} if self.spec.runs_code or self.spec.plugin else due or {}  # Only our own code is taken at its word.
         held = next((tensor.layout for tensor in feeds.values() if tensor.layout), None)
         if held and not (self.spec.containers or self.spec.plugin):
             kind = "empty optional" if held.kind == "none" else held.kind
@@ -105,6 +110,7 @@ class Runtime:
                 weight_bytes=weight_bytes,
                 keep=keep,
                 runs=runs,
+                due=tensors.to_json(due),
             )
         except CrashError as error:
             self.builds += 1
@@ -118,7 +124,7 @@ class Runtime:
                 self.child.restart()
                 if self._holds_builds:  # They may be what fills the GPU's memory.
                     self._holds_builds = False
-                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory, runs)
+                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory, runs, due)
             why = f"{self.spec.title} could not be run: {error}"
             return Run({}, unavailable=why, outgrown=isinstance(error, OutgrownError))
         self.builds += reply["built"]
@@ -130,6 +136,7 @@ class Runtime:
             return Failure(phase, reply["message"], reply["nodes"], built=reply["failed"] == "run")
         self._holds_builds |= keep
         outputs = tensors.from_json(reply["outputs"], owned_in=self.child.folder)
+        outputs |= {name: due[name] for name in reply["as_due"]}
         return Run(
             outputs,
             reply["skipped"],

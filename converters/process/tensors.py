@@ -18,6 +18,7 @@ from opblame.converters.containers import Layout, layout_of, with_layout
 from opblame.converters.process.messages import Stored
 
 ALIGNMENT = 64
+STRIDE = 2**16
 SMALL_BYTES = 1024
 WINDOW_BYTES = 2**15
 MAPPED_BYTES = 2**18
@@ -97,6 +98,11 @@ class Tensor:
             view = mmap.mmap(file.fileno(), lead + self.nbytes, access=mmap.ACCESS_READ, offset=self.offset - lead)
         return np.frombuffer(view, self.dtype, self.size, lead).reshape(self.shape)
 
+    def holds(self, array: Array) -> bool:
+        """Bit for bit."""
+        is_alike = (array.dtype, array.shape) == (self.dtype, self.shape)
+        return is_alike and not (self.layout or layout_of(array)) and same_bits(self.array(), array)
+
     def value(self) -> Array:
         """The array, with its layout."""
         return with_layout(self.array(), self.layout)
@@ -111,6 +117,14 @@ class Tensor:
 
 
 Values = dict[str, Tensor]
+
+
+def same_bits(one: Array, other: Array) -> bool:
+    """Of two arrays of one type and size. It ends soon after the first difference."""
+    a, b = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (one, other))
+    if a.size % 8 == 0:
+        a, b = a.view(np.uint64), b.view(np.uint64)
+    return all(np.array_equal(a[at : at + STRIDE], b[at : at + STRIDE]) for at in range(0, a.size, STRIDE))
 
 
 def type_name(dtype: np.dtype[Any]) -> str:

@@ -10,6 +10,7 @@ from opblame.verifier.blame.search import Group, Search, shrink
 from opblame.verifier.blame.subject import Mismatch, Symptom
 from opblame.verifier.execution.runner import has_all
 from opblame.verifier.graph.structure import Piece
+from opblame.verifier.judging.ambiguity import is_all_open
 from opblame.verifier.judging.comparator import is_drowned
 from opblame.verifier.results.findings import Variant
 from opblame.verifier.schema.reasons import Gap, Reason
@@ -31,7 +32,8 @@ def check_groups(inquiry: Inquiry) -> None:
         for unit, proof in inquiry.proofs.items()
         if (proof.compares or proof.gap == Gap(Reason.RANDOM)) and subject.ambiguity.seeds(unit.nodes)
     }
-    extras = (set[Piece](), partly_open) if partly_open and not subject.composed else (set[Piece](),)
+    is_telling = partly_open and not subject.composed and not _shows_nothing(inquiry, inquiry.settled | partly_open)
+    extras = (set[Piece](), partly_open) if is_telling else (set[Piece](),)
     for variant in subject.variants:
         for also, grave in product(extras, (True, False) if subject.rounds_elsewhere else (False,)):
             # A warning that has done no harm so far leaves its unit in the search, where it may.
@@ -39,6 +41,15 @@ def check_groups(inquiry: Inquiry) -> None:
             chosen = (inquiry.settled | also).difference(*(each.units for each in found))
             if rest := [unit for unit in inquiry.units if unit in chosen and unit.nodes]:
                 _GroupCheck(inquiry, variant, grave).run(rest)
+
+
+def _shows_nothing(inquiry: Inquiry, units: set[Piece]) -> bool:
+    """Whether they are only the untouched model again, in which nothing was found and no value can be compared."""
+    if not inquiry.builds or inquiry.wrong_outputs or inquiry.deviations or not units.issuperset(inquiry.units):
+        return False
+    piece, ambiguity = inquiry.joiner.join(inquiry.units), inquiry.subject.ambiguity
+    masks = ambiguity.spread(piece.nodes, inquiry.masks)
+    return all(is_all_open(name, masks) for name in piece.outputs)
 
 
 def is_right_in_stretches(inquiry: Inquiry) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from opblame.converters.process.host import KEPT_WEIGHT_BYTES
 from opblame.converters.process.runtime import Failure, Outcome, Run, Runtime
-from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.process.tensors import WINDOW_BYTES, Tensor, Values
 from opblame.verifier.execution.deployment import BuildSettings
 from opblame.verifier.execution.repeats import repeated, with_repeats
 from opblame.verifier.execution.widening import widen
@@ -84,7 +84,7 @@ class Runner:
             return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
         # A target must be given the very file. A reference only has to compute what it says.
         path = (self.runtime.spec.reference_only and self.graph.mapped) or self.graph.path
-        return self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, False)
+        return self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, self.space.reuse_builds)
 
     def _run_in_turns(self, feeds: Values) -> Outcome:
         """So that a reference never holds all the weights, beside a target that does."""
@@ -113,13 +113,20 @@ class Runner:
         outcome = self.run_extraction(control)
         return isinstance(outcome, Failure) and FILE_NAME.sub("", outcome.message) == FILE_NAME.sub("", failure.message)
 
-    def run_extraction(self, extraction: Extraction, feeds: Values | None = None, keep: bool = False) -> Outcome:
+    def run_extraction(
+        self, extraction: Extraction, feeds: Values | None = None, keep: bool = False, due: Values | None = None
+    ) -> Outcome:
         body = extraction.model.graph
         path = self.space.write_model(extraction.model.SerializeToString())
         runner = self.using(cut=True) if self.runtime.spec.native else self
-        return runner._run(
-            path, feeds or extraction.feeds, len(body.node), sum(map(weight_size, body.initializer)), keep
-        )
+        weight_bytes = sum(map(weight_size, body.initializer))
+        keep = keep or self._may_recur(weight_bytes)
+        return runner._run(path, feeds or extraction.feeds, len(body.node), weight_bytes, keep, due=due)
+
+    def _may_recur(self, weight_bytes: int) -> bool:
+        """Whether an extraction is worth keeping. The slices of a huge model would only push each other out."""
+        is_passing = self.graph.weight_bytes > max(KEPT_WEIGHT_BYTES, 2 * weight_bytes)
+        return self.space.reuse_builds and (self.dynamic or self.space.shapes_recur) and not is_passing
 
     def run_piece(self, piece: Piece, values: Mapping[str, Tensor]) -> Outcome:
         return self.run_extraction(self.extract([piece], values))
@@ -142,7 +149,13 @@ class Runner:
             yield from self._run_batch(batch, values)
 
     def _run_batch(self, pieces: list[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
-        outcome = self.run_extraction(self.extract(pieces, values))
+        due = {
+            mark(name, number, len(pieces)): values[name]
+            for number, piece in enumerate(pieces)
+            for name in piece.outputs
+            if name in values and values[name].nbytes >= WINDOW_BYTES
+        }
+        outcome = self.run_extraction(self.extract(pieces, values), due=due)
         if len(pieces) == 1:
             yield pieces[0], outcome
         elif isinstance(outcome, Run):
@@ -167,7 +180,16 @@ class Runner:
         if batch:
             yield batch
 
-    def _run(self, model: Path, feeds: Values, nodes: int, weight_bytes: int, keep: bool, runs: bool = True) -> Outcome:
+    def _run(
+        self,
+        model: Path,
+        feeds: Values,
+        nodes: int,
+        weight_bytes: int,
+        keep: bool,
+        runs: bool = True,
+        due: Values | None = None,
+    ) -> Outcome:
         # A hang is what takes far longer than any healthy model of this size could.
         size = weight_bytes + sum(tensor.nbytes for tensor in feeds.values())
         seconds = 0.2 * nodes + 3 * size / 2**20 + 50 * self.space.reference_seconds
@@ -176,11 +198,9 @@ class Runner:
         else:
             seconds = (seconds + PATIENCE_SECONDS) * self.runtime.spec.patience
         is_the_engine = self.runtime.spec.gpu and self.settings.profile and not self.settings.build_only
-        # So many slices would push each other out before any was asked for again.
-        is_passing = weight_bytes < self.graph.weight_bytes / 2 and self.graph.weight_bytes > KEPT_WEIGHT_BYTES
-        keep = keep or (self.space.reuse_builds and not is_passing) or bool(is_the_engine)
+        keep = keep or bool(is_the_engine)
         memory = limits.memory_for(size) if self.limited else None
-        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, runs)
+        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, runs, due)
 
 
 def loops_in(nodes: Iterable[Node]) -> list[Node]:

@@ -47,7 +47,9 @@ class Workspace(ExitStack):
         self.self_checks: dict[str, str] = {}
         """What each that was made here showed, by its key."""
         self.reuse_builds = False
-        """Whether more samples of the same shapes are to come."""
+        """Whether more samples are to come."""
+        self.shapes_recur = True
+        """Whether each op may be checked again at this sample's shapes."""
         self.reference_seconds = 0.0
         """The longest that the reference has taken over the model, as a yardstick for hangs."""
         self.endless_samples = 0

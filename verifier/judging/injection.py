@@ -1,8 +1,10 @@
 """Adds noise to a piece, wherever a kernel may round."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -30,14 +32,24 @@ KEEP_WHOLE = frozenset({"Add", "Sub", "Mul", "CumSum", "ReduceSum", *ops.CASTS})
 MOST_WHOLE = 256
 """Every float type of 16 bits or more holds the whole numbers up to this."""
 
+_MEASURED: WeakKeyDictionary[Tensor, tuple[float, float]] = WeakKeyDictionary()
+
 
 class Injector:
     """An `Adapter` that adds the noise. Its signs are inputs, all read from one file, so that one build serves."""
 
     def __init__(
-        self, runner: Runner, piece: Piece, shapes: Mapping[str, Tensor], rounded: bool, tf32: bool, steps: bool
+        self,
+        runner: Runner,
+        piece: Piece,
+        shapes: Mapping[str, Tensor],
+        rounded: bool,
+        tf32: bool,
+        steps: bool,
+        is_traced: bool,
     ) -> None:
-        """The last four are those of `Noise`."""
+        """Four are those of `Noise`. Where the piece `is_traced`, `shapes` has its very values."""
+        self.is_traced = is_traced
         self.shapes, self.rounded, self.tf32, self.steps = shapes, rounded, tf32, steps
         self._wholes: dict[str, bool] = {}
         self.graph, self.folder = runner.graph, runner.space.folder
@@ -149,9 +161,11 @@ class Injector:
         def constant(number: float) -> str:
             return extraction.constant(np.array(number, wide))
 
-        size = emit("Abs", [value])
         # A mask swallows what is added to it in the same way everywhere. Noise on it would excuse any result.
-        is_mask = emit("Greater", [size, constant(min(1e30, floats.largest(dtype) / 2))])
+        least_mask = min(1e30, floats.largest(dtype) / 2)
+        has_none = self.is_traced and like is not None and _sizes(like)[0] < math.sqrt(least_mask)
+        size = "" if has_none else emit("Abs", [value])
+        is_mask = size and emit("Greater", [size, constant(least_mask)])
         to = onnx.helper.np_dtype_to_tensor_dtype(wide)
         if like:
             # Reading the value's shape keeps the runtime from casting all the noise, at once, before it starts.
@@ -169,14 +183,22 @@ class Injector:
             tame = emit("Where", [is_mask, constant(0), value])
             typical = emit("Sqrt", [emit("ReduceMean", [emit("Mul", [tame, tame])], keepdims=0)])
             moved = emit("Add", [moved, emit("Mul", [signs, emit("Mul", [typical, constant(share)])])])
-        elif added := share * rms(like.array()) if added is None and like else added:
+        elif added := share * _sizes(like)[1] if added is None and like else added:
             moved = emit("Add", [moved, emit("Mul", [signs, constant(added)])])
-        return emit("Where", [is_mask, value, moved])
+        return emit("Where", [is_mask, value, moved]) if is_mask else moved
 
     def _slot(self, extraction: Extraction, shape: tuple[int, ...]) -> str:
         name = f"opblame:noise{len(self.slots)}"
         self.slots[name] = replace(self.pools["0"], shape=shape)
         return extraction.root.feed(name, self.slots[name])
+
+
+def _sizes(tensor: Tensor) -> tuple[float, float]:
+    """Its largest magnitude, or NaN, and its rms. Each stretch of a model asks about the same tensors."""
+    if tensor not in _MEASURED:
+        array = tensor.array()
+        _MEASURED[tensor] = float(np.maximum(array.max(), -array.min())), rms(array)
+    return _MEASURED[tensor]
 
 
 def _may_round_to_int8(node: Node) -> bool:

@@ -52,9 +52,9 @@ class Noise:
     def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, Values]]:
         """The results without noise, and with one draw of it or with the opposite of that draw."""
         for runner in self.runners:
-            noisy = _NoisyPiece(self, runner, piece, feeds)
+            noisy = _NoisyPiece(self, runner, piece, feeds, runner is self.runners[0] and self._is_traced(piece, feeds))
             run: Callable[[int, int], Values]
-            if runner is self.runners[0] and self._is_traced(piece, feeds) and self._recall(noisy, 0, 1):
+            if noisy.is_traced and self._recall(noisy, 0, 1):
                 clean, run = {name: self.shapes[name] for name in piece.outputs}, partial(self._recall, noisy)
             elif not noisy.has_noise:
                 return
@@ -87,11 +87,14 @@ class _NoisyPiece:
     runner: Runner
     piece: Piece
     feeds: Mapping[str, Tensor]
+    is_traced: bool
 
     @cached_property
     def _model(self) -> tuple[Injector, Extraction]:
         noise = self.noise
-        injector = Injector(self.runner, self.piece, noise.shapes, noise.rounded, noise.tf32, noise.steps)
+        injector = Injector(
+            self.runner, self.piece, noise.shapes, noise.rounded, noise.tf32, noise.steps, self.is_traced
+        )
         return injector, self.runner.extract([self.piece], self.feeds, injector)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from opblame.converters import containers
 from opblame.converters.backend import Array
-from opblame.converters.process.tensors import MAPPED_BYTES, Tensor, type_name
+from opblame.converters.process.tensors import MAPPED_BYTES, Tensor, same_bits, type_name
 from opblame.verifier.graph import floats
 from opblame.verifier.schema.report import Element, Kind, Number
 
@@ -124,7 +124,7 @@ def is_identical(one: Tensor, other: Tensor) -> bool:
         return False
     if one.nbytes < MAPPED_BYTES:
         return one.bits() == other.bits()
-    return all(map(_same_bits, chunks(one.array().reshape(-1)), chunks(other.array().reshape(-1))))
+    return same_bits(one.array(), other.array())
 
 
 def deviations(want: Array, got: Array, tolerance: Tolerance, floor: float) -> tuple[Array, Array]:
@@ -240,13 +240,6 @@ def number_of(value: object) -> Number:
         return int(array)
     number = math.nan if array.dtype.kind == "U" else float(array.real)
     return number if math.isfinite(number) else "nan" if math.isnan(number) else "inf" if number > 0 else "-inf"
-
-
-def _same_bits(a: Array, b: Array) -> bool:
-    if a.nbytes < 2**14:
-        return a.tobytes() == b.tobytes()
-    unit = np.uint64 if a.nbytes % 8 == 0 else np.uint8
-    return bool(np.array_equal(a.view(np.uint8).view(unit), b.view(np.uint8).view(unit)))
 
 
 def _native(array: Array) -> "np.dtype[np.generic]":

@@ -105,6 +105,11 @@ class Verification:
             message = f"The exporter could not reach opset {options.opset}, and left the model at opset {opset}"
             self.builder.add_stage(ONNX).findings.append(Finding("export", "unsupported", (), message))
 
+    @property
+    def is_large(self) -> bool:
+        deployment = self.conversions.deployment
+        return max(self._size, deployment.graph.weight_bytes if deployment else 0) > SCREEN_BYTES
+
     def _on_step(self, activity: Activity, target: str) -> None:
         self.tracker.enter(*(("conversion", "") if target == ONNX else (activity, target)))
 
@@ -189,7 +194,7 @@ class Verification:
             return self._reject(sample, "its values do not fit in float16")
         values = self.space.store(sample.arrays)
         wholes: Wholes = {}
-        is_screened = sample.screened or (probe and self._size > SCREEN_BYTES and not self.devices)
+        is_screened = sample.screened or (probe and self.is_large and not self.devices)
         if is_screened and not conversions.has_holes:
             self.tracker.enter("outputs")
             if not isinstance(reference := screening.reference_outputs(conversions, values), str):
