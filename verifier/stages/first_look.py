@@ -18,7 +18,8 @@ from opblame.verifier.numerics.compare import largest_error, relative_noise
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.schema.report import ONNX, Stage
 from opblame.verifier.stages import screening, wholes
-from opblame.verifier.stages.verification import SERIAL_BYTES, TF32_NOISE, Verification
+from opblame.verifier.stages.target_runs import SERIAL_BYTES
+from opblame.verifier.stages.verification import TF32_NOISE, Verification
 
 
 @dataclass

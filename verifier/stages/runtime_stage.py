@@ -20,7 +20,7 @@ from opblame.verifier.results.target_results import SampleResults
 from opblame.verifier.rewrites.rewrite import Rewrite
 from opblame.verifier.schema.reasons import Remedy
 from opblame.verifier.stages import remedies, saturation
-from opblame.verifier.stages.runtime_subject import RuntimeSubject, without_builder
+from opblame.verifier.stages.runtime_subject import RuntimeSubject, is_the_model, without_builder
 from opblame.verifier.stages.stage import Stage
 
 
@@ -66,6 +66,7 @@ class RuntimeStage(Stage):
         """Run the units while the references are still being asked."""
         outcome = whole.result()
         runs = isinstance(outcome, Run) and not outcome.unavailable
+        units = [unit for unit in units if not is_the_model(unit, self.runner.graph)]
         return dict(without_builder(self.runner).run_pieces(units, values)) if runs else {}
 
     def on(self, references: References, whole: Outcome) -> RuntimeSubject:

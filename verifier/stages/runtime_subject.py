@@ -14,7 +14,7 @@ from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_o
 from opblame.verifier.execution.runner import Runner, has_all
 from opblame.verifier.execution.widening import unrounded
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.structure import Node, Piece, in_order, with_inner
+from opblame.verifier.graph.structure import Graph, Node, Piece, in_order, with_inner
 from opblame.verifier.judging.comparator import Comparator
 from opblame.verifier.judging.references import REFERENCES, References, Ruling, Standing
 from opblame.verifier.judging.visits import Visit, Visits
@@ -96,8 +96,16 @@ class RuntimeSubject(Subject):
         return gaps
 
     def alone(self, pieces: Sequence[Piece]) -> Iterable[tuple[Piece, Outcome]]:
-        fresh = self.piece_runner.run_pieces([piece for piece in pieces if piece not in self.ready], self.values)
-        return chain(((piece, self.ready[piece]) for piece in pieces if piece in self.ready), fresh)
+        ready = {**self.ready, **{piece: run for piece in pieces if (run := self._as_untouched(piece))}}
+        fresh = self.piece_runner.run_pieces([piece for piece in pieces if piece not in ready], self.values)
+        return chain(((piece, ready[piece]) for piece in pieces if piece in ready), fresh)
+
+    def _as_untouched(self, unit: Piece) -> Run | None:
+        """Where the untouched model has shown it right, with no remark, it need not be built again."""
+        if not (is_the_model(unit, self.graph) and has_all(run := self.untouched, unit)):
+            return None
+        is_plain = not (run.warnings or run.fallbacks or run.narrowed or run.renamed)
+        return Run(run.outputs) if is_plain and self.compare(unit, run).difference.agrees else None
 
     def together(self, piece: Piece, variant: Variant, values: Mapping[str, Tensor]) -> Outcome:
         return self._runner_for(variant).run_piece(piece, values)
@@ -213,9 +221,10 @@ class RuntimeSubject(Subject):
         return [(node, self.references) for node in self.graph.nodes if node.bodies]
 
     def inside(self, visit: Visit, references: References, refused: bool) -> Subject:
-        references.audit()
         runner = replace(self.piece_runner, graph=visit.body)
-        whole = runner.run_untouched(references.feeds)
+        started = runner.space.start(partial(runner.run_untouched, references.feeds))
+        references.audit()
+        whole = started.result()
         if isinstance(whole, Failure) and not refused:  # The target takes it inside its node.
             whole = Run({}, dict.fromkeys(visit.body.outputs, whole.message))
         elif isinstance(whole, Failure) and whole.phase == "run" and not visit.taken:
@@ -363,6 +372,11 @@ class RuntimeSubject(Subject):
         room = FLOAT32_SHARE * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in doubles)
         tolerance = Tolerance(absolute=room + floats.smallest_normal(floats.FLOAT32), same_dtype=False)
         return all(compare(name, self.values[name], run.outputs[name], tolerance).agrees for name in unit.outputs)
+
+
+def is_the_model(unit: Piece, graph: Graph) -> bool:
+    """As the one If of a merged decoder is, which holds all its weights."""
+    return bool(unit.nodes[-1].bodies) and len(unit.nodes) == len(graph.live) == 1 and bool(graph.path)
 
 
 def without_builder(runner: Runner) -> Runner:

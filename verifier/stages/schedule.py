@@ -1,6 +1,5 @@
 """The order of a run's checks, the most telling first, and what becomes of them if it is stopped."""
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,8 +28,6 @@ GRACE_SECONDS = 5
 PROBES, PROBE_WEIGHT = 8, 0.3
 """For the share done: how many there usually are, and what one costs beside another sample."""
 
-Shapes = tuple[tuple[int, ...], ...]
-
 
 @dataclass
 class Schedule:
@@ -42,8 +39,7 @@ class Schedule:
     rows: list[report.Sample] = field(default_factory=list)
     kept: list[Sample] = field(default_factory=list)
     _current: Sample | None = None
-    _shapes_left: Counter[Shapes] = field(default_factory=Counter)
-    """Of the first samples that are still to be checked."""
+    _firsts_left: list[Sample] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         verification, feedback = self.verification, self.stepping.feedback
@@ -67,7 +63,7 @@ class Schedule:
         if options.time_limit and not data_set.size:
             self._first_look.run(firsts)
         tracker.expect(len(firsts) * stepping.steps + (PROBES * PROBE_WEIGHT if options.edges or not inputs else 0))
-        self._shapes_left = Counter(map(_shapes, firsts))
+        self._firsts_left = list(firsts)
         Workload(with_remaining_rows(conversions, chain(firsts, probes)), stepping.following).run(self._check)
         self._check_all(data_set.further_samples())
         self._check_all(bolder_samples(conversions, verification.builder, firsts[0]) if firsts and not inputs else ())
@@ -96,11 +92,12 @@ class Schedule:
     def _check(self, sample: Sample) -> Values | None:
         tracker, probe, self._current = self.verification.tracker, sample.origin == "probe", sample
         tracker.begin_sample(sample.name, PROBE_WEIGHT if probe else 1)
-        self._shapes_left[shapes := _shapes(sample)] -= 1
+        is_first = any(each is sample for each in self._firsts_left)
+        self._firsts_left = left = [each for each in self._firsts_left if each is not sample]
         space = self.verification.space  # A small model's probes, and the further samples, are checked op by op too.
-        space.shapes_recur = self._shapes_left[shapes] != 0 or not self.verification.is_large
+        space.shapes_recur = not (is_first and self.verification.is_large) or _shapes(sample) in map(_shapes, left)
         with tracker.under("probes" if probe else None):
-            outputs = self.verification.check(sample)
+            outputs = self.verification.check(sample, left[0] if left and not sample.step else None)
             self.kept += [sample] if self.keeps_samples else []
             self._add_row(sample)
             if self.free_running and outputs:
@@ -115,5 +112,5 @@ class Schedule:
         self.rows.append(report.Sample(name=sample.name, origin=sample.origin, tensors=tensors, rejected=rejected))
 
 
-def _shapes(sample: Sample) -> Shapes:
-    return tuple(array.shape for array in sample.arrays.values())
+def _shapes(sample: Sample) -> list[tuple[int, ...]]:
+    return [array.shape for array in sample.arrays.values()]

@@ -1,7 +1,7 @@
 """Takes one sample after another through every stage and target."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opblame.converters.backend import UnavailableError
-from opblame.converters.process.runtime import Failure, Outcome
+from opblame.converters.process.runtime import Outcome
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import USER_ENGINE, declared
 from opblame.converters.tensorrt.gpu import has_gpu
@@ -17,9 +17,8 @@ from opblame.verifier.execution.aten_runner import AtenRunner
 from opblame.verifier.execution.runner import ALONE_BYTES, Runner, outputs_of
 from opblame.verifier.execution.self_check import SelfCheck
 from opblame.verifier.execution.targets import state_of, why_only_simulated
-from opblame.verifier.execution.tracing import Trace
 from opblame.verifier.graph import floats, ops
-from opblame.verifier.graph.structure import Graph, Piece
+from opblame.verifier.graph.structure import Graph
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import REFERENCES, References
 from opblame.verifier.numerics.compare import relative_noise
@@ -44,21 +43,12 @@ from opblame.verifier.stages.runtime_stage import RuntimeStage
 from opblame.verifier.stages.sizes import SizeChecks
 from opblame.verifier.stages.stage import Stage
 from opblame.verifier.stages.state import frozen_state
+from opblame.verifier.stages.target_runs import AHEAD_BYTES, TargetRuns, Wholes
 from opblame.verifier.stages.tracker import Tracker
 from opblame.verifier.stages.uncaptured import UncapturedSizes
 
-Wholes = dict[str, Future[Outcome]]
-"""The untouched model's outcome, by target."""
-Ahead = dict[tuple[str, Trace], Future[dict[Piece, Outcome]]]
-"""The units' outcomes, by target and by what they were fed. Where a reference is outvoted, the trace is a new one."""
-Builds = dict[str, Future[Failure | None]]
-
 SCREEN_BYTES = 16 * 2**20
 """Of weights and activations. A larger model's probes are judged by their outputs first."""
-SERIAL_BYTES = 2**29
-"""Likewise. A larger model is in one target's memory at a time."""
-AHEAD_BYTES = 2**32
-"""Likewise. Up to this, a target runs its slices while a reference does. Their results wait on the disk."""
 TF32_NOISE = 4 * floats.TF32_EPS
 """Outputs that are further off than this, from an engine that may use TF32, call for the check of each op."""
 REBUILDER = "tensorrt"
@@ -97,6 +87,7 @@ class Verification:
         """Whether a sample that is checked also counts in the metrics. A data set's have been counted."""
         self._origin = ""
         self._size = 0
+        self._next: tuple[Sample, Future[References]] | None = None
         self.sizes = SizeChecks(conversions, self.builder, lambda text: tracker.enter("sizes", text=text))
         self.uncaptured = UncapturedSizes(self.sizes, module, options)
         self._module = module
@@ -187,18 +178,18 @@ class Verification:
                 Gap(Reason.PRECISION, f"{precision}: {name} runs the program in its own types")
             )
 
-    def check(self, sample: Sample) -> Values | None:
-        """Returns the reference's tensors, where it made any."""
+    def check(self, sample: Sample, following: Sample | None = None) -> Values | None:
+        """Returns the reference's tensors, where it made any. The references go on to the `following` sample early."""
         conversions, program, probe = self.conversions, self.conversions.program, sample.origin == "probe"
         if probe and _is_out_of_range(conversions, sample):
             return self._reject(sample, "its values do not fit in float16")
         values = self.space.store(sample.arrays)
-        wholes: Wholes = {}
+        runs = TargetRuns(self.runtimes, sample, self._size)
         is_screened = sample.screened or (probe and self.is_large and not self.devices)
         if is_screened and not conversions.has_holes:
             self.tracker.enter("outputs")
             if not isinstance(reference := screening.reference_outputs(conversions, values), str):
-                if self._passes_screening(sample, values, reference, wholes):
+                if self._passes_screening(runs, values, reference):
                     return reference
             elif probe:
                 return self._reject(sample, reference)
@@ -214,15 +205,11 @@ class Verification:
                 return self._reject(sample, traced)
             values = traced
         feeds = conversions.feeds(values)
-        builds: Builds = {}
-        if not probe:  # A build takes longest. The other runs wait until the activations are known to leave them room.
-            self._start_runtimes(sample, feeds, wholes, only_builders=True)
-            builds = self._build_ahead(sample, feeds, wholes)
+        if not probe:
+            runs.start_builds(feeds)
         references: dict[Graph, References] = {}
         if not program:
-            own = references[conversions.model] = self.before_targets.references(
-                conversions.model, feeds[conversions.model], probe
-            )
+            own = references[conversions.model] = self._traced(sample, feeds[conversions.model])
             trace, values = own.trace, own.values
             if trace.refusals and not probe and self.sizes.explains(sample):
                 return None
@@ -234,25 +221,39 @@ class Verification:
         weights = max(graph.weight_bytes for graph in feeds)
         if self.compilers and conversions.model.path:
             weights = max(weights, conversions.model.path.stat().st_size)
-        self._size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
+        self._size = runs.size = max(self._size, weights + sum(tensor.nbytes for tensor in values.values()))
 
-        self._start_runtimes(sample, feeds, wholes, builds)
-        ahead: Ahead = {}
-        after_fault = self.before_targets.check(
-            sample, values, feeds, references, partial(self._meanwhile, wholes, ahead)
-        )
+        runs.start_wholes(feeds)
+        after_fault = self.before_targets.check(sample, values, feeds, references, partial(self._meanwhile, runs))
         is_ordinary = not (probe or sample.is_end)
         if is_ordinary and (program or not references[conversions.model].trace.refusals):
             self.sizes.note(sample, [(conversions.model, values), *((g, r.values) for g, r in references.items())])
         if is_ordinary:
             self._check_state(sample, feeds[conversions.model])
-        if wholes:
-            self._check_runtimes(sample, references[self.runtimes[0].runner.graph], wholes, ahead, after_fault)
+        if runs.wholes:
+            self._check_runtimes(runs, references[self.runtimes[0].runner.graph], after_fault, following)
         program_outputs = {} if sample.is_end else self._check_program_targets(sample, values)
         self._origin = self._origin or sample.origin
         if self.measures and is_ordinary and sample.origin == self._origin:
-            self._measure(sample, values, references, wholes, program_outputs)
+            self._measure(sample, values, references, runs.wholes, program_outputs)
         return values
+
+    def _traced(self, sample: Sample, feeds: Values) -> References:
+        if self._next and self._next[0] is sample:
+            (_, traced), self._next = self._next, None
+            return traced.result()
+        return self.before_targets.references(self.conversions.model, feeds, sample.origin == "probe")
+
+    def _trace_next(self, sample: Sample) -> None:
+        """Where the model itself is what the targets get, and there is room for two traces."""
+
+        def work() -> References:
+            references = self.before_targets.references(self.conversions.model, self.space.store(sample.arrays), False)
+            references.audit_ahead()
+            return references
+
+        if not (self._next or self.conversions.program or self.conversions.steps) and self._size < ALONE_BYTES:
+            self._next = sample, self.space.start(work)
 
     def _measure(
         self,
@@ -310,10 +311,10 @@ class Verification:
         self.rejected[sample.name] = why
         return None
 
-    def _passes_screening(self, sample: Sample, values: Values, reference: Values, wholes: Wholes) -> bool:
+    def _passes_screening(self, runs: TargetRuns, values: Values, reference: Values) -> bool:
         feeds, family = self.conversions.feeds(values), declared(REFERENCES[0]).family
-        self._start_runtimes(sample, feeds, wholes)
-        stages = {stage.results.name: stage for stage in self.runtimes if stage.results.name in wholes}
+        runs.start_wholes(feeds)
+        sample, wholes, stages = runs.sample, runs.wholes, {stage.results.name: stage for stage in runs.started}
         witness = bool(self.conversions.program) or any(s.runner.runtime.spec.family != family for s in stages.values())
         outcomes = [wholes[name].result() for name, stage in stages.items() if not stage.has_tf32]
         rounded = [
@@ -334,35 +335,29 @@ class Verification:
         random = graph.tainted(node for node in graph.nodes if node.op in ops.RANDOM)
         return set() if sample.is_end else random.union(*(stage.chaotic for stage in self.builder.stages))
 
-    def _meanwhile(self, wholes: Wholes, ahead: Ahead, references: References) -> None:
+    def _meanwhile(self, runs: TargetRuns, references: References) -> None:
         """While this process compares a converted graph with its source, the children can check its ops."""
-        if wholes and references.graph is self.runtimes[0].runner.graph and self._size < AHEAD_BYTES:
-            self._run_ahead(references, wholes, ahead)
+        if runs.wholes and references.graph is self.runtimes[0].runner.graph and self._size < AHEAD_BYTES:
+            runs.start_units(references)
             if not self.conversions.program:  # A framework vouches for most ops, and then none is put to the audit.
                 references.audit_ahead()
 
-    def _run_ahead(self, references: References, wholes: Wholes, ahead: Ahead) -> None:
-        for stage in self.runtimes if self._size < AHEAD_BYTES else ():
-            name = stage.results.name
-            if name in wholes and not stage.runner.runtime.spec.gpu and (name, references.trace) not in ahead:
-                work = partial(stage.run_ahead, wholes[name], references.units_for(stage.runner), references.values)
-                ahead[name, references.trace] = self.space.start(work)
-
     def _check_runtimes(
-        self, sample: Sample, references: References, wholes: Wholes, ahead: Ahead, after_fault: bool
+        self, runs: TargetRuns, references: References, after_fault: bool, following: Sample | None
     ) -> None:
-        stages = [stage for stage in self.runtimes if stage.results.name in wholes]
-        self._run_ahead(references, wholes, ahead)
+        sample, wholes, stages = runs.sample, runs.wholes, runs.started
+        runs.start_units(references)
         self.tracker.enter("reference", text=f"Asking a second reference about each op, with {sample.name}")
         references.audit()
+        if following:
+            self._trace_next(following)
         subjects = []
         for stage in stages:  # A search for groups may take long, so each op comes first, on every target.
             name = stage.results.name
             self.tracker.enter("outputs", name)
             subjects.append(subject := stage.on(references, wholes[name].result()))
             self.tracker.enter("ops", name)
-            ready = ahead.pop((name, references.trace), None)
-            subject.ready, subject.after_fault = ready.result() if ready else {}, after_fault
+            subject.ready, subject.after_fault = runs.units(stage, references), after_fault
             stage.begin(subject)
         for stage, subject in zip(stages, subjects, strict=True):
             found = stage.check(subject)
@@ -398,40 +393,6 @@ class Verification:
             stage.results.enter(found, sample.name, probe)
             wholes |= {stage.results.name: found.whole} if found.whole else {}
         return wholes
-
-    def _build_ahead(self, sample: Sample, feeds: dict[Graph, Values], wholes: Wholes) -> Builds:
-        """Of the first sample, on as many runtimes as there is room for."""
-        stages = [
-            stage for stage in self.runtimes if not (stage.results.name in wholes or stage.runner.runtime.spec.gpu)
-        ]
-        weights = max(graph.weight_bytes for graph in feeds)
-        room = 0 if self._size or weights > ALONE_BYTES else None if weights <= SERIAL_BYTES else int(not wholes)
-        return {
-            stage.results.name: stage.build_ahead(feeds[stage.runner.graph])
-            for stage in stages[:room]
-            if stage.takes(sample, feeds[stage.runner.graph])
-        }
-
-    def _start_runtimes(
-        self,
-        sample: Sample,
-        feeds: dict[Graph, Values],
-        wholes: Wholes,
-        builds: Builds | None = None,
-        only_builders: bool = False,
-    ) -> None:
-        """Start the untouched model on each runtime that has not got it yet."""
-        for stage in self.runtimes:
-            name, runner, spec = stage.results.name, stage.runner, stage.runner.runtime.spec
-            is_due = name not in wholes and (spec.builds_engine or spec.simulated or not only_builders)
-            if is_due and stage.takes(sample, feeds[runner.graph]):
-                if max(self._size, runner.graph.weight_bytes) > SERIAL_BYTES:
-                    wait(wholes.values())
-                built = (builds or {}).get(name)
-                run = partial(stage.run_built, built, feeds[runner.graph], sample.origin == "probe")
-                wholes[name] = self.space.start(run)
-                if max(self._size, runner.graph.weight_bytes) > ALONE_BYTES:
-                    wholes[name].result()
 
 
 def _is_near(pair: tuple[Tensor, Tensor]) -> bool:
