@@ -16,6 +16,7 @@ BIN = Path(sys.executable).parent
 ENVIRONMENT = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 Command = list[str | Path]
 Status = int | tuple[int, ...]
+Steps = list[tuple[Command, Status]]
 
 
 def compile_source() -> None:
@@ -37,6 +38,12 @@ def seconds(folder: Path, *steps: tuple[Command, Status], runs: int = 3) -> floa
             _expect(command, start(command, folder).wait(), status)
         times.append(time.monotonic() - started)
     return statistics.median(times)
+
+
+def side_by_side(folder: Path, *sides: Steps, runs: int = 5) -> list[float]:
+    """The median time of each side. They take turns, since a machine's speed drifts."""
+    rounds = [[seconds(folder, *steps, runs=1) for steps in sides] for _ in range(runs)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def peak_bytes(folder: Path, command: Command, status: int = 0) -> int:

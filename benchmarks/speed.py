@@ -1,7 +1,8 @@
 """opblame beside its peers, as whole processes: `python -m benchmarks.speed FOLDER [PART...]`.
 
 The parts are faults, export and tensorrt, and with peers that take minutes, reduce and verify_onnx_program.
-`--peer PYTHON` names an environment with this project's torch, onnx-diagnostic and ONNX Runtime 1.24, for `export`.
+`--peer PYTHON` names an environment with this project's torch, onnx-diagnostic, transformers, pandas and
+ONNX Runtime 1.24, for `export`.
 """
 
 import json
@@ -14,7 +15,7 @@ import onnx
 from polygraphy.json import save_json
 
 from benchmarks.planting import three_faults
-from benchmarks.processes import Command, compile_source, seconds
+from benchmarks.processes import Command, Steps, compile_source, seconds, side_by_side
 from benchmarks.real_models import fetch, inputs_for
 
 RUN_ONNX = """
@@ -62,10 +63,7 @@ def faults(args: Namespace, folder: Path) -> None:
     onnx.save(model, folder / "faulty.onnx")
     np.savez(folder / "inputs.npz", **inputs_for(source))  # type: ignore[arg-type]
     save_json([inputs_for(source)], str(folder / "inputs.json"))
-    ours = seconds(folder, ([*VERIFY, source, "--converted=faulty.onnx", "--target=onnxruntime"], 1))
-    findings = json.loads((folder / "report.json").read_text())["findings"]
-    if [finding["nodes"] for finding in findings] != [[name] for name in planted]:
-        raise SystemExit(f"opblame did not name exactly the three faults: {findings}")
+    verify: Steps = [([*VERIFY, source, "--converted=faulty.onnx", "--target=onnxruntime"], 1)]
 
     run: Command = ["polygraphy", "run", "--onnxrt", "--atol=1e-4"]
     everything: Command = [*run, "--load-inputs=inputs.json", "--onnx-outputs", "*"]
@@ -82,16 +80,18 @@ def faults(args: Namespace, folder: Path) -> None:
         "--load-outputs=golden.json",
     ]
     reduce: Command = ["polygraphy", "debug", "reduce", "folded.onnx", "-o", "reduced.onnx", "--mode=bisect"]
-    steps: list[tuple[Command, int]] = [
+    steps: Steps = [
         (save, 0),
         ([*sanitize, "--override-input-shapes", *shapes], 0),
         (["polygraphy", "data", "merge", "inputs.json", "golden.json", "-o", "all.json"], 0),
         ([*reduce, "--load-inputs=all.json", "--check", *check], 0),
     ]
-    peers = {
-        "Polygraphy, all outputs": seconds(folder, (save, 0), (compare, 1)),
-        "floor: load and run both models": seconds(folder, (["python", "-c", RUN_ONNX, source, "faulty.onnx"], 0)),
-    }
+    floor: Steps = [(["python", "-c", RUN_ONNX, source, "faulty.onnx"], 0)]
+    ours, *theirs = side_by_side(folder, verify, [(save, 0), (compare, 1)], floor)
+    findings = json.loads((folder / "report.json").read_text())["findings"]
+    if [finding["nodes"] for finding in findings] != [[name] for name in planted]:
+        raise SystemExit(f"opblame did not name exactly the three faults: {findings}")
+    peers = dict(zip(("Polygraphy, all outputs", "floor: load and run both models"), theirs, strict=True))
     if "reduce" in args.parts:
         peers["Polygraphy, debug reduce"] = seconds(folder, *steps, runs=1)
     _show("Three faults in MiniLM", ours, peers)
@@ -101,10 +101,11 @@ def export(args: Namespace, folder: Path) -> None:
     """Each side loads the program, exports it and compares."""
     program = fetch(args.folder, "minilm_t.pt2")
     np.savez(folder / "inputs.npz", **inputs_for(program))  # type: ignore[arg-type]
-    ours = seconds(folder, ([*VERIFY, program, "--target=onnxruntime"], 0))
-    peers = {"floor: load, export and run both": seconds(folder, (["python", "-c", RUN_EXPORT, program], 0))}
+    sides: dict[str, Steps] = {"floor: load, export and run both": [(["python", "-c", RUN_EXPORT, program], 0)]}
     if args.peer:
-        peers["run_aligned"] = seconds(folder, ([args.peer.absolute(), "-c", RUN_ALIGNED, program], 0))
+        sides["run_aligned"] = [([args.peer.absolute(), "-c", RUN_ALIGNED, program], 0)]
+    ours, *theirs = side_by_side(folder, [([*VERIFY, program, "--target=onnxruntime"], 0)], *sides.values())
+    peers = dict(zip(sides, theirs, strict=True))
     if "verify_onnx_program" in args.parts:
         peers["verify_onnx_program"] = seconds(folder, (["python", "-c", PEER_EXPORT, program], 0), runs=1)
     _show("MiniLM's export", ours, peers)
@@ -113,11 +114,10 @@ def export(args: Namespace, folder: Path) -> None:
 def tensorrt(args: Namespace, folder: Path) -> None:
     source = fetch(args.folder, "minilm.onnx")
     np.savez(folder / "inputs.npz", **inputs_for(source))  # type: ignore[arg-type]
-    _show(
-        "MiniLM on tensorrt-network",
-        seconds(folder, ([*VERIFY, source, "--target=tensorrt-network"], 0)),
-        {"NVIDIA's parse and build": seconds(folder, (["python", "-c", BUILD, source], 0))},
+    ours, theirs = side_by_side(
+        folder, [([*VERIFY, source, "--target=tensorrt-network"], 0)], [(["python", "-c", BUILD, source], 0)]
     )
+    _show("MiniLM on tensorrt-network", ours, {"NVIDIA's parse and build": theirs})
 
 
 def _show(title: str, ours: float, peers: dict[str, float]) -> None:

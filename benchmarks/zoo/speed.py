@@ -4,7 +4,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.processes import Command, compile_source, seconds
+from benchmarks.processes import Command, Steps, compile_source, side_by_side
 from benchmarks.zoo.build import build, parser
 from benchmarks.zoo.catalogue import MODELS, ZOO, Entry
 
@@ -23,10 +23,14 @@ def measure(folder: Path, entry: Entry, scratch: Path, runs: int, generates: boo
     model, inputs = entry.file(folder), entry.inputs(folder)
     model.read_bytes()  # Neither side is to wait for the disk.
     verify: Command = ["opblame", "verify", model, "--target=onnxruntime"]
-    floor = seconds(scratch, (["python", "-c", FLOOR, model, *inputs], 0), runs=runs)
-    given = seconds(scratch, ([*verify, *(f"--inputs={file}" for file in inputs)], 0), runs=runs)
+    sides: list[Steps] = [
+        [(["python", "-c", FLOOR, model, *inputs], 0)],
+        [([*verify, *(f"--inputs={file}" for file in inputs)], 0)],
+        [(verify, PASS_OR_INCOMPLETE)],
+    ]
+    floor, given, *rest = side_by_side(scratch, *sides[: 3 if generates else 2], runs=runs)
     line = f"{entry.name:16} floor {floor:5.2f} s   given {given:6.2f} s, {given / floor:4.1f} times"
-    generated = seconds(scratch, (verify, PASS_OR_INCOMPLETE), runs=runs) if generates else None
+    generated = rest[0] if rest else None
     print(
         line + (f"   generated {generated:6.2f} s, {generated / given:4.1f} times that" if generated else ""),
         flush=True,

@@ -20,10 +20,14 @@ Confine = Callable[[list[str], Path], list[str]]
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
 CHILD = Path(__file__).with_name("child.py")
-QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
-"""Children run side by side, and BLAS threads that wait for a core spin and starve the others."""
-MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**28}"
-"""Take huge pages, and reuse what the last build freed. Fresh pages of 4 KB cost more than the runtime's own work."""
+TUNED = {
+    # Children run side by side, and BLAS threads that wait for a core spin and starve the others.
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+    "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2)),
+    # Take huge pages, and reuse what the last build freed. Fresh pages of 4 KB cost more than the runtime's own work.
+    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**28}",
+}
+TORCH_HOST = "opblame.converters.pytorch.host"
 FORGET = b'{"command": "forget", "arguments": {}}\n'
 """A child then drops its host, with all that it had loaded and built. It does not answer."""
 
@@ -125,12 +129,11 @@ def end(process: Process) -> None:
 
 def _environment(folder: Path) -> dict[str, str]:
     environment = {
-        **QUIET_BLAS,
+        **TUNED,
         **os.environ,
         **install_variables(),
         "ORT_DISABLE_TELEMETRY": "1",
         "TMPDIR": str(folder),
-        "GLIBC_TUNABLES": ":".join(filter(None, (MALLOC, os.environ.get("GLIBC_TUNABLES")))),  # The last counts.
     }
     if paths := environment.get("PYTHONPATH"):  # A child starts in its own folder.
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))

@@ -16,7 +16,6 @@ from typing import Any, TypeVar, cast
 import psutil
 
 from opblame.converters.backend import UnavailableError
-from opblame.converters.process.launching import QUIET_BLAS as QUIET_BLAS
 from opblame.converters.process.launching import Confine as Confine
 from opblame.converters.process.launching import Launch, Process, Spares, end, kill
 from opblame.converters.process.messages import Answered, Commands, Request, Unavailable

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from queue import LifoQueue
 
 from opblame.ci.gate import Verified
 from opblame.cli.plan import Check
 from opblame.converters import specs
-from opblame.converters.process.launching import Launch, Spares
+from opblame.converters.process.launching import TORCH_HOST, Confine, Launch, Spares
 from opblame.converters.process.stopping import Stop
 from opblame.converters.tensorrt.gpu import has_gpu
 from opblame.verifier.schema.errors import InputError
@@ -53,11 +54,8 @@ class LocalRuns(ExitStack):
 
     def verify(self, check: Check) -> Verified:
         from opblame.verifier.pipeline import verify_files
-        from opblame.verifier.sources.formats import external_files
-        from opblame.workers.sandbox.local import confiner
 
-        is_program = any(check.model == each.model for each in self._programs)
-        readable = [each.model for each in self._programs] if is_program else [check.model]
+        is_program = self._is_program(check)
         with ExitStack() as stack:
             if not (spares := self._for_programs if is_program else None):
                 stack.callback(self._free.put, spares := self._free.get())
@@ -75,18 +73,32 @@ class LocalRuns(ExitStack):
                 stop=self._stop,
                 spares=spares,
                 verbose=self._verbose,
-                confine=confiner([*readable, check.converted, check.engine], external_files),
+                confine=self._confiner(check),
             )
         return Verified(report)
 
+    def _is_program(self, check: Check) -> bool:
+        return any(check.model == each.model for each in self._programs)
+
+    def _confiner(self, check: Check) -> Confine:
+        from opblame.workers.sandbox.local import confiner
+
+        models = [each.model for each in self._programs] if self._is_program(check) else [check.model]
+        return confiner([*models, check.converted, check.engine], external_files)
+
     def _start_children(self, check: Check) -> None:
         """Those that the first model is sure to need import their runtimes while this process imports the verifier."""
-        wanted = [specs.SPECS.get(name) for name in (*specs.REFERENCES[:2], *check.options.required_targets)]
         spares = self._free.get()
-        for spec in wanted if check not in self._programs else ():
-            if spec and spec.takes == "onnx" and spec.installed and not (spec.gpu or spec.runs_code):
-                spares.start_early(Launch.of(spec.module, spares.folder / spec.name, self._verbose, None, None))
         self._free.put(spares)
+        if not self._is_program(check):
+            for spec in map(specs.SPECS.get, (*specs.REFERENCES[:2], *check.options.required_targets)):
+                if spec and spec.takes == "onnx" and spec.installed and not (spec.gpu or spec.runs_code):
+                    spares.start_early(Launch.of(spec.module, spares.folder / spec.name, self._verbose, None, None))
+        elif find_spec("torch") and not check.options.source_toolchain:
+            spares = self._for_programs or spares
+            with suppress(InputError):  # The run says so where no sandbox works.
+                launch = Launch.of(TORCH_HOST, spares.folder / "torch", self._verbose, self._confiner(check), None)
+                spares.start_early(launch)
 
 
 def _is_program(check: Check) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from opblame.converters.backend import Array, Settings
 from opblame.converters.containers import with_layout
 from opblame.converters.process import tensors
-from opblame.converters.process.launching import Spares
+from opblame.converters.process.launching import TORCH_HOST, Spares
 from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.runtime import Runtime
 from opblame.converters.process.stopping import Stop
@@ -93,7 +93,7 @@ class Workspace(ExitStack):
         return child
 
     def torch_child(self, name: str, confined: bool, toolchain: Toolchain | None = None) -> Child:
-        return self.child("opblame.converters.pytorch.host", name, confined, toolchain)
+        return self.child(TORCH_HOST, name, confined, toolchain)
 
     def program_child(self, target: str) -> Child:
         """The child of a target that loads the user's PyTorch program itself."""

@@ -13,14 +13,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
-from opblame.converters.process.parent import QUIET_BLAS, Confine
+from opblame.converters.process.launching import TUNED, Confine
 from opblame.verifier.schema.errors import InputError
 from opblame.workers.sandbox import gpus
 from opblame.workers.sandbox.confinement import KINDS, Kind, Sandbox, make_sandbox
 
 TUNING = (
     *("ATEN_", "CUBLAS_", "CUDA_", "CUDNN_", "FLAGS_", "MKL_", "NVIDIA_TF32_", "OMP_", "ONEDNN_", "OPENBLAS_"),
-    *("PYTORCH_", "TORCH_", "LD_PRELOAD"),
+    *("PYTORCH_", "TORCH_", "GLIBC_TUNABLES", "LD_PRELOAD"),
 )
 """The beginnings of the variables that steer frameworks. A CI job's secrets have other names."""
 
@@ -54,7 +54,7 @@ def _wrap(sandbox: Sandbox, command: list[str], read: list[Path], folder: Path) 
     """`env -i` goes first, so that not even the sandbox's own process holds the caller's variables."""
     named = os.environ.get("OPBLAME_SANDBOX_VARIABLES", "").replace(",", " ").split()
     chosen = {name: value for name, value in os.environ.items() if name in named or _is_tuning(name)}
-    environment = QUIET_BLAS | sandbox.environment(folder) | chosen
+    environment = TUNED | sandbox.environment(folder) | chosen
     settings = [f"{name}={value}" for name, value in environment.items()]
     return ["env", "-i", *settings, *sandbox.wrap(command, read, [folder], tied=False)]
 
