@@ -90,14 +90,14 @@ def undo_arrangements(regions: Regions) -> bool:
 def join_compensations(regions: Regions) -> bool:
     """An optimiser may change a tensor and make up for it further on, as when it moves a factor past some ops."""
     failing, joiner = regions.failing(), Joiner(regions.conversion.derived, regions.pieces)
-    trials = []
+    trials, places = [], {piece: place for place, piece in enumerate(failing)}
     for piece in failing:
         before = _reached(piece, joiner.before, regions)
-        firsts = [each for each in failing if each in before]
+        firsts = sorted(before & places.keys(), key=places.__getitem__)
         for chosen in [firsts, *([each] for each in firsts if len(firsts) > 1)] if firsts else ():
             between = {*chosen, *(p for each in chosen for p in _reached(each, joiner.after, regions) & before)}
             names = {name for each in between for name in each.outputs}
-            trials.append((names, regions.conversion.derived.closure(piece.outputs, regions.anchors.keys() - names)))
+            trials.append((names, regions.joined(piece, names)))
     regions.run([joined for _, joined in trials])
     wrong = {name for names, joined in trials if regions.difference(joined).agrees for name in names}
     for name in wrong:

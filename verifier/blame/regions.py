@@ -1,7 +1,7 @@
 """Cuts a derived graph at its anchors, and runs each region on the source's own tensors."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -261,6 +261,10 @@ class Regions:
         """What the piece stands for."""
         return self.conversion.source.closure((self.anchors[name] for name in piece.outputs), self._anchored).nodes
 
+    def joined(self, piece: Piece, dropped: Container[str]) -> Piece:
+        """The region as it would be without these anchors."""
+        return self.conversion.derived.closure(piece.outputs, self.anchors, but=dropped)
+
     def source_ops(self, piece: Piece) -> tuple[str, ...]:
         nodes = self.source_nodes(piece)
         if self.conversion.source.is_onnx:
@@ -447,8 +451,7 @@ class Regions:
                 comparable and max(relative_noise(self.expected[n], outcome.outputs[n]) for n in piece.outputs) < GROSS
             ):
                 return False
-        known = self.anchors.keys() - set(piece.outputs)
-        merged = [self.conversion.derived.closure(reader.outputs, known) for reader in readers]
+        merged = [self.joined(reader, piece.outputs) for reader in readers]
         self.run(merged)
         if not all(self.difference(each).agrees for each in merged):
             return False

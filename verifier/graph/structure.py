@@ -281,14 +281,14 @@ class Graph:
         element = 0 if self.is_tensor(name) else unwrap(self.types[name])[2].tensor_type.elem_type
         return not element or packing.is_native(helper.tensor_dtype_to_np_dtype(element))
 
-    def closure(self, outputs: Iterable[str], known: Container[str]) -> Piece:
-        """The nodes that compute `outputs` from the `known` tensors."""
+    def closure(self, outputs: Iterable[str], known: Container[str], but: Container[str] = ()) -> Piece:
+        """The nodes that compute `outputs` from the `known` tensors, `but` for some."""
         outputs = tuple(outputs)
         found = {self.producer[name] for name in outputs if name in self.producer}
         pending = list(found)
         while pending:
             for name in pending.pop().inputs:
-                if name not in known and (node := self.producer.get(name)) and node not in found:
+                if (name not in known or name in but) and (node := self.producer.get(name)) and node not in found:
                     found.add(node)
                     pending.append(node)
         return Piece(in_order(found), outputs)
