@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/python -m examples.demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not toolchain'
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow and not toolchain'
 
 # The second line repeats the service's tests on PostgreSQL and an S3 server, which they start on loopback.
 # Those left out choose their own database, or use none. Many of these tests mostly wait, so three share two cores.

@@ -44,6 +44,7 @@ class Faulty(nn.Module):
         return pooled.median(-1).values, (x.relu() + 1e-8).log()
 
 
+@pytest.mark.slow
 def test_three_faults_are_mended_and_the_script_does_the_same(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x = torch.randn(3, 2, 6, 6, generator=torch.manual_seed(0))

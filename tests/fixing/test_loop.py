@@ -175,6 +175,7 @@ def test_a_guard_that_the_converter_lost_is_put_back(tmp_path, guard, edge):
     assert run(tmp_path / "fixed.onnx", x=np.float32([edge]))[0] == -6e4
 
 
+@pytest.mark.slow
 def test_with_edges_a_targets_warning_is_mended_too(tmp_path):
     model = parse("g (float[n] x) => (float[n] y) { s = Softplus(x) y = Log(s) }")
     plain, edged = (

@@ -11,7 +11,10 @@ from torch.export import Dim
 import opblame
 from tests.verifier.checks import assert_reproduces, blamed, verify
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"),
+]
 
 X = torch.linspace(-1, 2, 24).reshape(2, 3, 4)
 LONG = torch.linspace(-1, 2, 240).reshape(2, 30, 4)

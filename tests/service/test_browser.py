@@ -17,7 +17,10 @@ from tests.service.deployment import TOKEN
 from tests.service.in_process import report_of
 from tests.service.waiting import HUNG_SECONDS
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium: apt-get install chromium")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium: apt-get install chromium"),
+]
 
 DROP = """([name, bytes]) => {
     const dataTransfer = new DataTransfer();
@@ -108,7 +111,6 @@ def test_from_an_upload_to_the_reproducer(page, deployment, offered, tmp_path):
     assert (shown.returncode, "squash" in shown.stdout) == (1, True), shown
 
 
-@pytest.mark.slow
 def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
     deployment.serve()
     run = deployment.upload(models.planted(tmp_path), target="planted", branch="a-long-branch-name" * 9)
@@ -153,7 +155,6 @@ def test_by_keyboard_and_on_a_phone(page, deployment, tmp_path):
     expect(page.get_by_label("Role of healthy.onnx")).to_have_value("converted")
 
 
-@pytest.mark.slow
 def test_from_a_sweeps_form_to_a_reproducer(page, deployment, offered):
     deployment.serve("--no-worker")
     sign_in(page, deployment)

@@ -21,6 +21,8 @@ from tests import models
 from tests.service.deployment import TOKEN, Deployment
 from tests.service.waiting import HUNG_SECONDS, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, new_backing):
@@ -140,7 +142,6 @@ def test_a_hostile_model_reaches_nothing(service, worker, program, listeners, tm
     assert (report["verdict"], report["model"]["name"]) == ("pass", "hostile.pt2")
 
 
-@pytest.mark.slow
 def test_the_same_model_reaches_everything_where_the_operator_opts_out(service, worker, program, listeners, tmp_path):
     """The control: each attempt above fails because of the sandbox, and not of itself."""
     settings = {"sandbox": "none", "allow_unsandboxed_code": 1}

@@ -18,6 +18,8 @@ from tests.service.deployment import TOKEN, Deployment, is_gone
 from tests.service.test_dashboard import csrf
 from tests.service.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 

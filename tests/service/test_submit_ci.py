@@ -10,6 +10,8 @@ from tests.models import healthy, normal, parse, save
 from tests.service.deployment import OPBLAME, freeze_job
 from tests.service.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """targets = "onnxruntime"
 [[models]]
 path = "missing.onnx"

@@ -20,6 +20,7 @@ CASE = CaseResult(case="a", suite="onnx", op="Add", target="onnxruntime", versio
 ERROR = Finding(severity="error", target="onnxruntime", stage="execute", kind="values", nodes=[], ops=[], message="")
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_sweep_and_one_is_killed(deployment, tmp_path):
     deployment.environment["OPBLAME_WORKER_TIMEOUT_SECONDS"] = "5"
     workers = [deployment.worker(), deployment.worker()]

@@ -53,6 +53,7 @@ def start(shared, tmp_path, request):
     return started
 
 
+@pytest.mark.slow
 def test_cancelling_kills_the_job_and_frees_the_worker(shared, live_workers, start):
     workers, run_id = live_workers(1), start()
     _, job = freeze_job(*workers)
@@ -64,6 +65,7 @@ def test_cancelling_kills_the_job_and_frees_the_worker(shared, live_workers, sta
     assert shared.run(run_id)["status"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_killed_workers_run_is_taken_over(shared, live_workers, start):
     workers, run_id = live_workers(2), start()
     worker, job = freeze_job(*workers)
@@ -72,6 +74,7 @@ def test_a_killed_workers_run_is_taken_over(shared, live_workers, start):
     assert is_gone(job)
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_the_run_in_hand_and_takes_no_other(shared, live_workers, start):
     for spare in live_workers(1)[1:]:
         spare.terminate()
@@ -94,6 +97,7 @@ def test_a_worker_says_when_it_makes_a_database_of_its_own(tmp_path):
         wait_for(lambda: "Made a new, empty database" in deployment.log.read_text(), "the warning")
 
 
+@pytest.mark.slow
 def test_a_drain_that_takes_too_long_hands_the_run_back(deployment, tmp_path):
     deployment.serve("--no-worker")
     worker, run_id = deployment.worker(drain_seconds=1), deployment.upload(models.healthy(tmp_path))

@@ -49,6 +49,7 @@ class Exported(nn.Module):
         return self.missing(self.optimised(self.wrong(x).sin())).exp()
 
 
+@pytest.mark.slow
 def test_export_faults_are_named_in_the_programs_own_terms(tmp_path):
     report = verify(Exported(), (torch.from_numpy(normal(1, 2, 6, 6)),), repro=tmp_path)
     findings = findings_of(report, wrong=WRONG, optimised=OPTIMISED_AWAY, missing=MISSING)

@@ -73,6 +73,7 @@ def test_a_fault_in_the_weights_keeps_them_and_is_not_published(tmp_path, monkey
     assert (report["findings"][0]["reproducer"], "Left out: 1 reproducer" in report["notes"][-1]) == ("", True)
 
 
+@pytest.mark.slow
 def test_an_exporters_fault_is_shown_on_random_values(tmp_path):
     torch = pytest.importorskip("torch")
 

@@ -133,7 +133,8 @@ class Runner:
 
     def run_pieces(self, pieces: Sequence[Piece], values: Mapping[str, Tensor]) -> Iterator[tuple[Piece, Outcome]]:
         """Run each piece on its own inputs, many to a build. A Failure is always that of the piece alone."""
-        repeats = with_repeats(self.graph, pieces, values) if not self.dynamic else {piece: [] for piece in pieces}
+        is_each_its_own = self.dynamic or self.runtime.spec.plugin  # A plugin may treat a node by its name.
+        repeats = {piece: [] for piece in pieces} if is_each_its_own else with_repeats(self.graph, pieces, values)
         left = []
         for first, outcome in self._run_each(list(repeats), values):
             yield first, outcome
