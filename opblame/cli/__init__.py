@@ -14,7 +14,7 @@ from opblame.converters.toolchains import ToolchainError
 from opblame.verifier.schema.errors import InputError
 from opblame.verifier.schema.escaping import for_terminal
 
-GC_THRESHOLDS = 100_000, 20, 100
+GC_THRESHOLDS = 250_000, 20, 100
 """Imports and graphs are many lasting objects, which Python's default would scan again and again."""
 
 

@@ -23,6 +23,8 @@ from opblame.verifier.stages import remedies, saturation
 from opblame.verifier.stages.runtime_subject import RuntimeSubject, is_the_model, without_builder
 from opblame.verifier.stages.stage import Stage
 
+SLOW_REFERENCE_SECONDS = 1
+
 
 @dataclass
 class RuntimeStage(Stage):
@@ -48,7 +50,10 @@ class RuntimeStage(Stage):
         return self.runner.space.start(lambda: None if self._frozen else self.runner.build_untouched(feeds))
 
     def run_built(self, built: Future[Failure | None] | None, feeds: Values, probe: bool) -> Outcome:
-        return (built and built.result()) or self.run_untouched(feeds, probe)
+        failure = built.result() if built else None
+        # A build may fold what took the reference long, and that was not known when its time was set.
+        was_hasty = failure and failure.phase == "hang" and self.runner.space.reference_seconds > SLOW_REFERENCE_SECONDS
+        return failure if failure and not was_hasty else self.run_untouched(feeds, probe)
 
     @property
     def _frozen(self) -> list[str]:
