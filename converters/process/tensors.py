@@ -16,6 +16,7 @@ import numpy as np
 from opblame.converters.backend import Array
 from opblame.converters.containers import Layout, layout_of, with_layout
 from opblame.converters.process.messages import Stored
+from opblame.converters.sharing import Shared
 
 ALIGNMENT = 64
 STRIDE = 2**16
@@ -59,7 +60,7 @@ class DataFile:
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class Tensor(Shared):
     file: DataFile
     offset: int
     dtype: np.dtype[Any]

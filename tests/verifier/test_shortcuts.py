@@ -1,5 +1,7 @@
 """What spares a run work must not change its verdict."""
 
+import gc
+
 import numpy as np
 import onnx
 import pytest
@@ -10,6 +12,7 @@ from opblame.verifier.execution.repeats import with_repeats
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.onnx_graph import load_graph
+from opblame.verifier.graph.structure import Graph, Node, Piece
 from opblame.verifier.judging.references import References
 from tests.models import normal, parse, save
 from tests.verifier.checks import blamed, verify
@@ -151,15 +154,54 @@ def test_of_a_large_models_random_output_a_probe_shows_only_nan(name, is_seen, m
     assert any(sample.origin == "probe" for sample in report.samples)
 
 
-PACED = """g (float[16] x, float[2] scales) => (float[n] steps, float[m] tails) {
-    pace = Gather(scales, zero) spread = Gather(scales, one) exponent = Mul(pace, spread) length = Exp(exponent)
-    steps = Range(start, length, step)
-    squashed = Tanh(x) z = Mul(squashed, spread) far = Greater(z, step) outside = Compress(z, far) tails = Log(outside)
-}"""
+def test_a_conversion_is_still_probed_where_only_a_target_amplifies_rounding():
+    text, weights = amplifying()
+    source, converted = (
+        parse(text.replace("p = MatMul(x, w)", f"c = {op} p = MatMul(c, w)"), ballast=BALLAST, **weights, **ends)
+        for op, ends in (("Clip(x, low, high)", {"low": np.float32(-20), "high": np.float32(20)}), ("Identity(x)", {}))
+    )
+    assert blamed(verify(source, converted=converted), "warning") == [["c"]]
 
 
-def test_numbers_that_sizes_grow_with_stay_mild_and_still_reach_the_tails():
-    constants = {"zero": np.int64(0), "one": np.int64(1), "start": np.float32(0), "step": np.float32(1)}
-    report = verify(parse(PACED, ballast=BALLAST, **constants))
+def paced(first="Relu", length="Mul(bent, many)"):
+    text = f"""g (float[16] x, float[2] pace) => (float[n] steps, float[2] bent, float[16] y) {{
+        bent = {first}(pace) lengths = {length} sum = ReduceSum<keepdims = 0>(lengths) length = Add(sum, step)
+        steps = Range(start, length, step) y = Tanh(x)
+    }}"""
+    return parse(text, ballast=BALLAST, start=np.float32(0), step=np.float32(1), many=np.float32(1e5))
+
+
+def test_numbers_that_would_make_sizes_huge_are_drawn_again(monkeypatch):
+    sizes, begin = [], Runner.run_untouched
+
+    def noted(self, feeds):
+        outcome = begin(self, feeds)
+        sizes.append(outcome.outputs["steps"].size)
+        return outcome
+
+    monkeypatch.setattr(Runner, "run_untouched", noted)
+    report = verify(paced(first="Softplus", length="Pow(many, pace)"))
+    assert (report.verdict, len(sizes) > 8, max(sizes) < 2e4) == ("pass", True, True)
+
+
+def test_numbers_whose_sizes_are_small_take_all_their_values():
+    source, converted = (paced(first, "Sigmoid(bent)") for first in ("Relu", "Abs"))
+    assert blamed(verify(source, converted=converted)) == [["bent"]]
+
+
+def test_ops_that_small_numbers_leave_empty_get_a_large_one():
+    text = """g (float[16] x, float[2] scales) => (float[n] steps, float[m] tails) {
+        pace = Gather(scales, zero) spread = Gather(scales, one) exponent = Mul(pace, spread) length = Exp(exponent)
+        steps = Range(start, length, step)
+        squashed = Tanh(x) z = Mul(squashed, spread) far = Greater(z, edge)
+        outside = Compress(z, far) tails = Log(outside)
+    }"""
+    floats = {"start": np.float32(0), "step": np.float32(1), "edge": np.float32(5)}
+    report = verify(parse(text, ballast=BALLAST, zero=np.int64(0), one=np.int64(1), **floats))
     assert report.verdict == "pass", str(report)
     assert [sample.name for sample in report.samples if "large" in sample.name] == ["generated, scales[1] large"]
+
+
+def test_what_threads_share_has_its_dict_before_any_property_is_cached(space):
+    for shared in (space.store({"": normal(2)})[""], Piece((), ()), Node("n", "Abs", (), (), 0), Graph([], [], [])):
+        assert [type(each) for each in gc.get_referents(shared)] == [dict, type]

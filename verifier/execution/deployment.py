@@ -7,6 +7,7 @@ from typing import Literal
 
 from opblame.converters.backend import Settings
 from opblame.converters.process.tensors import Values
+from opblame.converters.sharing import Shared
 from opblame.verifier.graph.structure import Graph, Node
 
 Level = Literal["ENABLE_EXTENDED", "ENABLE_BASIC", "DISABLE_ALL"]
@@ -52,7 +53,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class BuildSettings:
+class BuildSettings(Shared):
     """None leaves a setting to the backend. Each backend's module says which of them it takes."""
 
     level: Level | None = None

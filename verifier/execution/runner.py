@@ -12,6 +12,7 @@ import numpy as np
 from opblame.converters.process.host import KEPT_WEIGHT_BYTES
 from opblame.converters.process.runtime import Failure, Outcome, Run, Runtime
 from opblame.converters.process.tensors import WINDOW_BYTES, Tensor, Values
+from opblame.converters.sharing import Shared
 from opblame.verifier.execution.deployment import BuildSettings
 from opblame.verifier.execution.repeats import repeated, with_repeats
 from opblame.verifier.execution.widening import widen
@@ -33,7 +34,7 @@ LOOPS = ("Loop", "prim::Loop", "higher_order.while_loop", "pd_op.while")
 
 
 @dataclass(frozen=True, eq=False)
-class Runner:
+class Runner(Shared):
     space: Workspace
     runtime: Runtime
     graph: Graph

@@ -15,6 +15,7 @@ from onnx import helper
 from opblame.converters import packing
 from opblame.converters.backend import Array
 from opblame.converters.onnx_nodes import subgraphs
+from opblame.converters.sharing import Shared
 from opblame.verifier.graph import ops
 from opblame.verifier.graph.value_types import Wrapper, unwrap
 
@@ -63,7 +64,7 @@ class Input:
 
 
 @dataclass(eq=False)
-class Node:
+class Node(Shared):
     name: str
     """Unique in its graph."""
     op: str
@@ -145,7 +146,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Piece(Shared):
     """Some nodes, in order, and the tensors to read from them."""
 
     nodes: tuple[Node, ...]
@@ -166,7 +167,7 @@ class Piece:
 
 
 @dataclass(eq=False)
-class Graph:
+class Graph(Shared):
     nodes: list[Node]
     """In topological order. Constant nodes are not among them; they count as weights."""
     inputs: list[Input]

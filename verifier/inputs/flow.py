@@ -31,7 +31,6 @@ KEEPS_SIGN = {"Tanh", "Sin", "Atan", "Erf", "LeakyRelu", "Floor", "Ceil", "Round
 SUMS = {"ReduceSum", "ReduceMean", "ReduceProd", "CumSum", "Sum", "Mean", "MatMul"}
 BOUNDS = {"Abs", "Relu", "Clip", "Max", "Min"}
 ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
-CHEAP_WEIGHT_BYTES = 2**24
 COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
 FORGETS_MAGNITUDE = COMPARISONS | ops.READS_SHAPE_ONLY | {"ArgMax", "ArgMin", "NonZero"}
 MOST_VISITS = 4
@@ -89,7 +88,6 @@ class Use:
 class Flow:
     def __init__(self, graph: Graph, folder: Path) -> None:
         self._graph, self._folder = graph, folder
-        self.is_large = graph.weight_bytes > CHEAP_WEIGHT_BYTES
         self._weights = dict(graph.weights)
         self._nodes = [node.proto for node in graph.nodes]
         self._shell = graph.shell
@@ -179,20 +177,20 @@ class Flow:
         factor = 1 / number if op == "Div" and number else number
         return replace(trail, scale=trail.scale * factor, shift=trail.shift * factor)
 
-    def may_set_size(self, start: str) -> bool:
-        """Whether, by any route, large values of this tensor could make another tensor large."""
-        pending, seen = [start], {start}
+    def sizes_set_by(self, start: str) -> set[str]:
+        """The operands that set a size, and that large values of this tensor could make large by any route."""
+        pending, seen, sizes = [start], {start}, set[str]()
         while pending:
             name = pending.pop()
             onward = set(self._aliases.get(name, ()))
             for node, position in self.readers.get(name, ()):
                 if sets_size(node.op_type, position):
-                    return True
-                if node.op_type not in FORGETS_MAGNITUDE:
+                    sizes.add(name)
+                elif node.op_type not in FORGETS_MAGNITUDE:
                     onward.update(filter(None, node.output))
             pending += onward - seen
             seen |= onward
-        return False
+        return sizes
 
     def origin(self, name: str) -> str:
         """The tensor that this one is a cast or a reshaping of."""

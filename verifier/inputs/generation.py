@@ -1,7 +1,8 @@
 """Generates inputs that the model accepts and that can show a fault."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from opblame.verifier.graph import floats, limits
 from opblame.verifier.graph.structure import Graph, Input
 from opblame.verifier.inputs.categories import with_categories
 from opblame.verifier.inputs.declared import Shapes
-from opblame.verifier.inputs.flow import CHEAP_WEIGHT_BYTES, Flow
+from opblame.verifier.inputs.flow import Flow
 from opblame.verifier.inputs.roles import infer_roles
 from opblame.verifier.inputs.sample import Sample, fingerprint
 from opblame.verifier.inputs.sizes import Plan, Sizer, requested_shapes
@@ -19,9 +20,12 @@ from opblame.verifier.inputs.values import Caution, cast, fill
 from opblame.verifier.schema.options import Options
 
 Arrays = dict[str, Array]
+Choose = Callable[[Iterator[Arrays]], Arrays]
+"""Picks from endless draws of values for the same shapes."""
 
+CHEAP_WEIGHT_BYTES = 2**24
 CHEAP_ELEMENTS = 2**16
-"""With no more, and few weights, one more sample costs next to nothing."""
+"""Within both, one more sample costs next to nothing."""
 MOST_REFUSALS = 64
 MOST_ALIKE = 12
 """So many refusals in the same words mean that the inputs are not the cause."""
@@ -34,11 +38,12 @@ def generate(
     options: Options,
     rejects: Callable[[Arrays], str],
     example: Arrays | None = None,
+    choose: Choose = next,
 ) -> list[Sample]:
     """Samples that `rejects` has nothing against or, if there are none, the first that was tried."""
     requests = requested_shapes(inputs, options)
     example = {one.name: cast(example[one.name], one.dtype) for one in inputs if example and one.name in example}
-    search = _Search(inputs, Flow(graph, folder) if graph else None, options.seed, rejects, example)
+    search = _Search(inputs, Flow(graph, folder) if graph else None, options.seed, rejects, example, choose)
     samples = [Sample("example inputs", "given", example)] if inputs and len(example) == len(inputs) else []
     if requests:
         # A shape that was asked for is returned even if refused, so that the report says why.
@@ -76,8 +81,15 @@ def _shapes(arrays: Arrays) -> Shapes:
 
 class _Search:
     def __init__(
-        self, inputs: Sequence[Input], flow: Flow | None, seed: int, rejects: Callable[[Arrays], str], example: Arrays
+        self,
+        inputs: Sequence[Input],
+        flow: Flow | None,
+        seed: int,
+        rejects: Callable[[Arrays], str],
+        example: Arrays,
+        choose: Choose,
     ) -> None:
+        self._choose = choose
         self._inputs, self._flow, self._seed, self._rejects, self._example = inputs, flow, seed, rejects, example
         self.sizer = Sizer(inputs, flow, _shapes(example))
         self._plans = list(self.sizer.plans())
@@ -124,10 +136,12 @@ class _Search:
         for one in self._inputs:
             limits.check_tensor(f"The input {one.name}", shapes[one.name], one.dtype.itemsize)
         roles = infer_roles(self._inputs, self._flow, shapes)
-        arrays = {}
-        for number, one in enumerate(self._inputs):
-            random = np.random.default_rng([self._seed, turn, number])
+        streams = [np.random.default_rng([self._seed, turn, number]) for number in range(len(self._inputs))]
+
+        def draw(one: Input, random: np.random.Generator) -> Array:
             example = self._example.get(one.name)
-            arrays[one.name] = fill(roles[one.name], one.dtype, shapes[one.name], random, turn, caution, example)
-            arrays[one.name] = with_categories(arrays[one.name], one.name, self._flow, random)
-        return arrays
+            array = fill(roles[one.name], one.dtype, shapes[one.name], random, turn, caution, example)
+            return with_categories(array, one.name, self._flow, random)
+
+        pairs = list(zip(self._inputs, streams, strict=True))
+        return self._choose({one.name: draw(one, random) for one, random in pairs} for _ in count())

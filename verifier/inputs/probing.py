@@ -63,7 +63,7 @@ class _Prober:
         """As a size, 2^31 would exhaust memory. With no graph to ask, any lone integer may be one."""
         if not is_integer(self._base[name].dtype):
             return False
-        return self._flow.may_set_size(name) if self._flow else self._base[name].size == 1
+        return bool(self._flow.sizes_set_by(name)) if self._flow else self._base[name].size == 1
 
     def all(self) -> Iterator[Probe]:
         yield "zeros", self._each(self._numbers, np.zeros_like)

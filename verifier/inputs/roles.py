@@ -21,7 +21,6 @@ Kind = Literal["value", "index", "length", "setting", "mask", "bias"]
 MASK_NAME = re.compile(r"mask", re.IGNORECASE)
 LENGTH_NAME = re.compile(r"(^|[_\W])(seq)?(len|lens|length|lengths)($|[_\W])", re.IGNORECASE)
 INDEX_NAME = re.compile(r"(^|[_\W])(ids?|idx|index|indices|tokens?|labels?|positions?)($|[_\W])", re.IGNORECASE)
-MOST_PACES = 4
 DOMAINS = {
     "Log": (0, math.inf),
     "Sqrt": (0, math.inf),
@@ -66,7 +65,6 @@ class Role:
     """A mask in which true means "leave out"."""
     added_to_scores: bool = False
     """An ordinary value that could also serve as a bias."""
-    is_pace: bool = False
     divides: bool = False
     avoid: set[float] = field(default_factory=set)
     """Values that make a divisor zero."""
@@ -115,20 +113,12 @@ def _role(declared: Input, flow: Flow | None, shapes: Shapes) -> Role:
         return Role("mask")
     if MASK_NAME.search(name) and not (INDEX_NAME.search(name) or "masked" in name.lower() or direct):
         return Role("mask", inverted="pad" in name.lower())
-    if role.kind == "value" and is_float and flow and _is_pace(name, flow, shapes):
-        role.kind, role.is_pace = "setting", True
-        role.limit(*((4, 8) if role.divides else (0.5, 1)))
     if role.kind == "value" and not is_float:
         if LENGTH_NAME.search(name) and len(shapes[name]) <= 1:
             return Role("length", 1, _shortest_sequence(shapes))
         if INDEX_NAME.search(name) and not flow:
             return Role("index", 0)
     return role
-
-
-def _is_pace(name: str, flow: Flow, shapes: Shapes) -> bool:
-    """A number that sizes grow with, such as the speed of speech. A random one can make a run take minutes."""
-    return flow.is_large and math.prod(shapes[name]) <= MOST_PACES and flow.may_set_size(name)
 
 
 def _shortest_sequence(shapes: Shapes) -> int:

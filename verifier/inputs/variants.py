@@ -80,7 +80,7 @@ class Variants:
             yield from ((how, cast(values, base.dtype)) for how, values in _floats(base.astype(np.float64), marks))
         elif is_integer(base.dtype):
             low, high = integer_limits(base.dtype)
-            high = min(high, LARGEST_SIZE) if not self.flow or self.flow.may_set_size(name) else high
+            high = min(high, LARGEST_SIZE) if not self.flow or self.flow.sizes_set_by(name) else high
             for value in dict.fromkeys([*(int(mark) + step for mark in marks for step in (0, 1, -1)), 0, 1]):
                 if low <= value <= high and value not in role.avoid and (role.kind == "value" or value >= role.low):
                     yield f"at {value}", np.full_like(base, value)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from opblame.converters.sharing import Shared
 from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Axis, Graph, Input, Node, with_inner
@@ -15,7 +16,7 @@ from opblame.verifier.sources import interface
 
 
 @dataclass(eq=False)
-class Conversion:
+class Conversion(Shared):
     stage: Stage
     source: Graph
     derived: Graph

@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from opblame.converters.process.tensors import Tensor, Values
+from opblame.converters.sharing import Shared
 from opblame.verifier.execution.runner import outputs_of
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import with_inner
@@ -48,7 +49,7 @@ class _Runs(NamedTuple):
 
 
 @dataclass
-class DataSet:
+class DataSet(Shared):
     verification: Verification
     first_look: FirstLook
     size: int = 0

@@ -1,57 +1,131 @@
-"""Reaches the ops that stay empty while the numbers that sizes grow with are mild, such as a distribution's tails."""
+"""A pace is a float input of a few numbers that sizes grow with, such as the speed of speech.
 
+An unlucky value makes a large model run for minutes. So the sizes that each would give are computed first.
+"""
+
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
 
 import numpy as np
 
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.subject import Reach
 from opblame.verifier.execution.runner import Runner, outputs_of
-from opblame.verifier.graph.structure import Graph, Node
+from opblame.verifier.graph import floats
+from opblame.verifier.graph.structure import Graph, Input, Node, Piece
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.flow import Flow
-from opblame.verifier.inputs.roles import infer_roles
+from opblame.verifier.inputs.generation import CHEAP_WEIGHT_BYTES, Arrays
+from opblame.verifier.inputs.sample import fingerprint
 from opblame.verifier.judging.references import REFERENCES
 from opblame.verifier.results.report_builder import ReportBuilder
 from opblame.verifier.schema.reasons import Reason
 from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.stages.branches import is_sound
 
+MOST_NUMBERS = 4
+SMALL_SIZE = 128
+DRAWS = 8
+RANDOM_RUNS = 3
 BOLD = 8
 
 
-def bolder_samples(conversions: Conversions, builder: ReportBuilder, base: Sample) -> Iterator[Sample]:
-    """One number is large at a time. The others are zero, so that they don't multiply the sizes that it gives."""
-    graph, space = conversions.model, conversions.space
-    if not (graph.is_onnx and _empty(conversions, builder)) or any(value.wrappers for value in graph.inputs):
-        return
-    shapes = {name: array.shape for name, array in base.arrays.items()}
-    roles = infer_roles(conversions.inputs, Flow(graph, space.folder), shapes)
-    for name in (name for name, role in roles.items() if role.is_pace):
-        like = base.arrays[name]
-        for at, values in enumerate(BOLD * np.eye(like.size, dtype=like.dtype)):
-            sample = Sample(
-                f"{base.name}, {name}[{at}] large", "generated", base.arrays | {name: values.reshape(like.shape)}
-            )
-            feeds = space.store(sample.arrays)
-            empty = _empty(conversions, builder).items()
-            if any(_reaches(conversions, *each, feeds) for each in empty) and is_sound(conversions, feeds):
-                yield sample
+@dataclass
+class Paces:
+    conversions: Conversions
+
+    def choose(self, draws: Iterator[Arrays]) -> Arrays:
+        """The first, unless its sizes are large and those of another are far smaller."""
+        if self._size(first := next(draws)) <= SMALL_SIZE:
+            return first
+        tried = []
+        for arrays in chain([first], islice(draws, DRAWS)):
+            tried.append((self._size(arrays), arrays))
+            if tried[-1][0] <= SMALL_SIZE:
+                break
+        least = min(size for size, _ in tried)
+        return next(arrays for size, arrays in tried if size <= max(SMALL_SIZE, 2 * least))
+
+    def tamed(self, probes: Iterator[Sample], base: Sample) -> Iterator[Sample]:
+        """A probe whose paces make sizes far larger keeps those of the base."""
+        most, seen = max(SMALL_SIZE, 2 * self._size(base.arrays)), {fingerprint(base.arrays)} if self._names else set()
+        for probe in probes:
+            own = {name: base.arrays[name] for name in self._names}
+            if all(np.array_equal(own[name], probe.arrays[name]) for name in own) or self._size(probe.arrays) <= most:
+                yield probe
+            elif (mark := fingerprint(probe.arrays | own)) not in seen:
+                seen.add(mark)
+                yield replace(probe, arrays=probe.arrays | own)
+
+    def bolder(self, base: Sample, builder: ReportBuilder) -> Iterator[Sample]:
+        """For ops that small sizes leave empty, such as those for a distribution's tails.
+
+        One number is large at a time. The others are zero, so that they don't multiply the sizes that it gives.
+        """
+        for name in self._names if self._names and self._empty(builder) else ():
+            like = base.arrays[name]
+            for at, values in enumerate(np.eye(min(like.size, MOST_NUMBERS), like.size)):
+                arrays = base.arrays | {name: (BOLD * values).astype(like.dtype).reshape(like.shape)}
+                feeds, empty = self.conversions.space.store(arrays), self._empty(builder).items()
+                if any(self._reaches(*each, feeds) for each in empty) and is_sound(self.conversions, feeds):
+                    yield Sample(f"{base.name}, {name}[{at}] large", "generated", arrays)
+
+    @cached_property
+    def _sizes(self) -> dict[str, set[str]]:
+        """The operands that each pace sets."""
+        graph = self.conversions.model
+        if not graph.is_onnx or graph.weight_bytes <= CHEAP_WEIGHT_BYTES or any(one.wrappers for one in graph.inputs):
+            return {}
+        few = [one.name for one in graph.inputs if floats.is_float(one.dtype) and _is_few(one)]
+        flow = Flow(graph, self.conversions.space.folder) if few else None
+        return {name: sizes for name in few if flow and (sizes := flow.sizes_set_by(name) & graph.producer.keys())}
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self._sizes)
+
+    @cached_property
+    def _before_sizes(self) -> Piece:
+        """Computes the first of those operands. The others lie behind tensors that may be large already."""
+        graph, sizes = self.conversions.model, set[str]().union(*self._sizes.values())
+        later = graph.tainted(node for name in sizes for node in graph.consumers[name] if name in node.shape_operands)
+        return graph.closure(sorted(sizes - later), ())
+
+    def _size(self, arrays: Arrays) -> float:
+        """The largest that is asked for. 0 where the reference refuses the inputs, as it will again."""
+        if not self._names or not (piece := self._before_sizes).outputs:
+            return 0
+        feeds, runs = self.conversions.space.store(arrays), RANDOM_RUNS if any(n.may_draw for n in piece.nodes) else 1
+        results = [self._compute(self.conversions.model, piece, feeds) for _ in range(runs)]
+        sizes = (tensor.array().astype(np.float64) for result in results for tensor in result.values())
+        return max((float(np.nanmax(each, initial=0)) for each in sizes), default=0)
+
+    def _reaches(self, graph: Graph, nodes: list[Node], feeds: Values) -> bool:
+        given = self.conversions.feeds(feeds)[graph]
+        names = (name for node in nodes for name in (*node.inputs, *node.outputs) if name in graph.producer)
+        values = self._compute(graph, graph.closure(dict.fromkeys(names), ()), given)
+        return bool(values) and not all(map(Reach(graph, given | values).gap, nodes))
+
+    def _compute(self, graph: Graph, piece: Piece, feeds: Values) -> Values:
+        space = self.conversions.space
+        return outputs_of(
+            Runner(space, space.runtime(REFERENCES[0]), graph, wide=True, limited=True).run_piece(piece, feeds)
+        )
+
+    def _empty(self, builder: ReportBuilder) -> dict[Graph, list[Node]]:
+        """The ops that are open for having had only empty tensors."""
+        gaps = (pair for stage in builder.stages for pair in stage.obligations.open.items())
+        nodes = {about for about, gap in gaps if gap.reason == Reason.EMPTY}
+        graphs = [self.conversions.model, *(step.derived for step in self.conversions.steps)]
+        return {graph: own for graph in graphs if (own := [node for node in graph.nodes if node in nodes])}
 
 
-def _reaches(conversions: Conversions, graph: Graph, nodes: list[Node], feeds: Values) -> bool:
-    """Only what lies before them is computed."""
-    space, given = conversions.space, conversions.feeds(feeds)[graph]
-    names = dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.outputs) if name in graph.producer)
-    runner = Runner(space, space.runtime(REFERENCES[0]), graph, wide=True, limited=True)
-    values = outputs_of(runner.run_piece(graph.closure(names, ()), given))
-    return bool(values) and not all(map(Reach(graph, given | values).gap, nodes))
-
-
-def _empty(conversions: Conversions, builder: ReportBuilder) -> dict[Graph, list[Node]]:
-    """The ops that are open for having had only empty tensors."""
-    nodes = {
-        about for stage in builder.stages for about, gap in stage.obligations.open.items() if gap.reason == Reason.EMPTY
-    }
-    graphs = [conversions.model, *(step.derived for step in conversions.steps)]
-    return {graph: own for graph in graphs if (own := [node for node in graph.nodes if node in nodes])}
+def _is_few(declared: Input) -> bool:
+    """In each row, if it has a batch."""
+    dims = declared.dims
+    fixed = [dim for dim in dims or () if isinstance(dim, int)]
+    is_sized = dims is not None and all(isinstance(dim, int) for dim in dims[1:])
+    return is_sized and math.prod(fixed) <= MOST_NUMBERS

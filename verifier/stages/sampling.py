@@ -19,6 +19,7 @@ from opblame.verifier.sources.conversions import Conversions
 from opblame.verifier.stages import screening
 from opblame.verifier.stages.branches import other_sides
 from opblame.verifier.stages.eager import Module
+from opblame.verifier.stages.paces import Paces
 from opblame.verifier.stages.stepping import Stepping
 
 
@@ -56,7 +57,9 @@ def choose_samples(
 
     def probing_samples() -> Iterator[Sample]:
         if probing and base:
-            yield from map(wrapping.wrapped, probes(base, takes, hints, space.folder, options))
+            yield from map(
+                wrapping.wrapped, Paces(conversions).tamed(probes(base, takes, hints, space.folder, options), base)
+            )
 
     return samples, probing_samples()
 
@@ -133,7 +136,9 @@ def _generated(
         return screening.rejection(conversions, space.store(wrapping.wrap(arrays)))
 
     try:
-        generated = generate(takes, conversions.as_onnx, space.folder, options, rejection, example)
+        generated = generate(
+            takes, conversions.as_onnx, space.folder, options, rejection, example, Paces(conversions).choose
+        )
     except InputError:
         if not module:
             raise

@@ -17,7 +17,7 @@ from opblame.verifier.stages.data_sets import DataSet
 from opblame.verifier.stages.eager import Module
 from opblame.verifier.stages.first_look import FirstLook
 from opblame.verifier.stages.free_running import FreeRunning
-from opblame.verifier.stages.paces import bolder_samples
+from opblame.verifier.stages.paces import Paces
 from opblame.verifier.stages.ranges import Ranges
 from opblame.verifier.stages.sampling import choose_samples
 from opblame.verifier.stages.stepping import Stepping
@@ -66,7 +66,7 @@ class Schedule:
         self._firsts_left = list(firsts)
         Workload(with_remaining_rows(conversions, chain(firsts, probes)), stepping.following).run(self._check)
         self._check_all(data_set.further_samples())
-        self._check_all(bolder_samples(conversions, verification.builder, firsts[0]) if firsts and not inputs else ())
+        self._check_all(Paces(conversions).bolder(firsts[0], verification.builder) if firsts and not inputs else ())
         self._check_all(verification.sizes.further_samples(bool(inputs), unsound), "sizes")
         self._check_all(ranges.further_samples(), "ranges")
         verification.uncaptured.check_axes()

@@ -333,7 +333,9 @@ class Verification:
     def _unsteady(self, sample: Sample, graph: Graph) -> set[str]:
         """The outputs that differ from run to run or by rounding alone. The end of a range must prove them too."""
         random = graph.tainted(node for node in graph.nodes if node.op in ops.RANDOM)
-        return set() if sample.is_end else random.union(*(stage.chaotic for stage in self.builder.stages))
+        targets = [stage.results for stage in self.runtimes if stage.runner.graph is graph]
+        stages = targets or self.builder.stages_of(ONNX)
+        return set() if sample.is_end else random.union(*(stage.chaotic for stage in stages))
 
     def _meanwhile(self, runs: TargetRuns, references: References) -> None:
         """While this process compares a converted graph with its source, the children can check its ops."""

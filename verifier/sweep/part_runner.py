@@ -11,6 +11,7 @@ from pathlib import Path
 from opblame import __version__
 from opblame.converters.backend import UnavailableError
 from opblame.converters.process.parent import Child
+from opblame.converters.sharing import Shared
 from opblame.converters.specs import SPECS, declared
 from opblame.verifier.execution import targets
 from opblame.verifier.execution.workspace import Workspace
@@ -28,7 +29,7 @@ from opblame.verifier.sweep.probes import Probe, probes
 from opblame.verifier.sweep.tally import Judgement, Tally
 
 
-class PartRunner(ExitStack):
+class PartRunner(ExitStack, Shared):
     def __init__(self, options: SweepOptions, repro: Path | None, verbose: bool) -> None:
         super().__init__()
         self.options, self.repro = options, repro
