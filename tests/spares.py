@@ -13,7 +13,10 @@ class AcrossTests(Spares):
 
 
 def lasting(launch):
-    return {name: value for name, value in launch.environment.items() if name != "PYTEST_CURRENT_TEST"}
+    """Tests steer opblame and the GPU's stand-in by variables that ONNX Runtime and onnx never read."""
+    is_plain = launch.folder.name in ("onnxruntime", "onnxruntime-plain", "onnx-reference")
+    passing = ("PYTEST_CURRENT_TEST", *(("STAND_IN", "XDG_CACHE_HOME", "OPBLAME_") if is_plain else ()))
+    return {name: value for name, value in launch.environment.items() if not name.startswith(passing)}
 
 
 class Lender(ExitStack):

@@ -4,6 +4,7 @@ import ctypes
 import json
 import time
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -57,16 +58,23 @@ class Host(RuntimeCommands):
         settings: Settings,
         weight_bytes: int,
         keep: bool,
-        runs: bool = True,
+        turns: Sequence[Stored] = ({},),
         due: Stored | None = None,
     ) -> Ran | NotRun:
         try:
-            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep, runs, due or {})
+            return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep, turns, due or {})
         finally:
             (self.folder / RUNNING).unlink(missing_ok=True)
 
     def _run(
-        self, model: str, feeds: Feeds, settings: Settings, weight_bytes: int, keep: bool, runs: bool, due: Stored
+        self,
+        model: str,
+        feeds: Feeds,
+        settings: Settings,
+        weight_bytes: int,
+        keep: bool,
+        turns: Sequence[Stored],
+        due: Stored,
     ) -> Ran | NotRun:
         key = _build_key(model, {} if getattr(self.backend, "ANY_SHAPE", False) else feeds, settings)
         kept = self.builds.pop(key, None)
@@ -83,7 +91,7 @@ class Host(RuntimeCommands):
             seconds = time.monotonic() - started if built else seconds
             phase = "run"
             (self.folder / RUNNING).touch()
-            result = program(feeds) if runs else Result({})
+            results = [program({**feeds, **tensors.arrays_from_json(changed)}) for changed in turns]
         except (UnavailableError, MemoryError):
             raise
         except Exception as error:
@@ -94,12 +102,13 @@ class Host(RuntimeCommands):
             return NotRun(built=built, failed=phase, message=message, nodes=nodes, spoilt=spoilt, crashed=crashed)
         if keep:
             self.builds[key] = _Kept(program, weight_bytes, seconds, self._floor + seconds)
-        known = tensors.from_json(due)
-        others = {name: got for name, got in result.outputs.items() if not (name in known and known[name].holds(got))}
+        result, known = results[0] if results else Result({}), tensors.from_json(due)
+        outputs = {at_turn(name, n): got for n, each in enumerate(results) for name, got in each.outputs.items()}
+        others = {name: got for name, got in outputs.items() if not (name in known and known[name].holds(got))}
         return {
             "built": built,
             "outputs": tensors.to_json(tensors.store(self.folder, others)) if others else {},
-            "as_due": [name for name in result.outputs if name not in others],
+            "as_due": [name for name in outputs if name not in others],
             "skipped": result.skipped,
             "warnings": result.warnings,
             "layers": result.layers,
@@ -123,6 +132,10 @@ class PluginHost(Host, PluginCommands):
 
     def traits(self) -> Traits:
         return self._plugin.traits()
+
+
+def at_turn(output: str, turn: int) -> str:
+    return f"{output}@turn{turn}" if turn else output
 
 
 def _build_key(model: str, feeds: Feeds, settings: Settings) -> str:

@@ -5,7 +5,7 @@ protocol and a parent calls through `Child.ask`, so that mypy checks both ends. 
 becomes a list. A reply that may be of several kinds is told apart by a key that only one kind has.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, Protocol, TypedDict, final
 
 from opblame.converters.containers import Layout
@@ -78,10 +78,13 @@ class RuntimeCommands(Commands, Protocol):
         settings: Mapping[str, Any],
         weight_bytes: int,
         keep: bool,
-        runs: bool = True,
+        turns: Sequence[Stored] = ({},),
         due: Stored | None = None,
     ) -> Ran | NotRun:
-        """Unless it `runs`, the model is only built. An output with the very bits that are `due` is not sent back."""
+        """It runs once for each of the `turns`, with those feeds changed. With none, the model is only built.
+
+        An output with the very bits that are `due` is not sent back.
+        """
 
 
 class Traits(TypedDict):

@@ -1,6 +1,6 @@
 """The one interface to all runtimes that can run an ONNX file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,10 +90,10 @@ class Runtime:
         keep: bool,
         settings: Settings,
         memory: int | None = None,
-        runs: bool = True,
+        turns: Sequence[Values] = ({},),
         due: Mapping[str, Tensor] | None = None,
     ) -> Outcome:
-        """Build a model and, if it `runs`, run it. With `keep`, the build may serve other feeds of the same shapes.
+        """Build a model, and run it with the changed feeds of each turn. With `keep`, the build may serve again.
 
         An output that is `due` to the bit comes back as that very tensor, which spares writing and reading it.
         """
@@ -109,7 +109,7 @@ class Runtime:
                 settings={**self.settings, **settings},
                 weight_bytes=weight_bytes,
                 keep=keep,
-                runs=runs,
+                turns=list(map(tensors.to_json, turns)),
                 due=tensors.to_json(due),
             )
         except CrashError as error:
@@ -124,7 +124,7 @@ class Runtime:
                 self.child.restart()
                 if self._holds_builds:  # They may be what fills the GPU's memory.
                     self._holds_builds = False
-                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory, runs, due)
+                    return self.run(model, feeds, seconds, weight_bytes, keep, settings, memory, turns, due)
             why = f"{self.spec.title} could not be run: {error}"
             return Run({}, unavailable=why, outgrown=isinstance(error, OutgrownError))
         self.builds += reply["built"]

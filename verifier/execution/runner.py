@@ -100,7 +100,7 @@ class Runner(Shared):
         """Ahead of `run_untouched`, which then finds the build kept."""
         if self._adapter or not (path := self.graph.path):
             return None
-        outcome = self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, keep=True, runs=False)
+        outcome = self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, keep=True, turns=())
         return outcome if isinstance(outcome, Failure) else None
 
     def refuses_any_file(self, failure: Failure) -> bool:
@@ -115,14 +115,19 @@ class Runner(Shared):
         return isinstance(outcome, Failure) and FILE_NAME.sub("", outcome.message) == FILE_NAME.sub("", failure.message)
 
     def run_extraction(
-        self, extraction: Extraction, feeds: Values | None = None, keep: bool = False, due: Values | None = None
+        self,
+        extraction: Extraction,
+        feeds: Values | None = None,
+        keep: bool = False,
+        due: Values | None = None,
+        turns: Sequence[Values] = ({},),
     ) -> Outcome:
         body = extraction.model.graph
         path = self.space.write_model(extraction.model.SerializeToString())
         runner = self.using(cut=True) if self.runtime.spec.native else self
         weight_bytes = sum(map(weight_size, body.initializer))
         keep = keep or self._may_recur(weight_bytes)
-        return runner._run(path, feeds or extraction.feeds, len(body.node), weight_bytes, keep, due=due)
+        return runner._run(path, feeds or extraction.feeds, len(body.node), weight_bytes, keep, turns, due)
 
     def _may_recur(self, weight_bytes: int) -> bool:
         """Whether an extraction is worth keeping. The slices of a huge model would only push each other out."""
@@ -189,7 +194,7 @@ class Runner(Shared):
         nodes: int,
         weight_bytes: int,
         keep: bool,
-        runs: bool = True,
+        turns: Sequence[Values] = ({},),
         due: Values | None = None,
     ) -> Outcome:
         # A hang is what takes far longer than any healthy model of this size could.
@@ -202,7 +207,7 @@ class Runner(Shared):
         is_the_engine = self.runtime.spec.gpu and self.settings.profile and not self.settings.build_only
         keep = keep or bool(is_the_engine)
         memory = limits.memory_for(size) if self.limited else None
-        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, runs, due)
+        return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, turns, due)
 
 
 def loops_in(nodes: Iterable[Node]) -> list[Node]:

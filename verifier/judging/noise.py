@@ -12,8 +12,9 @@ from itertools import product
 import numpy as np
 
 from opblame.converters.backend import Array
+from opblame.converters.process.host import at_turn
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.runner import Runner, has_all, outputs_of
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.extraction import Extraction
 from opblame.verifier.graph.structure import Node, Piece
@@ -27,6 +28,8 @@ STEP_MARGIN = 1.01
 LARGE_PIECE_DRAWS = 2
 LARGE_PIECE = 20
 RECENT_RUNS = 32
+AT_ONCE_BYTES = 2**16
+"""Of a piece's inputs and its noise."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,17 @@ class Noise:
         trials = self._trials(replace(piece, outputs=tuple(wrong)), feeds)
         return explained(wrong, trials, STEP_MARGIN if self.steps else MARGIN)
 
-    def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, Values]]:
-        """The results without noise, and with one draw of it or with the opposite of that draw."""
+    def _trials(self, piece: Piece, feeds: Mapping[str, Tensor]) -> Iterator[tuple[Values, ...]]:
+        """The results without noise, and then some with it. Each draw is also made with the opposite signs."""
         for runner in self.runners:
             noisy = _NoisyPiece(self, runner, piece, feeds, runner is self.runners[0] and self._is_traced(piece, feeds))
             run: Callable[[int, int], Values]
             if noisy.is_traced and self._recall(noisy, 0, 1):
                 clean, run = {name: self.shapes[name] for name in piece.outputs}, partial(self._recall, noisy)
             elif not noisy.has_noise:
+                return
+            elif all_draws := noisy.run_at_once():
+                yield tuple(all_draws)
                 return
             elif clean := noisy.run(0, 0):
                 run = noisy.run
@@ -106,6 +112,19 @@ class _NoisyPiece:
         injector, extraction = self._model
         outcome = self.runner.run_extraction(extraction, extraction.feeds | injector.draw(draw, sign), keep=True)
         return outcome.outputs if has_all(outcome, self.piece) else {}
+
+    def run_at_once(self) -> list[Values]:
+        """Without noise and with each draw, where a call costs more than a run. Empty unless all gave their results."""
+        injector, extraction = self._model
+        size = sum(tensor.nbytes for tensor in extraction.feeds.values())
+        if size > AT_ONCE_BYTES or any(node.may_draw or node.bodies for node in self.piece.nodes):
+            return []
+        turns = [injector.draw(*each) for each in [(0, 0), *product(draws(self.piece), (1, -1))]]
+        outputs = outputs_of(self.runner.run_extraction(extraction, turns=turns))
+        named = [{name: at_turn(name, turn) for name in self.piece.outputs} for turn in range(len(turns))]
+        if not all(key in outputs for names in named for key in names.values()):
+            return []
+        return [{name: outputs[key] for name, key in names.items()} for names in named]
 
     def is_repeatable(self, clean: Values) -> bool:
         """What moves by chance must not be taken for moved by the noise."""
