@@ -55,7 +55,7 @@ class LocalRuns(ExitStack):
     def verify(self, check: Check) -> Verified:
         from opblame.verifier.pipeline import verify_files
 
-        is_program = self._is_program(check)
+        is_program = self._shares_torch(check)
         with ExitStack() as stack:
             if not (spares := self._for_programs if is_program else None):
                 stack.callback(self._free.put, spares := self._free.get())
@@ -77,20 +77,20 @@ class LocalRuns(ExitStack):
             )
         return Verified(report)
 
-    def _is_program(self, check: Check) -> bool:
+    def _shares_torch(self, check: Check) -> bool:
         return any(check.model == each.model for each in self._programs)
 
     def _confiner(self, check: Check) -> Confine:
         from opblame.workers.sandbox.local import confiner
 
-        models = [each.model for each in self._programs] if self._is_program(check) else [check.model]
+        models = [each.model for each in self._programs] if self._shares_torch(check) else [check.model]
         return confiner([*models, check.converted, check.engine], external_files)
 
     def _start_children(self, check: Check) -> None:
         """Those that the first model is sure to need import their runtimes while this process imports the verifier."""
         spares = self._free.get()
         self._free.put(spares)
-        if not self._is_program(check):
+        if not self._shares_torch(check):
             for spec in map(specs.SPECS.get, (*specs.REFERENCES[:2], *check.options.required_targets)):
                 if spec and spec.takes == "onnx" and spec.installed and not (spec.gpu or spec.runs_code):
                     spares.start_early(Launch.of(spec.module, spares.folder / spec.name, self._verbose, None, None))

@@ -78,7 +78,7 @@ def test_a_result_counts_as_due_only_to_the_bit(tmp_path):
 
 
 @pytest.mark.parametrize("ir_version", [3, 10])
-def test_a_reference_runs_the_model_with_its_weights_mapped_or_in_turns(ir_version, space, tmp_path, monkeypatch):
+def test_a_reference_runs_the_model_with_its_weights_mapped_or_in_stretches(ir_version, space, tmp_path, monkeypatch):
     text = """g (float[n, 64] x) => (float[n, 64] y, float[n, 64] a) {
         half = Constant<value = float {0.5}>() a = MatMul(x, v) parts = SequenceConstruct(a, x) b = MatMul(a, w)
         c = ConcatFromSequence<axis = 0>(parts) d = ReduceMax(c) e = Mul(d, half) y = Add(b, e)

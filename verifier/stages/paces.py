@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from opblame.verifier.stages.branches import is_sound
 
 MOST_NUMBERS = 4
 SMALL_SIZE = 128
-DRAWS = 8
+DRAWS = 9
 RANDOM_RUNS = 3
 BOLD = 8
 
@@ -39,10 +39,8 @@ class Paces:
 
     def choose(self, draws: Iterator[Arrays]) -> Arrays:
         """The first, unless its sizes are large and those of another are far smaller."""
-        if self._size(first := next(draws)) <= SMALL_SIZE:
-            return first
         tried = []
-        for arrays in chain([first], islice(draws, DRAWS)):
+        for arrays in islice(draws, DRAWS):
             tried.append((self._size(arrays), arrays))
             if tried[-1][0] <= SMALL_SIZE:
                 break
@@ -51,9 +49,9 @@ class Paces:
 
     def tamed(self, probes: Iterator[Sample], base: Sample) -> Iterator[Sample]:
         """A probe whose paces make sizes far larger keeps those of the base."""
-        most, seen = max(SMALL_SIZE, 2 * self._size(base.arrays)), {fingerprint(base.arrays)} if self._names else set()
+        most, seen = max(SMALL_SIZE, 2 * self._size(base.arrays)), {fingerprint(base.arrays)} if self._sizes else set()
         for probe in probes:
-            own = {name: base.arrays[name] for name in self._names}
+            own = {name: base.arrays[name] for name in self._sizes}
             if all(np.array_equal(own[name], probe.arrays[name]) for name in own) or self._size(probe.arrays) <= most:
                 yield probe
             elif (mark := fingerprint(probe.arrays | own)) not in seen:
@@ -65,7 +63,7 @@ class Paces:
 
         One number is large at a time. The others are zero, so that they don't multiply the sizes that it gives.
         """
-        for name in self._names if self._names and self._empty(builder) else ():
+        for name in self._sizes if self._sizes and self._empty(builder) else ():
             like = base.arrays[name]
             for at, values in enumerate(np.eye(min(like.size, MOST_NUMBERS), like.size)):
                 arrays = base.arrays | {name: (BOLD * values).astype(like.dtype).reshape(like.shape)}
@@ -83,10 +81,6 @@ class Paces:
         flow = Flow(graph, self.conversions.space.folder) if few else None
         return {name: sizes for name in few if flow and (sizes := flow.sizes_set_by(name) & graph.producer.keys())}
 
-    @property
-    def _names(self) -> list[str]:
-        return list(self._sizes)
-
     @cached_property
     def _before_sizes(self) -> Piece:
         """Computes the first of those operands. The others lie behind tensors that may be large already."""
@@ -96,7 +90,7 @@ class Paces:
 
     def _size(self, arrays: Arrays) -> float:
         """The largest that is asked for. 0 where the reference refuses the inputs, as it will again."""
-        if not self._names or not (piece := self._before_sizes).outputs:
+        if not self._sizes or not (piece := self._before_sizes).outputs:
             return 0
         feeds, runs = self.conversions.space.store(arrays), RANDOM_RUNS if any(n.may_draw for n in piece.nodes) else 1
         results = [self._compute(self.conversions.model, piece, feeds) for _ in range(runs)]
