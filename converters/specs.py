@@ -54,6 +54,8 @@ class Spec:
     """The simulated target that shares its conversion, and needs no GPU."""
     builds_engine: bool = False
     """It can save an engine. That takes longest, so it is started first."""
+    builds_unfed: bool = False
+    """Its build depends on the file alone, and so can start before the inputs are known."""
     ranges: bool = False
     """It builds once for a range of shapes, and takes the settings `profile`, `strict`, `kept` and `build_only`."""
     runs_code: bool = False
@@ -142,7 +144,7 @@ _torch_trt = partial(
 SPECS = {
     spec.name: spec
     for spec in (
-        _ort("onnxruntime", "ONNX Runtime", "ort", optimiser=True, lacks_bf16=True),
+        _ort("onnxruntime", "ONNX Runtime", "ort", optimiser=True, lacks_bf16=True, builds_unfed=True),
         _ort(
             "onnxruntime-plain",
             "unoptimised ONNX Runtime",

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from opblame import __version__
@@ -32,6 +33,7 @@ from opblame.verifier.stages.ranges import Ranges
 from opblame.verifier.stages.schedule import GRACE_SECONDS, Schedule
 from opblame.verifier.stages.stage import Progress
 from opblame.verifier.stages.stepping import Stepping
+from opblame.verifier.stages.target_runs import build_early
 from opblame.verifier.stages.tracker import Tracker
 from opblame.verifier.stages.verification import Verification
 
@@ -98,6 +100,7 @@ def verify_files(
                 options.feed.values(),
                 options.opset,
                 options.keep_fp32,
+                partial(build_early, space, chosen),
             )
             return verify_conversions(
                 conversions,

@@ -64,11 +64,14 @@ class Runtime:
         confine: Confine | None = None,
         stop: Stop | None = None,
         spares: Spares | None = None,
+        suffix: str = "",
     ) -> None:
+        """The `suffix` tells its child's folder from that of another child of the same runtime."""
         self.spec = spec
         self.toolchain = toolchain
         self.settings = {**spec.settings, **(settings or {})}
-        self.child = Child(spec.module, folder / self.sibling(spec.name), verbose, confine, toolchain, stop, spares)
+        own = folder / (self.sibling(spec.name) + suffix)
+        self.child = Child(spec.module, own, verbose, confine, toolchain, stop, spares)
         self.builds = 0
         self._holds_builds = False
         if spec.plugin:

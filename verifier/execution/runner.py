@@ -197,9 +197,8 @@ class Runner(Shared):
         turns: Sequence[Values] = ({},),
         due: Values | None = None,
     ) -> Outcome:
-        # A hang is what takes far longer than any healthy model of this size could.
         size = weight_bytes + sum(tensor.nbytes for tensor in feeds.values())
-        seconds = 0.2 * nodes + 3 * size / 2**20 + 50 * self.space.reference_seconds
+        seconds = hang_seconds(nodes, size) + 50 * self.space.reference_seconds
         if self.limited and self._has_loop:
             seconds += limits.loop_seconds()
         else:
@@ -210,6 +209,11 @@ class Runner(Shared):
         return self.runtime.run(model, feeds, seconds, weight_bytes, keep, self.settings.message(), memory, turns, due)
 
 
+def hang_seconds(nodes: int, size: int) -> float:
+    """Far longer than any healthy model of so many nodes and bytes could take."""
+    return 0.2 * nodes + 3 * size / 2**20
+
+
 def loops_in(nodes: Iterable[Node]) -> list[Node]:
     """Those at any depth that may never end."""
     return [node for node in with_inner(nodes) if node.op in LOOPS]
@@ -217,6 +221,10 @@ def loops_in(nodes: Iterable[Node]) -> list[Node]:
 
 def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:
     return isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs)
+
+
+def has_run(outcome: Outcome) -> bool:
+    return isinstance(outcome, Run) and not outcome.unavailable
 
 
 def outputs_of(outcome: Outcome) -> Values:

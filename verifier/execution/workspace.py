@@ -43,6 +43,7 @@ class Workspace(ExitStack):
         self.verbose = verbose
         self.confine = confine
         self.runtimes: dict[str, Runtime] = {}
+        self._seconds: dict[Runtime, Runtime] = {}
         self._program_children: dict[str, Child] = {}
         self.self_checks: dict[str, str] = {}
         """What each that was made here showed, by its key."""
@@ -72,6 +73,16 @@ class Workspace(ExitStack):
                 self.runtimes[name] = twins[0] if twins else Runtime(spec, *shared)
                 self._children.callback(self.runtimes[name].child.release)
             return self.runtimes[name]
+
+    def second(self, runtime: Runtime) -> Runtime:
+        """The same runtime in another child, which can work while the first does."""
+        with self._lock:
+            if runtime not in self._seconds:
+                confine = self.confine if runtime.spec.runs_code else None
+                shared = self.verbose, self.settings, runtime.toolchain, confine, self.stop, self._spares
+                self._seconds[runtime] = Runtime(runtime.spec, self.folder, *shared, suffix="+")
+                self._children.callback(self._seconds[runtime].child.release)
+            return self._seconds[runtime]
 
     def versions(self) -> dict[str, str]:
         """Of the runtimes that have been used."""

@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,16 +26,19 @@ from opblame.verifier.schema.file_content import check_is_weights
 
 CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
+OnOpened = Callable[[Path, int, int], None]
+"""Is told the file to give runtimes, its nodes and its bytes, well before its graph is known."""
+
 
 def read_model(path: Path, folder: Path) -> onnx.ModelProto:
     """The model with every large weight in a file in `folder`, and its Constant nodes' values among the weights."""
     return open_model(path, folder)[0]
 
 
-def open_model(path: Path, folder: Path) -> tuple[onnx.ModelProto, Path]:
+def open_model(path: Path, folder: Path, on_opened: OnOpened | None = None) -> tuple[onnx.ModelProto, Path]:
     """As `read_model`, with the file to give runtimes. That is a copy where they would trip over links or names."""
     model, spans = _parse(path)
-    limits.check_nodes(path.name, sum(1 for _ in _all_nodes(model)))
+    limits.check_nodes(path.name, nodes := sum(1 for _ in _all_nodes(model)))
     was_respelt, data, file = respell(model, as_text), _external_paths(model, path), path
     if was_respelt or (data and any(map(_is_linked, [path, *data]))):
         for position, span in spans.items():
@@ -43,6 +46,8 @@ def open_model(path: Path, folder: Path) -> tuple[onnx.ModelProto, Path]:
                 model.graph.initializer[position].raw_data = os.pread(whole.fileno(), span.length, span.start)
         spans = {}
         file = _plain_copy(model, path, data, folder / uuid.uuid4().hex)
+    if on_opened and not model.functions:  # What those expand to has not been held to the limit yet.
+        on_opened(file.absolute(), nodes, sum(each.stat().st_size for each in (path, *data)))
     lift_constants(model.graph)
     with (folder / f"{uuid.uuid4().hex}.weights").open("wb", buffering=0) as shared:
         for position, weight in enumerate(model.graph.initializer):

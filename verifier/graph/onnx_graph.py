@@ -14,14 +14,14 @@ from opblame.verifier.graph import limits
 from opblame.verifier.graph.bodies import inner_models
 from opblame.verifier.graph.defaults import Choose, take_defaults
 from opblame.verifier.graph.expansion import check_expansion
-from opblame.verifier.graph.onnx_files import open_model, write_mapped
+from opblame.verifier.graph.onnx_files import OnOpened, open_model, write_mapped
 from opblame.verifier.graph.structure import Axis, Body, Graph, Input, Node
 from opblame.verifier.graph.value_types import unwrap
 from opblame.verifier.schema.errors import InputError
 
 
-def load_graph(path: Path, folder: Path, choose: Choose | None = None) -> Graph:
-    model, file = open_model(path, folder)
+def load_graph(path: Path, folder: Path, choose: Choose | None = None, on_opened: OnOpened | None = None) -> Graph:
+    model, file = open_model(path, folder, on_opened)
     mapped = write_mapped(model, folder)
     defaults = take_defaults(model, folder, lambda value: _input(value, path), choose) if choose else {}
     graph = make_graph(model, file.absolute())

@@ -1,6 +1,7 @@
 """The graphs on the way from the user's model to what the targets are given."""
 
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,8 @@ from opblame.verifier.execution.deployment import Deployment
 from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.declared import Declared
+from opblame.verifier.graph.defaults import Choose
+from opblame.verifier.graph.onnx_files import OnOpened
 from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.graph.structure import DType, Graph, Input, Node, in_order, with_inner
 from opblame.verifier.inputs.given import Given, names_given, stream_inputs
@@ -120,11 +123,13 @@ def make_conversions(
     fed: Collection[str] = (),
     opset: int | None = None,
     keep: Sequence[str] = (),
+    on_opened: OnOpened | None = None,
 ) -> Conversions:
     """Without `to_onnx`, no ONNX graph is made of a program. `toolchain` names the one that has its framework.
 
     TorchScript does not declare what it takes, which is learnt from the user's `inputs` and `shapes`. An input that
-    has a default counts as a weight, unless it is among the `inputs` or outputs are `fed` to it.
+    has a default counts as a weight, unless it is among the `inputs` or outputs are `fed` to it. `on_opened` is
+    for a file that the targets will get as it is.
     """
     if opset and (converted or not to_onnx or model_format(model) not in ("pt2", "torchscript")):
         raise InputError("An opset is for opblame's own export of a PyTorch model to ONNX, and this run makes none.")
@@ -140,12 +145,16 @@ def make_conversions(
     def fed_by_user(takes: Sequence[Input]) -> set[str]:
         return {*names_given(inputs, takes), *fed}
 
-    ours = space.start(lambda: load_graph(model, space.folder, fed_by_user)) if kind == "onnx" else None
+    def load(path: Path, choose: Choose) -> Future[Graph]:
+        is_deployed = path is (converted or model) and precision in ("fp32", "tf32")
+        return space.start(lambda: load_graph(path, space.folder, choose, on_opened if is_deployed else None))
+
+    ours = load(model, fed_by_user) if kind == "onnx" else None
 
     def fed_to_model(_: Sequence[Input]) -> list[str]:
         return [value.name for value in ours.result().inputs] if ours else []
 
-    theirs = space.start(lambda: load_graph(converted, space.folder, fed_to_model)) if converted else None
+    theirs = load(converted, fed_to_model) if converted else None
     program: Source | None = None
     if kind == "torchscript":
         program = Script(space, model, toolchain, inputs, shapes or {})

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
+from weakref import WeakKeyDictionary
 
+from opblame.converters.process.host import KEPT_WEIGHT_BYTES
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.subject import STATIC
 from opblame.verifier.execution.deployment import Deployment
-from opblame.verifier.execution.runner import Runner, has_all
-from opblame.verifier.execution.tracing import trace
+from opblame.verifier.execution.runner import Runner, has_all, has_run
+from opblame.verifier.execution.tracing import Trace, trace
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import Piece
 from opblame.verifier.inputs import Sample
@@ -24,11 +27,29 @@ from opblame.verifier.stages.runtime_subject import RuntimeSubject, is_the_model
 from opblame.verifier.stages.stage import Stage
 
 SLOW_REFERENCE_SECONDS = 1
+SECOND_CHILD_BYTES = 2**28
+"""With more weights, building the untouched model takes one core as long as all else. The units do not wait for it."""
 
 
 @dataclass
 class RuntimeStage(Stage):
     runner: Runner
+    _ahead: WeakKeyDictionary[Trace, Future[dict[Piece, Outcome]]] = field(
+        init=False, default_factory=WeakKeyDictionary
+    )
+    """By what the units were fed. Where a reference is outvoted, the trace is a new one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._unit_runner = runner = self.runner
+        is_heavy = SECOND_CHILD_BYTES < runner.graph.weight_bytes <= KEPT_WEIGHT_BYTES and len(runner.graph.live) > 1
+        if is_heavy and runner.runtime.spec.builds_unfed:
+            self._unit_runner = replace(runner, runtime=runner.space.second(runner.runtime))
+            runner.space.start(self._unit_runner.runtime.child.describe)
+
+    @property
+    def builds(self) -> int:
+        return sum(runtime.builds for runtime in {self.runner.runtime, self._unit_runner.runtime})
 
     @property
     def deployment(self) -> Deployment:
@@ -67,12 +88,24 @@ class RuntimeStage(Stage):
             return Run({}, unavailable=f"{why}. To feed it, remove its initializer from the model")
         return (without_builder(runner) if probe else runner).run_untouched(feeds)
 
-    def run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
-        """Run the units while the references are still being asked."""
-        outcome = whole.result()
-        runs = isinstance(outcome, Run) and not outcome.unavailable
-        units = [unit for unit in units if not is_the_model(unit, self.runner.graph)]
-        return dict(without_builder(self.runner).run_pieces(units, values)) if runs else {}
+    def start_units(self, references: References, whole: Future[Outcome]) -> None:
+        """Run them while the references are still being asked. `whole` is of this sample, or of the one before."""
+        if not (self.runner.runtime.spec.gpu or references.trace in self._ahead):
+            units = [unit for unit in references.units_for(self.runner) if not is_the_model(unit, self.runner.graph)]
+            work = partial(self._run_ahead, whole, units, references.values)
+            self._ahead[references.trace] = self.runner.space.start(work)
+
+    def units_run(self, references: References, whole: Outcome) -> dict[Piece, Outcome]:
+        """The outcomes of those that were started. Where the untouched model is refused, they need the builder."""
+        started = self._ahead.pop(references.trace, None)
+        outcomes = started.result() if started else {}
+        return outcomes if has_run(whole) else {}
+
+    def _run_ahead(self, whole: Future[Outcome], units: Sequence[Piece], values: Values) -> dict[Piece, Outcome]:
+        if self._unit_runner is self.runner and not has_run(whole.result()):
+            return {}
+        outcomes = without_builder(self._unit_runner).run_pieces(units, values)
+        return dict(takewhile(lambda _: not whole.done() or has_run(whole.result()), outcomes))
 
     def on(self, references: References, whole: Outcome) -> RuntimeSubject:
         asked_for_halves = self.options.precision in floats.HALVES

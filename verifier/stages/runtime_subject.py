@@ -11,7 +11,7 @@ from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.converters.specs import SPECS
 from opblame.verifier.blame.subject import Comparison, Subject, Symptom, after_overflow, variants_of
-from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.runner import Runner, has_all, has_run
 from opblame.verifier.execution.widening import unrounded
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import Graph, Node, Piece, in_order, with_inner
@@ -222,9 +222,16 @@ class RuntimeSubject(Subject):
 
     def inside(self, visit: Visit, references: References, refused: bool) -> Subject:
         runner = replace(self.piece_runner, graph=visit.body)
-        started = runner.space.start(partial(runner.run_untouched, references.feeds))
-        references.audit()
-        whole = started.result()
+        units, values = references.units_for(runner), references.values
+
+        def run() -> tuple[Outcome, dict[Piece, Outcome]]:
+            whole = runner.run_untouched(references.feeds)
+            is_due = has_run(whole) and not self.spec.gpu
+            return whole, dict(without_builder(runner).run_pieces(units, values)) if is_due else {}
+
+        started = runner.space.start(run)
+        is_retraced = references.audit()
+        whole, ready = started.result()
         if isinstance(whole, Failure) and not refused:  # The target takes it inside its node.
             whole = Run({}, dict.fromkeys(visit.body.outputs, whole.message))
         elif isinstance(whole, Failure) and whole.phase == "run" and not visit.taken:
@@ -235,7 +242,7 @@ class RuntimeSubject(Subject):
             references=references,
             untouched=whole,
             tolerance=None if visit.taken else self.tolerance,
-            ready={},
+            ready={} if is_retraced else ready,
             deployed=None,
             after_fault=self.after_fault or not visit.taken,
         )

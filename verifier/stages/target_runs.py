@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from opblame.converters.process.runtime import Failure, Outcome
 from opblame.converters.process.tensors import Values
-from opblame.verifier.execution.runner import ALONE_BYTES
-from opblame.verifier.execution.tracing import Trace
-from opblame.verifier.graph.structure import Graph, Piece
+from opblame.converters.specs import declared
+from opblame.verifier.execution.runner import ALONE_BYTES, hang_seconds
+from opblame.verifier.execution.workspace import Workspace
+from opblame.verifier.graph import limits
+from opblame.verifier.graph.structure import Graph
 from opblame.verifier.inputs import Sample
 from opblame.verifier.judging.references import References
 from opblame.verifier.stages.runtime_stage import RuntimeStage
@@ -22,6 +25,16 @@ SERIAL_BYTES = 2**29
 """A larger model runs on one target at a time."""
 AHEAD_BYTES = 2**32
 """Up to this, a target runs its slices while a reference does. Their results wait on the disk."""
+EARLY_BYTES = 2**24
+"""A smaller model is read in no time."""
+
+
+def build_early(space: Workspace, targets: Sequence[str], file: Path, nodes: int, size: int) -> None:
+    """While the file is still being read. The child keeps the build. If it fails, the run meets that again."""
+    if EARLY_BYTES < size <= (ALONE_BYTES if len(targets) == 1 else SERIAL_BYTES):
+        seconds, memory = hang_seconds(nodes, size), limits.memory_for(size)
+        for runtime in (space.runtime(name) for name in targets if declared(name).builds_unfed):
+            space.start(partial(runtime.run, file, {}, seconds, size, True, {}, memory, turns=()))
 
 
 @dataclass
@@ -32,8 +45,6 @@ class TargetRuns:
     """Of the weights and the activations. 0 until a sample has been traced."""
     wholes: Wholes = field(default_factory=dict)
     _builds: dict[str, Future[Failure | None]] = field(default_factory=dict)
-    _units: dict[tuple[str, Trace], Future[dict[Piece, Outcome]]] = field(default_factory=dict)
-    """By target and by what they were fed. Where a reference is outvoted, the trace is a new one."""
 
     def start_builds(self, feeds: Feeds) -> None:
         """A build takes longest. Most runs wait until the activations are known to leave them room."""
@@ -49,18 +60,9 @@ class TargetRuns:
         self._start(self.stages, feeds)
 
     def start_units(self, references: References) -> None:
+        """They may be of the next sample."""
         for stage in self.started if self.size < AHEAD_BYTES else ():
-            name = stage.results.name
-            if not (stage.runner.runtime.spec.gpu or (name, references.trace) in self._units):
-                work = partial(
-                    stage.run_ahead, self.wholes[name], references.units_for(stage.runner), references.values
-                )
-                self._units[name, references.trace] = references.space.start(work)
-
-    def units(self, stage: RuntimeStage, references: References) -> dict[Piece, Outcome]:
-        """The outcomes of those that were started."""
-        started = self._units.pop((stage.results.name, references.trace), None)
-        return started.result() if started else {}
+            stage.start_units(references, self.wholes[stage.results.name])
 
     @property
     def started(self) -> list[RuntimeStage]:

@@ -127,9 +127,8 @@ class Verification:
         if self.options.precision == "tf32" and not runtime.spec.gpu:
             results.notes.append("TF32 exists only on GPUs. Its rounding was simulated in the onnx stage.")
         may_hold_doubles = floats.FLOAT64 in types or any(node.bodies for node in graph.nodes)
-        runner = Runner(
-            self.space, runtime, graph, wide, settings=replace(deployment.settings, float64=may_hold_doubles)
-        )
+        settings = replace(deployment.settings, float64=None if runtime.spec.keeps_float64 else may_hold_doubles)
+        runner = Runner(self.space, runtime, graph, wide, settings=settings)
         return (RangeStage if runtime.spec.ranges else RuntimeStage)(results, self.options, runner)
 
     def _problem_of(self, name: Target) -> str:
@@ -244,12 +243,14 @@ class Verification:
             return traced.result()
         return self.before_targets.references(self.conversions.model, feeds, sample.origin == "probe")
 
-    def _trace_next(self, sample: Sample) -> None:
+    def _trace_next(self, sample: Sample, runs: TargetRuns) -> None:
         """Where the model itself is what the targets get, and there is room for two traces."""
 
         def work() -> References:
             references = self.before_targets.references(self.conversions.model, self.space.store(sample.arrays), False)
             references.audit_ahead()
+            if not references.trace.refusals:
+                runs.start_units(references)
             return references
 
         if not (self._next or self.conversions.program or self.conversions.steps) and self._size < ALONE_BYTES:
@@ -274,7 +275,7 @@ class Verification:
 
     def finish(self) -> None:
         for stage in self.runtimes:
-            stage.results.builds = stage.runner.runtime.builds
+            stage.results.builds = stage.builds
         for compiler in self.compilers:
             compiler.finish()
         labels = output_labels(self.conversions)
@@ -352,14 +353,14 @@ class Verification:
         self.tracker.enter("reference", text=f"Asking a second reference about each op, with {sample.name}")
         references.audit()
         if following:
-            self._trace_next(following)
+            self._trace_next(following, runs)
         subjects = []
         for stage in stages:  # A search for groups may take long, so each op comes first, on every target.
             name = stage.results.name
             self.tracker.enter("outputs", name)
             subjects.append(subject := stage.on(references, wholes[name].result()))
             self.tracker.enter("ops", name)
-            subject.ready, subject.after_fault = runs.units(stage, references), after_fault
+            subject.ready, subject.after_fault = stage.units_run(references, subject.untouched), after_fault
             stage.begin(subject)
         for stage, subject in zip(stages, subjects, strict=True):
             found = stage.check(subject)
