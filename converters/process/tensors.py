@@ -191,4 +191,17 @@ def from_json(message: Stored, owned_in: Path | None = None) -> Values:
 
 
 def arrays_from_json(message: Stored) -> dict[str, Array]:
-    return {name: tensor.value() for name, tensor in from_json(message).items()}
+    """Read-only views. Each file is mapped once, as a call may be fed thousands of its tensors."""
+    mapped = cache(map_file)
+
+    def view(tensor: Tensor) -> Array:
+        if not tensor.nbytes:
+            return tensor.array()
+        return np.ndarray(tensor.shape, tensor.dtype, mapped(tensor.file.path), tensor.offset)
+
+    return {name: with_layout(view(tensor), tensor.layout) for name, tensor in from_json(message).items()}
+
+
+def map_file(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -7,7 +7,7 @@ import numpy as np
 from ..backend import Array
 from .corrections import Call, along, corrects, wide
 
-ERF_CHUNK = 2**16
+ERF_CHUNK = 2**12
 """numpy has no erf, so each element becomes a Python object."""
 
 

@@ -47,9 +47,7 @@ def _shows_nothing(inquiry: Inquiry, units: set[Piece]) -> bool:
     """Whether they are only the untouched model again, in which nothing was found and no value can be compared."""
     if not inquiry.builds or inquiry.wrong_outputs or inquiry.deviations or not units.issuperset(inquiry.units):
         return False
-    piece, ambiguity = inquiry.joiner.join(inquiry.units), inquiry.subject.ambiguity
-    masks = ambiguity.spread(piece.nodes, inquiry.masks)
-    return all(is_all_open(name, masks) for name in piece.outputs)
+    return all(is_all_open(name, inquiry.spread_masks) for name in inquiry.joiner.join(inquiry.units).outputs)
 
 
 def is_right_in_stretches(inquiry: Inquiry) -> bool:

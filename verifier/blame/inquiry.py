@@ -11,6 +11,7 @@ from opblame.verifier.blame.joining import Joiner
 from opblame.verifier.blame.search import Budget
 from opblame.verifier.blame.subject import Subject
 from opblame.verifier.graph.structure import Node, Piece
+from opblame.verifier.judging.ambiguity import Masks
 from opblame.verifier.numerics.compare import Difference
 from opblame.verifier.results.findings import Finding
 from opblame.verifier.results.obligations import Proof
@@ -64,6 +65,12 @@ class Inquiry:
     @cached_property
     def units(self) -> Sequence[Piece]:
         return self.subject.units()
+
+    @cached_property
+    def spread_masks(self) -> Masks:
+        """The open elements of every tensor, once the units have been checked."""
+        ambiguity, nodes = self.subject.ambiguity, self.subject.graph.nodes
+        return ambiguity.spread(nodes, self.masks if self.units else ambiguity.seeds(nodes))
 
     @cached_property
     def joiner(self) -> Joiner:

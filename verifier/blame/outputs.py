@@ -30,8 +30,7 @@ class OutputCheck:
         self.inquiry = inquiry
         self.subject = subject = inquiry.subject
         self.whole = whole
-        seeds = inquiry.masks if inquiry.units else subject.ambiguity.seeds(subject.graph.nodes)
-        self.masks = subject.ambiguity.spread(subject.graph.nodes, seeds)
+        self.masks = inquiry.spread_masks
         self.gaps: dict[str, Gap] = {}
         unknown = subject.graph.tainted(inquiry.unknown)
         for name in subject.outputs:

@@ -78,14 +78,14 @@ class Runner(Shared):
             pieces, adapter or self._adapter
         )
 
-    def run_untouched(self, feeds: Values) -> Outcome:
+    def run_untouched(self, feeds: Values, keep: bool = False) -> Outcome:
         if self.runtime.spec.reference_only and self.graph.weight_bytes > ALONE_BYTES:
             return self._run_in_stretches(feeds)
         if self._adapter or not self.graph.path:
             return self.run_piece(self.graph.closure(filter(self.graph.producer.get, self.graph.outputs), ()), feeds)
         # A target must be given the very file. A reference only has to compute what it says.
         path = (self.runtime.spec.reference_only and self.graph.mapped) or self.graph.path
-        return self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, self.space.reuse_builds)
+        return self._run(path, feeds, len(self.graph.nodes), self.graph.weight_bytes, keep or self.space.reuse_builds)
 
     def _run_in_stretches(self, feeds: Values) -> Outcome:
         """So that a reference never holds all the weights, beside a target that does."""

@@ -97,7 +97,8 @@ class Schedule:
         space = self.verification.space  # A small model's probes, and the further samples, are checked op by op too.
         space.shapes_recur = not (is_first and self.verification.is_large) or _shapes(sample) in map(_shapes, left)
         with tracker.under("probes" if probe else None):
-            outputs = self.verification.check(sample, left[0] if left and not sample.step else None)
+            is_last = is_first and not left and self.stepping.steps == 1
+            outputs = self.verification.check(sample, left[0] if left and not sample.step else None, is_last)
             self.kept += [sample] if self.keeps_samples else []
             self._add_row(sample)
             if self.free_running and outputs:

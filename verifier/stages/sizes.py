@@ -6,8 +6,9 @@ Other sizes are screened by the outputs alone, and looked into only where those 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from opblame.converters.process.runtime import Failure, Run
 from opblame.converters.process.tensors import Values
@@ -71,6 +72,8 @@ class SizeChecks:
     """Samples of the base's shapes, which may take other branches."""
     _unexplained: list[Sample] = field(default_factory=list)
     """Samples that the model refused, and from which no size was found that works."""
+    _ahead: tuple[list[FreeAxis], Future[bool]] | None = None
+    """Whether the model refuses the first trial of those axes of the base."""
 
     def note(self, sample: Sample, traces: Iterable[tuple[Graph, Values]]) -> None:
         """Of a sample that the model took, with each graph's tensors."""
@@ -87,6 +90,12 @@ class SizeChecks:
             )
             square = sum(each.nbytes for each in tensors if len(each.shape) > 2 and each.shape[-1] == each.shape[-2])
             self.base = Base(sample, axes, sum(tensor.nbytes for tensor in tensors) - square, square)
+
+    def start_ahead(self) -> None:
+        """Once the last sample is noted, the reference has time for the run that `further_samples` will begin with."""
+        if (base := self.base) and self.conversions.model.is_onnx and (axes := self._single_sized(base)):
+            runner, arrays = self._runner(self.conversions.model), self._at(base.sample.arrays, _trials(base, axes)[0])
+            self._ahead = axes, runner.space.start(partial(self._refuses, runner, arrays, keep=True))
 
     def explains(self, sample: Sample) -> bool:
         """Whether a baked size is why the ONNX model fails on a sample. It is then reported."""
@@ -135,18 +144,18 @@ class SizeChecks:
             if asked.get(axis.symbols[0], axis.value) != axis.value:
                 self._check_fixed(working, axis, asked[axis.symbols[0]], refused.name)
 
-    def _check_single_sizes(self, base: Base) -> None:
+    def _single_sized(self, base: Base) -> list[FreeAxis]:
         axes = [axis for axis in base.axes if len(self._seen[axis.symbols[0]]) == 1]
-        self._check_doubled(base, [axis for axis in axes if axis.symbols[0] not in self._fixed])
+        return [axis for axis in axes if axis.symbols[0] not in self._fixed]
+
+    def _check_single_sizes(self, base: Base) -> None:
+        axes = self._single_sized(base)
+        if not (self._ahead and self._ahead[0] == axes and not self._ahead[1].result()):
+            self._check_doubled(base, axes)
 
     def _check_doubled(self, base: Base, axes: Sequence[FreeAxis]) -> None:
-        """Mostly one run shows that all axes can change. Doubling keeps sums such as mask = cache + tokens."""
-        doubled = {axis: 2 * axis.value for axis in axes}
-        trials = [doubled, {axis: axis.value // 2 or 2 for axis in axes}]
         runner, arrays = self._runner(self.conversions.model), base.sample.arrays
-        if base.bytes_at(doubled) > CHEAP_BYTES:
-            trials.reverse()
-        if axes and all(self._refuses(runner, self._at(arrays, sizes)) for sizes in trials):
+        if axes and all(self._refuses(runner, self._at(arrays, sizes)) for sizes in _trials(base, axes)):
             for axis in axes[:MOST_AXES]:
                 self._check_fixed(arrays, axis, 2 * axis.value)
 
@@ -300,8 +309,8 @@ class SizeChecks:
             self.builder.stages.insert(0, TargetResults(ONNX))
         (self.builder.stages_of(ONNX) or self.builder.stages)[0].enter(SampleResults([finding]), sample, probe=False)
 
-    def _refuses(self, runner: Runner, arrays: Arrays) -> bool:
-        outcome = runner.run_untouched(self.conversions.space.store(arrays))
+    def _refuses(self, runner: Runner, arrays: Arrays, keep: bool = False) -> bool:
+        outcome = runner.run_untouched(self.conversions.space.store(arrays), keep)
         return isinstance(outcome, Failure) and outcome.phase == "run"
 
     def _runner(self, graph: Graph) -> Runner:
@@ -334,6 +343,12 @@ class SizeChecks:
         """The export or the user's conversion. A lower precision changes no size."""
         steps = [step for step in self.conversions.steps if step.stage != "precision"]
         return steps[0] if steps and not self.conversions.has_holes else None
+
+
+def _trials(base: Base, axes: Sequence[FreeAxis]) -> list[Sizes]:
+    """Mostly one run shows that all axes can change. Doubling keeps sums such as mask = cache + tokens."""
+    doubled, halved = {axis: 2 * axis.value for axis in axes}, {axis: axis.value // 2 or 2 for axis in axes}
+    return [halved, doubled] if base.bytes_at(doubled) > CHEAP_BYTES else [doubled, halved]
 
 
 def _shapes(sample: Sample) -> dict[str, tuple[int, ...]]:

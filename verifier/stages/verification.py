@@ -177,8 +177,11 @@ class Verification:
                 Gap(Reason.PRECISION, f"{precision}: {name} runs the program in its own types")
             )
 
-    def check(self, sample: Sample, following: Sample | None = None) -> Values | None:
-        """Returns the reference's tensors, where it made any. The references go on to the `following` sample early."""
+    def check(self, sample: Sample, following: Sample | None = None, is_last: bool = False) -> Values | None:
+        """Returns the reference's tensors, where it made any.
+
+        The references go on early to the `following` sample or, if this one `is_last` but for probes, to other sizes.
+        """
         conversions, program, probe = self.conversions, self.conversions.program, sample.origin == "probe"
         if probe and _is_out_of_range(conversions, sample):
             return self._reject(sample, "its values do not fit in float16")
@@ -227,6 +230,8 @@ class Verification:
         is_ordinary = not (probe or sample.is_end)
         if is_ordinary and (program or not references[conversions.model].trace.refusals):
             self.sizes.note(sample, [(conversions.model, values), *((g, r.values) for g, r in references.items())])
+            if is_last and self._size < ALONE_BYTES:
+                self.sizes.start_ahead()
         if is_ordinary:
             self._check_state(sample, feeds[conversions.model])
         if runs.wholes:
