@@ -1,5 +1,6 @@
 """Options and helpers for all tests."""
 
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPBLAME_TOOLCHAINS"] = f"{os.devnull}/none"  # A developer's own must not change a result.
 os.environ["AWS_METADATA_ENDPOINT"] = "http://127.0.0.1:9"  # An S3 client with no keys asks the cloud's own for some.
+
+gc.set_threshold(50_000, 20, 100)  # The default scans all of PyTorch again and again.
 
 # A background job or nohup ignores these, and so would every command that a test tries to stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,6 +28,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONP
 def warm_children():
     from tests.spares import Lender
 
+    gc.freeze()  # What the collection has imported lasts.
     with Lender() as lender, pytest.MonkeyPatch.context() as patch:
         for module in ("verifier.execution.workspace", "cli.local_runs"):
             patch.setattr(f"opblame.{module}.Spares", lender.lend)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opblame import __version__
 from opblame.converters.process.launching import Spares
-from opblame.converters.process.parent import Confine
+from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.stopping import Stop, Stopped
 from opblame.converters.specs import USER_ENGINE, declared
 from opblame.verifier.execution import targets
@@ -87,7 +87,8 @@ def verify_files(
             to_onnx = bool(engine) or any(declared(name).takes == "onnx" for name in chosen)
             loading = "Loading and exporting" if to_onnx and kind != "onnx" else "Loading"
             tracker.enter("load", text=f"{loading} {model.name}")
-            _wake(space, [*(name for name in chosen if not declared(name).eager), *REFERENCES[: 2 if to_onnx else 0]])
+            needed = [*(name for name in chosen if not declared(name).eager), *REFERENCES[: 2 if to_onnx else 0]]
+            _wake(space, needed, in_turn=kind != "onnx")
             conversions = make_conversions(
                 space,
                 model,
@@ -234,9 +235,16 @@ def _may_keep_engine(results: Sequence[TargetResult]) -> bool:
     return all(result.verdict == "pass" for result in stages)
 
 
-def _wake(space: Workspace, names: Sequence[str]) -> None:
-    for name in names:
-        space.start(space.child_of(name).describe)
+def _wake(space: Workspace, names: Sequence[str], in_turn: bool = False) -> None:
+    """`in_turn` leaves the other cores to a framework, which takes longer to start than all of these."""
+
+    def wake(children: Sequence[Child]) -> None:
+        for child in children:
+            child.describe()
+
+    children = list(map(space.child_of, names))
+    for some in [children] if in_turn else [[child] for child in children]:
+        space.start(partial(wake, some))
 
 
 def _write_reproducers(verification: Verification, report: Report, repro: Path) -> None:

@@ -40,6 +40,7 @@ class Exporter:
 
     def _translate(self, flow: Dataflow, decomposition: Decomposition, translation: Translation) -> None:
         with (
+            internals.quick_registry(),
             internals.watch_decomposition(decomposition.run_node),
             internals.watch_promotion(translation.promote),
             internals.watch_translation(translation.translate),

@@ -299,3 +299,28 @@ def stand_in(name: str, fake: object, opset: object) -> Any:
     value = _tensors.SymbolicTensor(opset, name=name)  # type: ignore[arg-type]
     _core._set_shape_type(value, fake, complex_to_float=True)  # type: ignore[arg-type]
     return value
+
+
+def _list_functions(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    traced: Any = getattr(pkgutil.resolve_name("onnxscript"), "TracedOnnxFunction", None)
+    if not isinstance(parsed := getattr(traced, "function_ir", None), property):
+        return original(*args, **kwargs)
+    traced.function_ir = property(partial(_Unparsed, parsed))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        traced.function_ir = parsed
+
+
+class _Unparsed:
+    def __init__(self, parsed: property, function: Any) -> None:
+        self._parse, self.domain = partial(parsed.__get__, function), function.opset.domain
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parse(), name)
+
+
+quick_registry = partial(
+    wrapped, "torch.onnx._internal.exporter._registration:onnxscript_apis", "get_torchlib_ops", _list_functions
+)
+"""Every export lists onnxscript's functions, and would parse the source of each only to read its domain."""

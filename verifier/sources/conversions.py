@@ -56,9 +56,9 @@ class Conversions:
         self.steps.append(conversion)
         self.deployment = Deployment(conversion.derived, source=self.deployment, origins=conversion.origins)
 
-    def add_export(self) -> None:
+    def add_export(self, on_opened: OnOpened | None = None) -> None:
         assert self.program
-        conversion, self.export_failure = export(self.space, self.program)
+        conversion, self.export_failure = export(self.space, self.program, on_opened=on_opened)
         self.unsupported = self.program.export().unsupported
         if conversion:
             self.add(conversion)
@@ -140,13 +140,13 @@ def make_conversions(
         raise InputError(
             f"{converted.name} is not an ONNX file. Give the original as the model, and its export as converted."
         )
-    kind = model_format(model)
+    kind, on_opened = model_format(model), on_opened if precision in ("fp32", "tf32") else None
 
     def fed_by_user(takes: Sequence[Input]) -> set[str]:
         return {*names_given(inputs, takes), *fed}
 
     def load(path: Path, choose: Choose) -> Future[Graph]:
-        is_deployed = path is (converted or model) and precision in ("fp32", "tf32")
+        is_deployed = path is (converted or model)
         return space.start(lambda: load_graph(path, space.folder, choose, on_opened if is_deployed else None))
 
     ours = load(model, fed_by_user) if kind == "onnx" else None
@@ -170,7 +170,7 @@ def make_conversions(
     if theirs and converted:
         add_converted(conversions, theirs.result(), converted.name)
     elif program and to_onnx:
-        conversions.add_export()
+        conversions.add_export(on_opened)
     if precision == "int8":
         _add_quantised(conversions, inputs, keep)
     elif precision != "fp32" and conversions.deployment:
@@ -184,14 +184,14 @@ def check_calibration(precision: Precision, inputs: Given) -> None:
         raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
 
 
-def export(space: Workspace, program: Source, optimize: bool = True) -> tuple[Conversion | None, str]:
+def export(space: Workspace, program: Source, optimize: bool = True, on_opened: OnOpened | None = None) -> tuple[Conversion | None, str]:
     """The conversion, or why there is none."""
     made = program.export(optimize)
     nodes = {node.name: node for node in program.graph.nodes}
     try:
         if not made.path:
             raise InputError(made.failure)
-        graph = load_graph(made.path, space.folder)
+        graph = load_graph(made.path, space.folder, on_opened=on_opened)
     except InputError as error:
         return None, str(error)
     origins = {
