@@ -24,8 +24,9 @@ TUNED = {
     # Children run side by side, and BLAS threads that wait for a core spin and starve the others.
     "OPENBLAS_THREAD_TIMEOUT": "4",
     "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2)),
-    # Take huge pages, and reuse what the last build freed. Fresh pages of 4 KB cost more than the runtime's own work.
-    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**28}",
+    # Reuse what the last build freed, since fresh pages cost more than the runtime's own work. Huge ones are no cure:
+    # a virtual machine may have handed those back to its host.
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**28}",
 }
 TORCH_HOST = "opblame.converters.pytorch.host"
 FORGET = b'{"command": "forget", "arguments": {}}\n'

@@ -2,11 +2,14 @@
 
 import traceback
 import uuid
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
+from opblame.converters.backend import Array
 from opblame.converters.process.messages import Exported, Failed
 from opblame.converters.pytorch import internals, optimizing
 from opblame.converters.pytorch.dataflow import Dataflow
@@ -80,6 +83,7 @@ class Exporter:
         _name_inputs(graph, self.inputs)
         path = folder / uuid.uuid4().hex / "model.onnx"
         path.parent.mkdir()
+        _lay_out_weights(graph)
         ir.save(lineage.model, path, external_data="model.onnx.data")
         return {
             "path": str(path),
@@ -95,6 +99,20 @@ class Exporter:
             self._exported.optimize()
             self._optimized = optimizing.follow(self._plain, self._exported.model, self._own.origins)
         return self._optimized
+
+
+def _lay_out_weights(graph: ir.Graph) -> None:
+    """A folded Transpose is only a view, which numpy would write one element at a time."""
+    for value in graph.initializers.values():
+        weight = value.const_value
+        if type(weight) is ir.Tensor and isinstance(weight.raw, np.ndarray) and not weight.raw.flags.c_contiguous:
+            value.const_value = ir.LazyTensor(
+                partial(_contiguous, weight), weight.dtype, weight.shape, name=weight.name
+            )
+
+
+def _contiguous(weight: ir.Tensor[Array]) -> ir.Tensor[Array]:
+    return ir.Tensor(np.ascontiguousarray(weight.raw), weight.dtype)
 
 
 def _name_inputs(graph: ir.Graph, names: list[str]) -> None:

@@ -3,8 +3,7 @@
 # ruff: noqa: E402
 import gc
 
-# PyTorch makes millions of lasting objects as it imports and traces, and Python's default would scan them many times.
-gc.set_threshold(200_000, 20, 100)
+gc.disable()  # PyTorch makes millions of lasting objects as it imports.
 
 import tempfile
 import traceback
@@ -34,6 +33,11 @@ from opblame.converters.pytorch.reasons import reason
 
 if TYPE_CHECKING:
     from opblame.converters.pytorch.exporting import Exporter
+
+internals.import_loader()
+gc.freeze()
+gc.set_threshold(500_000, 20, 100)
+gc.enable()
 
 
 class Loaded:

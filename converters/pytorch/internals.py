@@ -4,6 +4,7 @@ A hook whose target is gone does nothing: loading is then as strict as PyTorch's
 and outputs and stops at the first op that it can't translate.
 """
 
+import importlib
 import json
 import operator
 import pkgutil
@@ -73,6 +74,12 @@ def wrapped(owner_name: str, name: str, wrapper: Callable[..., Any]) -> Iterator
             setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
             stack.callback(setattr, owner, name, original)
         yield
+
+
+def import_loader() -> None:
+    """It brings in most of the compiler."""
+    with suppress(ImportError):
+        importlib.import_module(ARCHIVE)
 
 
 def load(path: Path) -> ExportedProgram:
