@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU. Settings: `level` of optimisation, the passes `disabled`, and `config` entries."""
+"""ONNX Runtime on the CPU. Settings: `level` of optimisation, the passes `disabled`, `config` entries, `threads`."""
 
 import ctypes
 import re
@@ -51,6 +51,7 @@ def open_session(model: Path | bytes, settings: Settings, providers: list[Any]) 
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.intra_op_num_threads = settings.get("threads", 0)
     if level == "DISABLE_ALL":
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.get("placement"):

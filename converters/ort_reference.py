@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PROVIDERS = ["CPUExecutionProvider"]
 SHIFT = 128
+TINY_BYTES = 2**14
+"""Of a model with no external weights, and its inputs."""
 PROBE = bytes.fromhex(
     "08083a5e0a1a0a01610a0162120179220d4d61744d756c496e74656765723a001201675a130a0161120e0a0c080212080a02"
     "08010a0208025a130a0162120e0a0c080312080a0208020a02080162130a0179120e0a0c080612080a0208010a02080142040a00100d"
@@ -26,6 +28,8 @@ PROBE = bytes.fromhex(
 
 
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
+    if _is_tiny(model, feeds):
+        settings = {**settings, "threads": 1}
     if not (_saturates() and _has_products(model)):
         return ort.build(model, feeds, settings)
     import onnx
@@ -34,6 +38,12 @@ def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
     _make_unsigned(parsed.graph, {})
     folder = [("session.model_external_initializers_file_folder_path", str(model.parent))]
     return ort.program_of(ort.open_session(parsed.SerializeToString(), {**settings, "config": folder}, PROVIDERS))
+
+
+def _is_tiny(model: Path, feeds: Feeds) -> bool:
+    """Whether starting a thread for each core would take longer than the run."""
+    size = model.stat().st_size + sum(array.nbytes for array in feeds.values())
+    return size < TINY_BYTES and b"location" not in model.read_bytes()
 
 
 @cache

@@ -13,9 +13,9 @@ class AcrossTests(Spares):
 
 
 def lasting(launch):
-    """Tests steer opblame and the GPU's stand-in by variables that ONNX Runtime and onnx never read."""
-    is_plain = launch.folder.name in ("onnxruntime", "onnxruntime-plain", "onnx-reference")
-    passing = ("PYTEST_CURRENT_TEST", *(("STAND_IN", "XDG_CACHE_HOME", "OPBLAME_") if is_plain else ()))
+    """Tests steer opblame and the GPU's stand-in by variables that the CPU runtimes never read."""
+    is_plain = launch.folder.name in ("onnxruntime", "onnxruntime-plain", "onnx-reference", "openvino")
+    passing = ("PYTEST_CURRENT_TEST", *(("STAND_IN", "XDG_CACHE_HOME", "HF_HUB", "OPBLAME_") if is_plain else ()))
     return {name: value for name, value in launch.environment.items() if not name.startswith(passing)}
 
 

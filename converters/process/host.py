@@ -4,6 +4,7 @@ import ctypes
 import json
 import time
 import traceback
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -29,7 +30,7 @@ KEPT_BUILDS = 16
 MAX_RANK = 8
 NO_CUDA_CONTEXT = (3, 201)  # CUDA_ERROR_NOT_INITIALIZED and CUDA_ERROR_INVALID_CONTEXT
 RUNNING = "running"
-"""A file that tells the parent whether a crash came after the build."""
+"""A file that is empty unless a model runs. It tells the parent whether a crash came after the build."""
 
 
 class _Kept(NamedTuple):
@@ -47,6 +48,8 @@ class Host(RuntimeCommands):
         self.folder = folder
         self.builds: dict[str, _Kept] = {}
         self._floor = 0.0
+        self._marker = (folder / RUNNING).open("wb", buffering=0)
+        weakref.finalize(self, self._marker.close)
 
     def describe(self) -> dict[str, str]:
         return self.backend.describe()
@@ -64,7 +67,7 @@ class Host(RuntimeCommands):
         try:
             return self._run(model, tensors.arrays_from_json(feeds), settings, weight_bytes, keep, turns, due or {})
         finally:
-            (self.folder / RUNNING).unlink(missing_ok=True)
+            self._marker.truncate(0)
 
     def _run(
         self,
@@ -90,7 +93,7 @@ class Host(RuntimeCommands):
             program = program or self.backend.build(Path(model), feeds, settings)
             seconds = time.monotonic() - started if built else seconds
             phase = "run"
-            (self.folder / RUNNING).touch()
+            self._marker.truncate(1)
             results = [program({**feeds, **tensors.arrays_from_json(changed)}) for changed in turns]
         except (UnavailableError, MemoryError):
             raise

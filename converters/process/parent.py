@@ -75,6 +75,7 @@ class Child:
     ) -> None:
         """Once `stop` has come, every call raises Stopped. One of the `spares` saves starting a process."""
         self._launch = Launch.of(module, folder, verbose, confine, toolchain)
+        self._is_confined = bool(confine)
         self.folder = folder
         self.toolchain = toolchain
         self.reusable = False
@@ -144,9 +145,9 @@ class Child:
         except Stopped:
             self._stop()
             raise
-        with suppress(psutil.Error):  # A sandbox runs the host in a process below its own.
+        with suppress(psutil.Error):  # A sandbox runs the host below its own process, which is slow to find.
             own = psutil.Process(self._process.pid)
-            self._family = [own, *own.children(recursive=True)]
+            self._family = [own, *(own.children(recursive=True) if self._is_confined else ())]
 
     def _allocated(self) -> int:
         """Whether it has been written to or not, so that a huge tensor shows before it fills the machine."""

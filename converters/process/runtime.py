@@ -118,11 +118,9 @@ class Runtime:
         except CrashError as error:
             self.builds += 1
             marker = self.child.folder / RUNNING
-            doing = "running" if marker.exists() else "building"
-            marker.unlink(missing_ok=True)
+            doing = "running" if marker.exists() and marker.stat().st_size else "building"
             return Failure("hang" if error.hung else "crash", f"{error} while {doing} it", built=doing == "running")
         except UnavailableError as error:
-            (self.child.folder / RUNNING).unlink(missing_ok=True)
             if self.spec.gpu:
                 self.child.restart()
                 if self._holds_builds:  # They may be what fills the GPU's memory.

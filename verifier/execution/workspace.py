@@ -16,7 +16,7 @@ from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.runtime import Runtime
 from opblame.converters.process.stopping import Stop
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.converters.specs import declared, locate
+from opblame.converters.specs import REFERENCES, declared, locate
 from opblame.converters.toolchains import Toolchain
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import DType
@@ -42,6 +42,7 @@ class Workspace(ExitStack):
         self.settings = settings
         self.verbose = verbose
         self.confine = confine
+        self.references = [name for name in REFERENCES if declared(name).installed]
         self.runtimes: dict[str, Runtime] = {}
         self._seconds: dict[Runtime, Runtime] = {}
         self._program_children: dict[str, Child] = {}

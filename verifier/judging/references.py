@@ -66,8 +66,7 @@ class References:
         self.feeds = feeds
         self.probe = probe
         self.tf32 = tf32
-        installed = [name for name in REFERENCES if SPECS[name].installed]
-        self.runners = [Runner(space, space.runtime(name), graph, wide=True) for name in installed]
+        self.runners = [Runner(space, space.runtime(name), graph, wide=True) for name in space.references]
         self.vouched: set[Node] = set()
         """Nodes whose traced values the source framework has confirmed."""
         self._prefer: dict[Node, str] = {}

@@ -184,7 +184,9 @@ def check_calibration(precision: Precision, inputs: Given) -> None:
         raise InputError("--precision int8 calibrates on your data. Give real samples as --inputs.")
 
 
-def export(space: Workspace, program: Source, optimize: bool = True, on_opened: OnOpened | None = None) -> tuple[Conversion | None, str]:
+def export(
+    space: Workspace, program: Source, optimize: bool = True, on_opened: OnOpened | None = None
+) -> tuple[Conversion | None, str]:
     """The conversion, or why there is none."""
     made = program.export(optimize)
     nodes = {node.name: node for node in program.graph.nodes}
