@@ -3,12 +3,10 @@
 import signal
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
-from itertools import starmap
-from mmap import mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -22,6 +20,7 @@ from opblame.converters.reference.evaluator import Evaluator
 
 NODE_CPU_SECONDS = 10
 """Some ops are plain Python loops, and would take hours on a real model's tensors."""
+KEPT_EVALUATORS = 4096
 
 
 class TooSlow(BaseException):
@@ -34,110 +33,113 @@ def describe() -> dict[str, str]:
 
 
 def build(model: Path, feeds: Feeds, settings: Settings) -> Program:
-    proto = onnx.load(model, load_external_data=False)
-
-    def run(feeds: Feeds) -> Result:
-        signal.signal(signal.SIGVTALRM, _interrupt)
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            return _run(proto, model.parent, feeds)
-
-    return run
+    return _Nodewise(onnx.load(model, load_external_data=False), model.parent).run
 
 
 _too_slow: dict[str, int] = {}
 """Op to the smallest input size at which it ran out of time."""
 
 
-def _run(model: onnx.ModelProto, folder: Path, feeds: Feeds) -> Result:
-    weights = {weight.name: weight for weight in model.graph.initializer}
-    values: dict[str, Any] = {name: _given(array) for name, array in feeds.items()}
-    lost: dict[str, str] = {}
-    rejected: set[str] = set()
-    names = [output.name for output in model.graph.output]
-    steps = [(node, reads(node)) for node in model.graph.node]
-    uses = Counter([*names, *(name for _, needed in steps for name in needed)])
-    evaluators, mapped = _Evaluators(model), cache(lambda location: map_file(folder / location))
-    for node, needed in steps:
-        reason = next((lost[name] for name in needed if name in lost), "")
-        if not reason:
-            inputs = {name: values[name] if name in values else _weight(weights[name], mapped) for name in needed}
-            try:
-                values |= evaluators.evaluate(node, inputs)
-            except TooSlow:
-                reason = f"onnx.reference is too slow at {node.op_type}"
-            except NotImplementedError:
-                reason = f"onnx.reference lacks {node.op_type}"
-            except Exception as error:
-                reason = f"onnx.reference fails at {node.op_type}: {' '.join(str(error).split())}"[:300]
-                rejected.update(node.output)
-        if reason:
-            lost |= dict.fromkeys(node.output, reason)
-        uses.subtract(needed)
-        for name in needed:
-            if not uses[name]:
-                values.pop(name, None)
-    outputs = {name: containers.pack(values[name]) for name in names if name in values}
-    skipped = {name: lost.get(name, "no node computes it") for name in names if name not in outputs}
-    return Result(outputs, skipped, rejected=[name for name in skipped if name in rejected])
+class _Nodewise:
+    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+        self._model = model
+        self._steps = [_Step.of(node) for node in model.graph.node]
+        self._outputs = [output.name for output in model.graph.output]
+        self._uses = Counter([*self._outputs, *(name for step in self._steps for name in step.reads)])
+        self._weights = {weight.name: weight for weight in model.graph.initializer}
+        self._mapped = cache(lambda location: map_file(folder / location))
+        self._evaluators: dict[Hashable, Any] = {}
+        """Making one takes longer than most ops do, so nodes that differ only in their names share it."""
+
+    def run(self, feeds: Feeds) -> Result:
+        signal.signal(signal.SIGVTALRM, _interrupt)
+        if len(self._evaluators) > KEPT_EVALUATORS:
+            self._evaluators.clear()
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return self._run({name: _given(array) for name, array in feeds.items()})
+
+    def _run(self, values: dict[str, Any]) -> Result:
+        lost: dict[str, str] = {}
+        rejected: set[str] = set()
+        uses = self._uses.copy()
+        for step in self._steps:
+            reason = next((lost[name] for name in step.reads if name in lost), "")
+            if not reason:
+                inputs = [values[name] if name in values else self._weight(name) for name in step.reads]
+                try:
+                    values.update(zip(step.gives, self._evaluate(step, inputs), strict=True))
+                except TooSlow:
+                    reason = f"onnx.reference is too slow at {step.op}"
+                except NotImplementedError:
+                    reason = f"onnx.reference lacks {step.op}"
+                except Exception as error:
+                    reason = f"onnx.reference fails at {step.op}: {' '.join(str(error).split())}"[:300]
+                    rejected.update(step.gives)
+            if reason:
+                lost |= dict.fromkeys(step.gives, reason)
+            for name in step.reads:
+                uses[name] -= 1
+                if not uses[name]:
+                    values.pop(name, None)
+        outputs = {name: containers.pack(values[name]) for name in self._outputs if name in values}
+        skipped = {name: lost.get(name, "no node computes it") for name in self._outputs if name not in outputs}
+        return Result(outputs, skipped, rejected=[name for name in skipped if name in rejected])
+
+    def _weight(self, name: str) -> Array:
+        if (weight := self._weights[name]).data_location != onnx.TensorProto.EXTERNAL:
+            return numpy_helper.to_array(weight)
+        where = {entry.key: entry.value for entry in weight.external_data}
+        raw = np.frombuffer(self._mapped(where["location"]), np.uint8, int(where["length"]), int(where["offset"]))
+        return packing.unpack(raw, helper.tensor_dtype_to_np_dtype(weight.data_type), weight.dims)
+
+    def _evaluate(self, step: "_Step", inputs: list[Any]) -> list[Any]:
+        size = sum(value.size for value in inputs if isinstance(value, np.ndarray))
+        if size >= _too_slow.get(step.op, size + 1):
+            raise TooSlow
+        key = step.kind, *((value.dtype, value.shape) if isinstance(value, np.ndarray) else None for value in inputs)
+        signal.setitimer(signal.ITIMER_VIRTUAL, NODE_CPU_SECONDS)
+        try:
+            evaluator = self._evaluators[key] = self._evaluators.get(key) or self._evaluator(step, inputs)
+            results = evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True)))
+        except TooSlow:
+            _too_slow[step.op] = size
+            raise
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        return list(results)
+
+    def _evaluator(self, step: "_Step", inputs: list[Any]) -> Evaluator:
+        """A bare node would be evaluated at the newest opset, whatever the model imports."""
+        ends = list(map(_declare, step.reads, inputs)), list(map(_declare, step.gives))
+        graph = helper.make_graph([step.node], "node", *ends)
+        return Evaluator(
+            helper.make_model(graph, opset_imports=self._model.opset_import, functions=self._model.functions)
+        )
+
+
+class _Step(NamedTuple):
+    node: onnx.NodeProto
+    op: str
+    reads: list[str]
+    gives: list[str]
+    kind: Hashable
+    """All of the node but its names. One with a body, which knows what it captures by name, is a kind of its own."""
+
+    @classmethod
+    def of(cls, node: onnx.NodeProto) -> Self:
+        needed, gives = reads(node), [name for name in node.output if name]
+        if subgraphs(node):
+            return cls(node, node.op_type, needed, gives, object())
+        places = {name: place for place, name in enumerate(needed)}
+        wiring = tuple(map(places.get, node.input)), tuple(map(bool, node.output))
+        attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+        return cls(node, node.op_type, needed, gives, (node.domain, node.op_type, node.overload, attributes, wiring))
 
 
 def _given(array: Array) -> Any:
     if containers.layout_of(array):
         return containers.unpack(array, keep_types=True)
     return array.astype(object) if array.dtype.kind == "U" else array
-
-
-def _weight(weight: onnx.TensorProto, mapped: Callable[[str], mmap]) -> Array:
-    if weight.data_location != onnx.TensorProto.EXTERNAL:
-        return numpy_helper.to_array(weight)
-    where = {entry.key: entry.value for entry in weight.external_data}
-    raw = np.frombuffer(mapped(where["location"]), np.uint8, int(where["length"]), int(where["offset"]))
-    return packing.unpack(raw, helper.tensor_dtype_to_np_dtype(weight.data_type), weight.dims)
-
-
-class _Evaluators:
-    """Making one takes longer than most ops do, so nodes that differ only in their names share it."""
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
-        self._made: dict[Hashable, Any] = {}
-
-    def evaluate(self, node: onnx.NodeProto, inputs: dict[str, Any]) -> dict[str, Any]:
-        size = sum(value.size for value in inputs.values() if isinstance(value, np.ndarray))
-        if size >= _too_slow.get(node.op_type, size + 1):
-            raise TooSlow
-        names, kind = [name for name in node.output if name], _kind(node, inputs)
-        signal.setitimer(signal.ITIMER_VIRTUAL, NODE_CPU_SECONDS)
-        try:
-            evaluator = self._made[kind] = self._made.get(kind) or self._make(node, inputs, names)
-            results = evaluator.run(None, dict(zip(evaluator.input_names, inputs.values(), strict=True)))
-            return dict(zip(names, results, strict=True))
-        except TooSlow:
-            _too_slow[node.op_type] = size
-            raise
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-    def _make(self, node: onnx.NodeProto, inputs: dict[str, Any], outputs: list[str]) -> Evaluator:
-        """A bare node would be evaluated at the newest opset, whatever the model imports."""
-        graph = helper.make_graph([node], "node", list(starmap(_declare, inputs.items())), list(map(_declare, outputs)))
-        return Evaluator(
-            helper.make_model(graph, opset_imports=self._model.opset_import, functions=self._model.functions)
-        )
-
-
-def _kind(node: onnx.NodeProto, inputs: dict[str, Any]) -> Hashable:
-    """All that an evaluator is made of. A node with a body, which knows what it captures by name, has its own."""
-    if subgraphs(node):
-        return tuple(node.output)
-    places = {name: place for place, name in enumerate(inputs)}
-    return (
-        (node.domain, node.op_type, node.overload),
-        tuple(attribute.SerializeToString() for attribute in node.attribute),
-        tuple(map(places.get, node.input)),
-        tuple(map(bool, node.output)),
-        tuple((value.dtype, value.shape) if isinstance(value, np.ndarray) else None for value in inputs.values()),
-    )
 
 
 def _declare(name: str, value: object = None) -> onnx.ValueInfoProto:
