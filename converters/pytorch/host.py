@@ -151,5 +151,7 @@ class Host(ProgramCommands):
 
     def _load(self, model: str) -> Loaded:
         if not self._loaded or self._loaded.model != model:
+            self._loaded = None
+            gc.collect()  # The weights of the last program hang in cycles.
             self._loaded = Loaded(model)
         return self._loaded
