@@ -63,8 +63,11 @@ class _Nodewise:
         rejected: set[str] = set()
         uses = self._uses.copy()
         for step in self._steps:
-            reason = next((lost[name] for name in step.reads if name in lost), "")
-            if not reason:
+            if cause := next(filter(lost.__contains__, step.reads), ""):
+                reason = lost[cause]
+                rejected.update(step.gives if cause in rejected else ())
+            else:
+                reason = ""
                 inputs = [values[name] if name in values else self._weight(name) for name in step.reads]
                 try:
                     values.update(zip(step.gives, self._evaluate(step, inputs), strict=True))

@@ -66,3 +66,11 @@ def test_a_mask_that_becomes_minus_infinity_is_no_fault():
     }"""
     report = verify(parse(graph), {"x": np.float32([[1, 2, -40], [0.5, 1, -50]])}, precision="fp16")
     assert (report.verdict, report.findings) == ("pass", [])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_sample_that_the_model_rejects_is_no_fault_of_a_target(precision):
+    model = parse("g (int64[2] ids) => (float[2, 4] y) { e = Gather(table, ids) y = Tanh(e) }", table=normal(10, 4))
+    report = verify(model, [{"ids": np.int64([1, last])} for last in (2, 99)], precision=precision)
+    assert (report.verdict, report.findings) == ("incomplete", [])
+    assert [bool(sample.rejected) for sample in report.samples] == [False, True]
