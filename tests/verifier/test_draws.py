@@ -50,3 +50,12 @@ def test_rounding_is_no_other_distribution():
     kept = np.random.default_rng(0).random((2, 10_000)) < 0.9
     assert not other_distribution(kept[0] / np.float32(9), (kept[1] / 9).astype(np.float16))
     assert other_distribution(kept[0] / np.float32(9), kept[1] / np.float32(10))
+
+
+def test_a_changed_seed_is_blamed():
+    text = """g (float[4, 40] x) => (float[4, 40] y) {{
+        p = RandomNormalLike<seed = 1.0>(x) q = RandomNormalLike<seed = {}>(x) y = Sub(p, q)
+    }}"""
+    source = parse(text.format("2.0"))
+    assert blamed(verify(source, converted=parse(text.format("1.0")))) == [["q"]]
+    assert verify(source, converted=source).verdict == "pass"

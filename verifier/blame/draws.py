@@ -19,7 +19,10 @@ def other_law(source: Sequence[Node], derived: Sequence[Node]) -> str:
     if not len(source) == len(derived) == 1:
         return ""
     want, got = _law(source[0]), _law(derived[0])
-    return f"it draws from {got}, and the source from {want}" if want and got and want != got else ""
+    if want and got and want != got:
+        return f"it draws from {got}, and the source from {want}"
+    old, new = (side[0].attribute("seed") for side in (source, derived))
+    return f"it has the seed {new:g}, and the source {old:g}" if None not in (old, new) and old != new else ""
 
 
 def is_elementwise(derived: Sequence[Node]) -> bool:
