@@ -14,6 +14,7 @@ from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph.onnx_graph import load_graph
 from opblame.verifier.graph.structure import Graph, Node, Piece
 from opblame.verifier.judging.references import References
+from opblame.verifier.stages import paces
 from tests.models import normal, parse, save
 from tests.verifier.checks import blamed, verify
 
@@ -174,14 +175,34 @@ def paced(first="Relu", length="Mul(bent, many)"):
 def test_numbers_that_would_make_sizes_huge_are_drawn_again(monkeypatch):
     sizes, begin = [], Runner.run_untouched
 
-    def noted(self, feeds):
-        outcome = begin(self, feeds)
+    def noted(self, *arguments):
+        outcome = begin(self, *arguments)
         sizes.append(outcome.outputs["steps"].size)
         return outcome
 
     monkeypatch.setattr(Runner, "run_untouched", noted)
+    monkeypatch.setattr(paces, "CHEAP_BYTES", 2**15)
     report = verify(paced(first="Softplus", length="Pow(many, pace)"))
     assert (report.verdict, len(sizes) > 8, max(sizes) < 2e4) == ("pass", True, True)
+    assert sum("Some values of pace were not tried" in note for note in report.notes) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sizes_that_cost_little_are_tried_as_in_a_small_model(seed):
+    def model(length, **ballast):
+        text = f"""g (float[1] pace, int64[2] ids) => (float[n] y, int64[2] z) {{
+            a = Abs(pace) d = Mul(a, many) length = {length} sum = ReduceSum<keepdims = 0>(length)
+            steps = Range(start, sum, step) y = Sin(steps) z = Abs(ids)
+        }}"""
+        numbers = {"start": 0, "step": 1, "many": 400, "cap": 150}
+        return parse(text, **ballast, **{name: np.float32(number) for name, number in numbers.items()})
+
+    small, large = (
+        verify(model("Identity(d)", **ballast), converted=model("Min(d, cap)", **ballast), seed=seed)
+        for ballast in ({}, {"ballast": BALLAST})
+    )
+    assert [each.nodes for each in large.findings] == [["length"]]
+    assert (large.verdict, blamed(large)) == (small.verdict, blamed(small))
 
 
 def test_numbers_whose_sizes_are_small_take_all_their_values():

@@ -12,6 +12,8 @@ from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.given import Given, stream_inputs
 from opblame.verifier.schema.options import Options
 from opblame.verifier.sources.conversion import Conversion
+from opblame.verifier.sources.conversions import Conversions
+from opblame.verifier.stages.paces import Paces
 from opblame.verifier.stages.sampling import choose_samples
 from opblame.verifier.stages.stepping import Stepping
 
@@ -42,9 +44,7 @@ class Tuning:
             if stepping.steps == 1 and not stepping.decoder and self.inputs
             else self.inputs
         )
-        samples = choose_samples(
-            conversions, given, self.options, stepping, [], self.candidates.module, [], conversions.inputs
-        )[0]
+        samples = self._chosen(conversions, given, self.options, stepping)
         del samples[MOST_TUNING:]
         if self.inputs and holds_back and len(samples) >= HELD_BACK:
             self.held_back = samples[HELD_BACK - 1 :: HELD_BACK]
@@ -80,7 +80,11 @@ class Tuning:
         stepping = Stepping.of(conversions, options, False)
         if stepping.steps > 1:
             return []
-        return choose_samples(conversions, (), options, stepping, [], self.candidates.module, [], conversions.inputs)[0]
+        return self._chosen(conversions, (), options, stepping)
+
+    def _chosen(self, conversions: Conversions, given: Given, options: Options, stepping: Stepping) -> list[Sample]:
+        module, paces = self.candidates.module, Paces(conversions, [])
+        return choose_samples(conversions, given, options, stepping, [], module, [], conversions.inputs, paces)[0]
 
     def search_again(self, round: Round) -> bool:
         """Once for a user's lossy file, and once more if with the samples that were held back it misses a bound."""

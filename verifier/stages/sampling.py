@@ -32,6 +32,7 @@ def choose_samples(
     module: Module | None,
     unsound: list[Sample],
     narrowed: list[Input],
+    paces: Paces,
 ) -> tuple[list[Sample], Iterator[Sample]]:
     """The samples, and the probes. The user's files are read at once, so that a bad one is refused before any work.
 
@@ -45,7 +46,7 @@ def choose_samples(
     wrapping = Wrapping(takes, hints, space.folder)
     samples = [
         *given,
-        *(_generated(conversions, narrowed, wrapping, options, module) if not given or options.shapes else ()),
+        *(_generated(conversions, narrowed, wrapping, options, module, paces) if not given or options.shapes else ()),
     ]
     captured = [each for each in samples if not module or module.is_captured(_flat(conversions, each.arrays))]
     base = next(filter(None, map(wrapping.unwrapped, captured or samples)), None)
@@ -57,9 +58,7 @@ def choose_samples(
 
     def probing_samples() -> Iterator[Sample]:
         if probing and base:
-            yield from map(
-                wrapping.wrapped, Paces(conversions).tamed(probes(base, takes, hints, space.folder, options), base)
-            )
+            yield from map(wrapping.wrapped, paces.tamed(probes(base, takes, hints, space.folder, options), base))
 
     return samples, probing_samples()
 
@@ -128,7 +127,12 @@ def _first_steps(conversions: Conversions, inputs: Given, decoder: Decoder, note
 
 
 def _generated(
-    conversions: Conversions, takes: list[Input], wrapping: Wrapping, options: Options, module: Module | None
+    conversions: Conversions,
+    takes: list[Input],
+    wrapping: Wrapping,
+    options: Options,
+    module: Module | None,
+    paces: Paces,
 ) -> list[Sample]:
     space, example = conversions.space, conversions.program.example if conversions.program else None
 
@@ -136,9 +140,7 @@ def _generated(
         return screening.rejection(conversions, space.store(wrapping.wrap(arrays)))
 
     try:
-        generated = generate(
-            takes, conversions.as_onnx, space.folder, options, rejection, example, Paces(conversions).choose
-        )
+        generated = generate(takes, conversions.as_onnx, space.folder, options, rejection, example, paces.choose)
     except InputError:
         if not module:
             raise

@@ -52,12 +52,13 @@ class Schedule:
         verification, stepping, ranges = self.verification, self.stepping, self.ranges
         conversions, options, tracker = verification.conversions, verification.options, verification.tracker
         data_set, unsound = DataSet(verification, self._first_look), list[Sample]()
+        paces = Paces(conversions, self.notes)
         tracker.enter("inputs")
         if inputs and stepping.steps == 1:
             ranges.scan(inputs)
             inputs = data_set.sift(inputs, self.notes)
         firsts, probes = choose_samples(
-            conversions, inputs, options, stepping, self.notes, self.module, unsound, ranges.inputs()
+            conversions, inputs, options, stepping, self.notes, self.module, unsound, ranges.inputs(), paces
         )
         ranges.plan(firsts, are_given=bool(inputs) and not options.shapes)
         if options.time_limit and not data_set.size:
@@ -66,7 +67,7 @@ class Schedule:
         self._firsts_left = list(firsts)
         Workload(with_remaining_rows(conversions, chain(firsts, probes)), stepping.following).run(self._check)
         self._check_all(data_set.further_samples())
-        self._check_all(Paces(conversions).bolder(firsts[0], verification.builder) if firsts and not inputs else ())
+        self._check_all(paces.bolder(firsts[0], verification.builder) if firsts and not inputs else ())
         self._check_all(verification.sizes.further_samples(bool(inputs), unsound), "sizes")
         self._check_all(ranges.further_samples(), "ranges")
         verification.uncaptured.check_axes()
