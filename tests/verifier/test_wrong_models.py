@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opblame.converters.specs import SPECS
-from opblame.verifier.judging import references
+from opblame.verifier.execution import workspace
 from opblame.verifier.pipeline import verify_files
 from opblame.verifier.schema.options import Options
 from tests.core.made_up import waiving
@@ -120,7 +120,7 @@ def test_a_waived_error_hides_no_other(first, second, result):
 
 
 def test_with_two_references_a_runtime_that_differs_from_the_other_does_not_pass(monkeypatch):
-    monkeypatch.setattr(references, "REFERENCES", references.REFERENCES[:2])
+    monkeypatch.setattr(workspace, "REFERENCES", workspace.REFERENCES[:2])
     case = CASES["a wrong shape, which only another runtime can show"]
     report = verify(parse(case.graph, 22), case.inputs)
     assert (report.verdict, [gap.reason for gap in report.targets[0].gaps]) == ("incomplete", ["disputed"])
