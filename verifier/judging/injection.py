@@ -12,6 +12,7 @@ import onnx
 from opblame.converters.process.tensors import Tensor, Values
 from opblame.verifier.execution.runner import Runner
 from opblame.verifier.execution.widening import widen
+from opblame.verifier.execution.workspace import Workspace
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.extraction import Extraction
 from opblame.verifier.graph.structure import DType, Graph, Node, Piece, with_inner
@@ -26,6 +27,7 @@ INT8_STEPS = 127
 INT8_ACCURACY = 4
 DRAWS = 4
 DRAW_SPACING = 1009
+SHARED_POOL = 2**16
 PHASES = 64
 HASH_TURNS = 1e5
 KEEP_WHOLE = frozenset({"Add", "Sub", "Mul", "CumSum", "ReduceSum", *ops.CASTS})
@@ -33,6 +35,7 @@ MOST_WHOLE = 256
 """Every float type of 16 bits or more holds the whole numbers up to this."""
 
 _MEASURED: WeakKeyDictionary[Tensor, tuple[float, float]] = WeakKeyDictionary()
+_SHARED_POOLS: WeakKeyDictionary[Workspace, Values] = WeakKeyDictionary()
 
 
 class Injector:
@@ -59,8 +62,7 @@ class Injector:
         self.slots: dict[str, Tensor] = {}
         names = {name for node in piece.nodes for name in (*node.inputs, *node.outputs)}
         size = max((shapes[name].size for name in names if name in shapes), default=0)
-        draws = np.random.default_rng(0).integers(0, 2, size + DRAW_SPACING * (DRAWS + 1) * 8, np.int8) * 2 - 1
-        self.pools = runner.space.store({"1": draws, "-1": -draws, "0": np.zeros_like(draws)})
+        self.pools = _pools(runner.space, size)
 
     def draw(self, number: int, sign: int) -> Values:
         pool = self.pools[str(sign)]
@@ -191,6 +193,16 @@ class Injector:
         name = f"opblame:noise{len(self.slots)}"
         self.slots[name] = replace(self.pools["0"], shape=shape)
         return extraction.root.feed(name, self.slots[name])
+
+
+def _pools(space: Workspace, size: int) -> Values:
+    """Signs for tensors of up to that size. A longer pool begins like a shorter one, so small pieces share theirs."""
+    if size <= SHARED_POOL and space in _SHARED_POOLS:
+        return _SHARED_POOLS[space]
+    count = max(size, SHARED_POOL) + DRAW_SPACING * (DRAWS + 1) * 8
+    draws = np.random.default_rng(0).integers(0, 2, count, np.int8) * 2 - 1
+    pools = space.store({"1": draws, "-1": -draws, "0": np.zeros_like(draws)})
+    return _SHARED_POOLS.setdefault(space, pools) if size <= SHARED_POOL else pools
 
 
 def _sizes(tensor: Tensor) -> tuple[float, float]:
