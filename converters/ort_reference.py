@@ -1,6 +1,5 @@
 """ONNX Runtime as a reference. Its product of uint8 and int8 saturates on some CPUs, so there it gets uint8 weights."""
 
-import mmap
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from opblame.converters.backend import Feeds, Program, Settings
 from opblame.converters.integer_products import PRODUCTS
 from opblame.converters.ort import ANY_SHAPE as ANY_SHAPE
 from opblame.converters.ort import describe as describe
+from opblame.converters.process.tensors import map_file
 
 if TYPE_CHECKING:
     import onnx
@@ -53,7 +53,7 @@ def _saturates() -> bool:
 
 
 def _has_products(model: Path) -> bool:
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with map_file(model) as data:
         return any(data.find(op.encode()) >= 0 for op in PRODUCTS)
 
 

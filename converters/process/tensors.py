@@ -104,10 +104,6 @@ class Tensor(Shared):
         is_alike = (array.dtype, array.shape) == (self.dtype, self.shape)
         return is_alike and not (self.layout or layout_of(array)) and same_bits(self.array(), array)
 
-    def value(self) -> Array:
-        """The array, with its layout."""
-        return with_layout(self.array(), self.layout)
-
     @property
     def structure(self) -> Layout:
         """What the shape is to a plain tensor."""

@@ -223,7 +223,7 @@ def has_all(outcome: Outcome, piece: Piece) -> TypeGuard[Run]:
     return isinstance(outcome, Run) and outcome.outputs.keys() >= set(piece.outputs)
 
 
-def has_run(outcome: Outcome) -> bool:
+def has_run(outcome: Outcome) -> TypeGuard[Run]:
     return isinstance(outcome, Run) and not outcome.unavailable
 
 

@@ -16,7 +16,7 @@ from opblame.converters.process.parent import Child, Confine
 from opblame.converters.process.runtime import Runtime
 from opblame.converters.process.stopping import Stop
 from opblame.converters.process.tensors import Tensor, Values
-from opblame.converters.specs import REFERENCES, declared, locate
+from opblame.converters.specs import REFERENCES, Spec, declared, locate
 from opblame.converters.toolchains import Toolchain
 from opblame.verifier.graph import floats
 from opblame.verifier.graph.structure import DType
@@ -44,7 +44,7 @@ class Workspace(ExitStack):
         self.confine = confine
         self.references = [name for name in REFERENCES if declared(name).installed]
         self.runtimes: dict[str, Runtime] = {}
-        self._seconds: dict[Runtime, Runtime] = {}
+        self._second_of: dict[Runtime, Runtime] = {}
         self._program_children: dict[str, Child] = {}
         self.self_checks: dict[str, str] = {}
         """What each that was made here showed, by its key."""
@@ -69,21 +69,23 @@ class Workspace(ExitStack):
                 spec, toolchain = locate(name)
                 # A bare name may stand for the only toolchain that has it, and then both names share a child.
                 twins = [r for r in self.runtimes.values() if (r.spec.name, r.toolchain) == (spec.name, toolchain)]
-                confine = self.confine if spec.runs_code else None
-                shared = self.folder, self.verbose, self.settings, toolchain, confine, self.stop, self._spares
-                self.runtimes[name] = twins[0] if twins else Runtime(spec, *shared)
-                self._children.callback(self.runtimes[name].child.release)
+                self.runtimes[name] = twins[0] if twins else self._new_runtime(spec, toolchain)
             return self.runtimes[name]
 
     def second(self, runtime: Runtime) -> Runtime:
         """The same runtime in another child, which can work while the first does."""
         with self._lock:
-            if runtime not in self._seconds:
-                confine = self.confine if runtime.spec.runs_code else None
-                shared = self.verbose, self.settings, runtime.toolchain, confine, self.stop, self._spares
-                self._seconds[runtime] = Runtime(runtime.spec, self.folder, *shared, suffix="+")
-                self._children.callback(self._seconds[runtime].child.release)
-            return self._seconds[runtime]
+            if runtime not in self._second_of:
+                self._second_of[runtime] = self._new_runtime(runtime.spec, runtime.toolchain, suffix="+")
+            return self._second_of[runtime]
+
+    def _new_runtime(self, spec: Spec, toolchain: Toolchain | None, suffix: str = "") -> Runtime:
+        confine = self.confine if spec.runs_code else None
+        runtime = Runtime(
+            spec, self.folder, self.verbose, self.settings, toolchain, confine, self.stop, self._spares, suffix
+        )
+        self._children.callback(runtime.child.release)
+        return runtime
 
     def versions(self) -> dict[str, str]:
         """Of the runtimes that have been used."""

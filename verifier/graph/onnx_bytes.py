@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from opblame.converters.process.tensors import map_file
+
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
 """Field numbers, in ModelProto, GraphProto and TensorProto."""
 VARINT, DELIMITED = 0, 2
@@ -34,7 +36,7 @@ def split_off_weights(path: Path) -> tuple[bytes, dict[int, Span]]:
     A file that is in any way unusual is given whole, for protobuf to judge.
     """
     if LARGE_BYTES < path.stat().st_size < PROTOBUF_BYTES:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with map_file(path) as data:
             try:
                 return _split(data)
             except ValueError:

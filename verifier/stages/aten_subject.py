@@ -7,6 +7,7 @@ from functools import cached_property
 from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Tensor
 from opblame.verifier.blame.subject import STATIC, Comparison, Subject, Symptom, after_overflow
+from opblame.verifier.execution.runner import has_run
 from opblame.verifier.graph import aten_ops, floats
 from opblame.verifier.graph.structure import Graph, Node, Piece, in_order
 from opblame.verifier.judging.ambiguity import overlay
@@ -102,7 +103,7 @@ class AtenSubject(Subject):
                 comparison, gap=gap or (None if node.random or self.comparator.is_faithful(unit) else UNFAITHFUL)
             )
         # What counts is where it runs in the untouched program.
-        placed = self._whole if isinstance(self._whole, Run) and not self._whole.unavailable else run
+        placed = self._whole if has_run(self._whole) else run
         gap = comparison.gap
         if node.name in placed.layers:
             self.converted.add(node)

@@ -8,7 +8,7 @@ from opblame.converters.process.runtime import Failure, Outcome, Run
 from opblame.converters.process.tensors import Values
 from opblame.verifier.blame.ranges import Nodes, first_failing, prefix
 from opblame.verifier.execution.deployment import Profile, Sizes
-from opblame.verifier.execution.runner import Runner, has_all
+from opblame.verifier.execution.runner import Runner, has_all, has_run
 from opblame.verifier.graph import floats, ops
 from opblame.verifier.graph.structure import in_order, with_inner
 from opblame.verifier.inputs import Sample
@@ -132,7 +132,7 @@ class RangeStage(RuntimeStage):
         """No part of the model is wrong on its own. If an engine for one shape is right, the range is the cause."""
         feeds, graph = subject.references.feeds, self.runner.graph
         single = self.deployed.run_untouched(feeds)
-        if not isinstance(single, Run) or single.unavailable:
+        if not has_run(single):
             return found
         again = super().check(replace(subject, untouched=single, deployed=self.deployed))
         if _on_whole(again):

@@ -10,9 +10,8 @@ from enum import Enum, auto
 from functools import cached_property
 
 from opblame.converters.backend import Array
-from opblame.converters.process.runtime import Run
 from opblame.verifier.blame.working_sizes import Sizes
-from opblame.verifier.execution.runner import Runner
+from opblame.verifier.execution.runner import Runner, has_run
 from opblame.verifier.graph.structure import Axis, Input
 from opblame.verifier.inputs import Sample
 from opblame.verifier.inputs.declared import fit
@@ -162,7 +161,7 @@ class UncapturedSizes:
         step, space = self.step, self.conversions.space
         runner = Runner(space, space.runtime(REFERENCES[0]), step.derived, wide=True, limited=True)
         outcome = runner.run_untouched(feeds_across(space, step, space.store(arrays)))
-        if not isinstance(outcome, Run) or outcome.unavailable:
+        if not has_run(outcome):
             return False
         expected = space.store(dict(zip(self.conversions.model.outputs, outputs, strict=True)))
         expected = outputs_across(space, step, expected, outcome.outputs)
